@@ -1,0 +1,91 @@
+// The C interface that `snugfit/memory/core.py` loads.
+#include <algorithm>
+
+#include "core.h"
+#include "torch_allocator.h"
+
+#define EXPORT extern "C" [[gnu::visibility("default")]]
+
+using namespace snugfit;
+
+namespace {
+
+Core& core() { return Core::instance(); }
+
+// 0 on success, the bytes needed if the budget is too small, or minus the drive's errno.
+template <typename Call>
+int64_t status_of(Call call) {
+  try {
+    call();
+    return 0;
+  } catch (const Refusal& refusal) {
+    return refusal.error ? -refusal.error : refusal.needed_bytes;
+  }
+}
+
+// The alarm cannot run Python itself, so it leaves a call for the main thread, one at a time.
+using PendingCall = int (*)(void*);
+int (*add_pending_call)(PendingCall, void*) = nullptr;
+void (*alarm_callback)() = nullptr;
+std::atomic<bool> alarm_pending{false};
+
+void ring_alarm() {
+  const PendingCall call = [](void*) {
+    alarm_callback();
+    alarm_pending = false;
+    return 0;
+  };
+  if (!alarm_pending.exchange(true) && add_pending_call(call, nullptr) != 0) alarm_pending = false;
+}
+
+std::vector<BlockRecord> last_step;  // only the thread that runs steps uses it
+
+}  // namespace
+
+EXPORT int64_t sf_hook_allocator(void* error_type) { return hook_torch_allocator(error_type); }
+EXPORT int64_t sf_hooked_allocations() { return hooked_allocations(); }
+EXPORT int64_t sf_hooked_frees() { return hooked_frees(); }
+
+EXPORT int64_t sf_start(const Settings* settings, const char* swap_directory) {
+  return core().start(*settings, swap_directory);
+}
+EXPORT void sf_stop() { core().stop(); }
+EXPORT void sf_counters(Counters* counters) { *counters = core().counters(); }
+EXPORT void sf_set_slack(int64_t bytes) { core().set_slack(bytes); }
+EXPORT int64_t sf_make_room() { return status_of([] { core().make_room(); }); }
+
+EXPORT void sf_set_alarm(decltype(add_pending_call) schedule, void (*callback)()) {
+  core().set_alarm(nullptr);
+  if (!callback) return;
+  add_pending_call = schedule;
+  alarm_callback = callback;
+  core().set_alarm(ring_alarm);
+}
+
+EXPORT int64_t sf_adopt(char* data, size_t bytes, int64_t origin) {
+  return core().adopt(data, bytes, static_cast<Origin>(origin));
+}
+EXPORT void sf_disown(int64_t id) { core().disown(id); }
+EXPORT void sf_disown_at(char* data, size_t bytes) { core().disown_at(data, bytes); }
+EXPORT int64_t sf_lend(char* data, size_t bytes) { return core().lend(data, bytes); }
+EXPORT void sf_end_loan(int64_t id) { core().end_loan(id); }
+EXPORT void sf_watch_file(char* begin, size_t bytes) { core().watch_file({begin, bytes}); }
+EXPORT void sf_unwatch_file(char* begin) { core().unwatch_file(begin); }
+
+EXPORT void sf_split(int64_t id, double from, double to) { core().split(id, from, to); }
+EXPORT void sf_merge(int64_t id, double from, double to) { core().merge(id, from, to); }
+
+EXPORT int64_t sf_begin_step() { return core().begin_step(); }
+EXPORT int64_t sf_end_step(const BlockRecord** records) {
+  last_step = core().end_step();
+  *records = last_step.data();
+  return static_cast<int64_t>(last_step.size());
+}
+
+EXPORT int64_t sf_begin_operator(const Operand* operands, size_t count, int64_t headroom_bytes,
+                                 int64_t* ids) {
+  return status_of([&] { core().begin_operator(operands, count, headroom_bytes, ids); });
+}
+EXPORT void sf_end_operator(Outcome* outcome, int64_t* created_ids, size_t capacity) {
+  *outcome = core().end_operator(created_ids, capacity);
+}

@@ -1,0 +1,173 @@
+// Starting, stopping and forking.
+#include "core.h"
+
+#include <signal.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+
+#include <cerrno>
+
+#include "faults.h"
+
+namespace snugfit {
+namespace {
+
+constexpr int kTransferThreads = 2;
+
+// The core's threads run for microseconds and must not queue behind a matrix product. From Linux
+// 6.12 a short time slice gets them that without privileges; older kernels ignore the request.
+void ask_for_short_slices() {
+  struct {
+    uint32_t size, policy;
+    uint64_t flags;
+    int32_t nice;
+    uint32_t priority;
+    uint64_t slice_nanoseconds, deadline, period;
+  } attributes{};
+  if (syscall(SYS_sched_getattr, 0, &attributes, sizeof attributes, 0) != 0) return;
+  attributes.slice_nanoseconds = 100'000;
+  syscall(SYS_sched_setattr, 0, &attributes, 0);
+}
+
+}  // namespace
+
+Core& Core::instance() {
+  static Core* const core = new Core;
+  return *core;
+}
+
+Core::Core() {
+  pthread_atfork([] { instance().before_fork(); }, [] { instance().mutex_.unlock(); },
+                 [] { instance().after_fork_in_child(); });
+}
+
+int Core::start(const Settings& settings, const std::string& swap_directory) {
+  Lock lock(mutex_);
+  if (running_) return EBUSY;
+  if (const int error = swap_.open(swap_directory)) return error;
+  if (!gauge_.open()) {
+    swap_.close();
+    return ENOSYS;
+  }
+  settings_ = settings;
+  swap_directory_ = swap_directory;
+  const int64_t live_bytes = counters_.live_bytes;
+  counters_ = {};
+  counters_.live_bytes = counters_.peak_live_bytes = largest_live_bytes_ = live_bytes;
+  counters_.direct_io = swap_.is_direct();
+  drive_error_ = 0;
+  error_reported_ = false;
+  slack_bytes_ = 0;
+  mapped_floor_ = gauge_.read().mapped_bytes;
+  smallest_bytes_ = static_cast<size_t>(settings.smallest_bytes);
+  running_ = true;
+  for (int i = 0; i < kTransferThreads; ++i) spawn(&Core::serve_transfers);
+  spawn(&Core::watch);
+  if (threads_.size() == kTransferThreads + 1) return 0;
+  lock.unlock();
+  stop();
+  return EAGAIN;
+}
+
+void Core::stop() {
+  Lock lock(mutex_);
+  if (!running_) return;
+  unpin_all();
+  // Let another thread's allocation get the room that it is waiting for.
+  progress_.wait(lock, [this] { return waiting_for_room_ == 0; });
+  running_ = false;
+  alarm_ = nullptr;
+  step_ = {};
+  for (auto* queue : {&writes_, &reads_}) {
+    while (!queue->empty()) cancel(*queue->front());
+  }
+  retire_swap_file(lock);
+  pool_.shrink(pool_.bytes());
+  gauge_.close();
+  const std::vector<pthread_t> threads = std::move(threads_);
+  threads_.clear();
+  lock.unlock();
+  for (auto* condition : {&work_, &progress_, &stopping_}) condition->notify_all();
+  for (pthread_t thread : threads) pthread_join(thread, nullptr);
+}
+
+Counters Core::counters() {
+  Lock lock(mutex_);
+  if (running_) counters_.fixed_bytes = fixed_bytes(gauge_.read());
+  return counters_;
+}
+
+void Core::spawn(void (Core::*body)()) {
+  using Body = decltype(body);
+  // Signals are for the program's own threads. Faults cannot be blocked usefully.
+  sigset_t blocked, before;
+  sigfillset(&blocked);
+  for (int fault : {SIGSEGV, SIGBUS}) sigdelset(&blocked, fault);
+  pthread_sigmask(SIG_SETMASK, &blocked, &before);
+  const auto run = [](void* argument) -> void* {
+    const std::unique_ptr<Body> body(static_cast<Body*>(argument));
+    pthread_setname_np(pthread_self(), "snugfit");
+    ask_for_short_slices();
+    (instance().**body)();
+    return nullptr;
+  };
+  pthread_t thread;
+  auto argument = std::make_unique<Body>(body);
+  if (pthread_create(&thread, nullptr, run, argument.get()) == 0) {
+    argument.release();
+    threads_.push_back(thread);
+  }
+  pthread_sigmask(SIG_SETMASK, &before, nullptr);
+}
+
+// Leaves every tensor as ordinary private memory that needs neither threads nor a fault handler.
+// Swapped parts become private mappings, and nobody writes the file again: the kernel deletes it
+// when the last of them, in any process, is gone.
+void Core::retire_swap_file(Lock& lock) {
+  progress_.wait(lock, [this] { return running_writes_ + running_reads_ == 0; });
+  for (auto& [end, block] : blocks_) {
+    for (VTensor& part : block->parts) {
+      mark_dirty(part);
+      if (part.place == Place::Swap) {
+        pages::map_file(part.range, swap_.fd(), part.slot, false);
+        set_place(part, Place::File);
+        part.retired = true;
+      } else if (part.slot != kNoSlot) {
+        swap_.give_slot(part.slot, part.range.bytes);
+      }
+      part.slot = kNoSlot;
+    }
+  }
+  swap_.compact();
+  swap_.close();
+}
+
+// Returns with the lock held, so the child copies a state that no thread is changing.
+void Core::before_fork() {
+  Lock lock(mutex_);
+  if (running_) retire_swap_file(lock);
+  // Frames shared with the child would be copied, page by page, when they are reused.
+  pool_.shrink(pool_.bytes());
+  for (auto& [end, block] : blocks_) {
+    for (VTensor& part : block->parts) part.reusable = false;
+  }
+  lock.release();
+}
+
+// The child has none of the threads, so it gets a stopped core.
+void Core::after_fork_in_child() {
+  for (auto* condition : {&work_, &progress_, &stopping_}) new (condition) std::condition_variable;
+  running_ = false;
+  alarm_ = nullptr;
+  waiting_for_room_ = 0;
+  threads_.clear();
+  step_ = {};
+  unpin_all();
+  for (auto* queue : {&writes_, &reads_}) {
+    while (!queue->empty()) cancel(*queue->front());
+  }
+  gauge_.close();
+  mutex_.unlock();
+}
+
+}  // namespace snugfit

@@ -1,0 +1,231 @@
+// The memory core: it backs torch's tensors with frames and keeps the process within its budget.
+//
+// One lock guards all state. It is never held during a transfer, and the core never touches a
+// tensor's bytes or calls Python while holding it, so the fault handler may take it.
+#pragma once
+
+#include <pthread.h>
+
+#include <array>
+#include <atomic>
+#include <condition_variable>
+#include <map>
+#include <memory>
+#include <mutex>
+#include <string>
+#include <unordered_map>
+#include <utility>
+
+#include "frame_pool.h"
+#include "swap_file.h"
+#include "vtensor.h"
+
+namespace snugfit {
+
+// These records cross into Python. `snugfit/memory/core.py` mirrors them.
+
+struct Settings {
+  int64_t limit_bytes;         // no allocation takes resident memory past this
+  int64_t page_bytes;          // a multiple of the kernel's
+  int64_t smallest_bytes;      // smaller tensors stay on the heap, and never move
+  int64_t most_mappings;       // past this many, only tensors of a frame or more get their own
+  int64_t drive_bytes_per_second;  // imitates a slower drive, if not 0
+  int64_t jitter_microseconds;     // for tests: delays transfers at random, and poisons frames
+};
+
+struct Counters {
+  int64_t written_bytes, read_bytes, evicted_bytes;
+  int64_t live_bytes;       // of all blocks, wherever they are
+  int64_t peak_live_bytes;  // since the step began
+  int64_t fixed_bytes;      // resident memory outside blocks and the pool
+  int64_t direct_io;
+  double write_seconds, read_seconds, stall_seconds;
+};
+
+struct Operand {
+  char* begin;
+  int64_t bytes;
+  int64_t written;
+};
+
+struct Outcome {
+  int64_t workspace_bytes;  // the peak of what the operator allocated, less what outlived it
+  int64_t hidden_bytes;     // the peak of what it took without the allocator
+  int64_t created;          // how many blocks outlived it
+  double stall_seconds;
+};
+
+struct BlockRecord {
+  int64_t id, bytes;
+  int64_t last_layer;  // how many of the step's operators ended before it was freed, or -1
+};
+
+// Thrown when there is no room. `error` is the drive's errno, or 0 if the budget is the cause.
+struct Refusal {
+  int error;
+  int64_t needed_bytes;
+  bool repeated = false;  // the same drive error has been thrown before
+};
+
+class Core {
+ public:
+  // Never destroyed: tensors outlive every runtime, and may be freed during exit.
+  static Core& instance();
+
+  // core.cpp
+  int start(const Settings& settings, const std::string& swap_directory);
+  void stop();
+  Counters counters();
+
+  // blocks.cpp
+  void* allocate(size_t bytes);  // null if the tensor belongs on the heap
+  bool deallocate(void* data);   // false if the heap must free it
+  int64_t adopt(char* data, size_t bytes, Origin origin);
+  void disown(int64_t id);
+  void disown_at(char* data, size_t bytes);
+  int64_t lend(char* data, size_t bytes);
+  void end_loan(int64_t id);
+
+  // operators.cpp
+  int64_t begin_step();  // returns the number of the newest block
+  std::vector<BlockRecord> end_step();
+  void begin_operator(const Operand* operands, size_t count, int64_t headroom_bytes, int64_t* ids);
+  Outcome end_operator(int64_t* created_ids, size_t capacity);
+
+  // transfers.cpp. Both start moving the part of a block between two fractions of its length.
+  void split(int64_t id, double from, double to);
+  void merge(int64_t id, double from, double to);
+  bool resolve_fault(char* address);
+
+  // room.cpp
+  void set_slack(int64_t bytes);
+  void make_room();
+  using Alarm = void (*)();
+  void set_alarm(Alarm alarm);  // called, with the lock held, for as long as memory is short
+
+  // mapped_pages.cpp
+  void watch_file(Range range);
+  void unwatch_file(char* begin);
+
+ private:
+  using Lock = std::unique_lock<std::mutex>;
+  Core();
+
+  // core.cpp
+  void spawn(void (Core::*body)());
+  void retire_swap_file(Lock& lock);
+  void before_fork();
+  void after_fork_in_child();
+
+  // blocks.cpp
+  Block& add_block(void* data, Range range, Origin origin);
+  void remove_block(Lock& lock, Block& block, bool keep_contents);
+  char* assemble(Lock& lock, size_t bytes);
+  Block* find(char* begin, size_t bytes);
+  Block* find(int64_t id);
+  void touch(Block& block);
+  std::atomic<int>& adoption_count(void* data);
+
+  // operators.cpp
+  void unpin_all();
+
+  // transfers.cpp
+  void evict(VTensor& part);
+  void fetch_now(Lock& lock, const std::vector<VTensor*>& parts);
+  void enqueue(VTensor& part, bool urgent);
+  void cancel(VTensor& part);
+  void settle(Lock& lock, Block& block);
+  void mark_dirty(VTensor& part);
+  void set_place(VTensor& part, Place place);
+  int release_frame(VTensor& part);
+  void serve_transfers();
+  VTensor* next_transfer();
+  int write_out(Lock& lock, VTensor& part);
+  int read_in(Lock& lock, VTensor& part);
+  template <typename Transfer>
+  int run_unlocked(Lock& lock, const VTensor& part, Transfer transfer);
+  void account_drive_time();
+
+  // room.cpp
+  char* salloc(Lock& lock, size_t bytes, size_t still_to_come);
+  char* try_salloc(size_t bytes);
+  void make_room(Lock& lock, size_t bytes);
+  bool free_some(Lock& lock, int64_t wanted_bytes);
+  enum class Victims { Unlent, Settled, Lent };
+  bool evict_oldest(int64_t wanted_bytes, Victims victims);
+  bool trim_heap();
+  void wait_for_drive(Lock& lock);
+  void require_fit(size_t bytes);
+  void require_room_below_limit(size_t bytes, size_t still_to_come);
+  [[noreturn]] void report_drive_error();
+  int64_t excess_bytes();
+  int64_t fixed_bytes(MemoryGauge::Reading reading);
+  void watch();
+
+  // mapped_pages.cpp
+  bool drop_mapped_pages();
+  void drop_swap_pages();
+  void drop_private_file_pages();
+
+  std::mutex mutex_;
+  std::condition_variable work_;      // wakes the I/O threads
+  std::condition_variable progress_;  // a transfer has ended
+  std::condition_variable stopping_;  // wakes the watchdog
+  std::vector<pthread_t> threads_;
+
+  // Read without the lock, on the path of small tensors.
+  std::atomic<bool> running_{false};
+  std::atomic<size_t> smallest_bytes_{0};
+  std::atomic<size_t> unchecked_heap_bytes_{0};
+  std::array<std::atomic<int>, 4096> adoptions_{};  // by a hash of `Block::data`
+
+  Settings settings_{};
+  Counters counters_{};
+  std::string swap_directory_;
+  MemoryGauge gauge_;
+  FramePool pool_;
+  SwapFile swap_;
+
+  std::map<char*, std::unique_ptr<Block>> blocks_;  // by the end of their range
+  std::unordered_map<int64_t, Block*> by_id_;
+  std::list<Block*> recency_;  // the blocks that may have resident parts, longest unused first
+  int64_t newest_id_ = 0;
+  int64_t parts_ = 0;
+  int64_t held_bytes_ = 0;  // parts in Memory, and frames on their way to one
+  int64_t largest_live_bytes_ = 0;
+
+  std::list<VTensor*> writes_, reads_;
+  int64_t leaving_bytes_ = 0;  // queued or being written
+  int running_writes_ = 0, running_reads_ = 0, waiting_for_room_ = 0;
+  int running_copies_ = 0;  // the reads that come from a File, and say nothing of the drive
+  double accounted_at_ = 0, drive_free_at_ = 0;
+  int drive_error_ = 0;        // of the latest failure; no write starts until it is cleared
+  bool error_reported_ = false;
+
+  int64_t slack_bytes_ = 0;     // kept free below the limit, for what cannot be gated
+  int64_t mapped_floor_ = 0;    // mapped pages that could not be dropped: libraries, mostly
+  int64_t fixed_after_trim_ = 0;
+  double heap_trimmed_at_ = 0;
+  std::map<char*, size_t> watched_files_;
+  Alarm alarm_ = nullptr;
+  uint64_t protections_ = 0;  // counts changes, to tell a passing fault from a real one
+
+  struct {
+    bool open = false;
+    int64_t layers = 0;
+    std::vector<BlockRecord> freed;
+  } step_;
+
+  struct {
+    bool open = false;
+    pthread_t thread{};
+    std::vector<int64_t> pinned;  // operands first, then what it allocated
+    size_t operands = 0;
+    int64_t first_id = 0;
+    int64_t allocated_bytes = 0, peak_allocated_bytes = 0;
+    int64_t headroom_bytes = 0, fixed_at_start = 0, peak_fixed_bytes = 0;
+    double stalled_before = 0;
+  } operator_;
+};
+
+}  // namespace snugfit

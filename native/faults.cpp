@@ -1,0 +1,62 @@
+#include "faults.h"
+
+#include <signal.h>
+
+#include <algorithm>
+#include <cerrno>
+
+#include "core.h"
+
+namespace snugfit {
+namespace {
+
+// The handlers that ours has displaced, oldest first.
+constexpr int kMostHandlers = 16;
+struct sigaction displaced[kMostHandlers];
+std::atomic<int> displaced_count{0};
+
+// A displaced handler may pass the signal back to ours. Each round goes one further back.
+[[gnu::tls_model("initial-exec")]] thread_local int rounds = 0;
+
+void pass_on(int signal, siginfo_t* info, void* context) {
+  const int index = displaced_count - 1 - rounds;
+  const struct sigaction* next = index >= 0 ? &displaced[index] : nullptr;
+  if (!next || next->sa_handler == SIG_DFL || next->sa_handler == SIG_IGN) {
+    ::signal(signal, SIG_DFL);
+    if (info->si_code <= 0) raise(signal);  // it was sent; a fault recurs by itself
+    return;
+  }
+  ++rounds;
+  next->sa_flags & SA_SIGINFO ? next->sa_sigaction(signal, info, context) : next->sa_handler(signal);
+  --rounds;
+}
+
+void on_fault(int signal, siginfo_t* info, void* context) {
+  const int saved_errno = errno;
+  // The core only ever changes the protection of mapped pages, so other faults are not its doing.
+  const bool passing = info->si_code == SEGV_ACCERR &&
+                       Core::instance().resolve_fault(static_cast<char*>(info->si_addr));
+  errno = saved_errno;
+  if (!passing) pass_on(signal, info, context);
+}
+
+}  // namespace
+
+void claim_faults() {
+  struct sigaction current;
+  sigaction(SIGSEGV, nullptr, &current);
+  if (current.sa_sigaction == on_fault) return;
+
+  const auto same = [&](const struct sigaction& other) { return other.sa_handler == current.sa_handler; };
+  int count = static_cast<int>(std::remove_if(displaced, displaced + displaced_count, same) - displaced);
+  count = std::min(count, kMostHandlers - 1);
+  displaced[count] = current;
+  displaced_count = count + 1;
+
+  struct sigaction ours {};
+  ours.sa_sigaction = on_fault;
+  ours.sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK | SA_RESTART;
+  sigaction(SIGSEGV, &ours, nullptr);
+}
+
+}  // namespace snugfit

@@ -1,0 +1,80 @@
+// Pages of mapped files count as resident, and arrive by page faults that nothing can gate.
+#include <algorithm>
+
+#include "core.h"
+#include "faults.h"
+
+namespace snugfit {
+namespace {
+
+// Less growth than this is not worth a search.
+constexpr int64_t kGrowthBytes = 2 * MiB;
+
+}  // namespace
+
+// Names a private, writable file mapping that stays mapped until `unwatch_file`.
+void Core::watch_file(Range range) {
+  Lock lock(mutex_);
+  watched_files_[range.begin] = round_down(range.bytes, pages::page_bytes());
+}
+
+void Core::unwatch_file(char* begin) {
+  Lock lock(mutex_);
+  watched_files_.erase(begin);
+}
+
+// Drops the mapped pages that accesses have brought in. True if there were any.
+bool Core::drop_mapped_pages() {
+  const int64_t before = gauge_.read().mapped_bytes;
+  if (before <= mapped_floor_ + kGrowthBytes) return false;
+
+  // Cheapest first, until half of the growth is gone.
+  const int64_t enough = (before + mapped_floor_) / 2;
+  drop_swap_pages();
+  if (gauge_.read().mapped_bytes > enough) drop_private_file_pages();
+  if (gauge_.read().mapped_bytes > enough) pages::reclaim_data_files();
+  const int64_t after = gauge_.read().mapped_bytes;
+  // What is left cannot go, unless a reader has just added it. So believe only half of it.
+  if (after > enough) mapped_floor_ = enough;
+  return after + kGrowthBytes / 2 < before;
+}
+
+void Core::drop_swap_pages() {
+  for (auto& [end, block] : blocks_) {
+    Range run{block->range.begin, 0};
+    for (const VTensor& part : block->parts) {
+      if (part.place == Place::Swap) run.bytes += part.range.bytes;
+      if (part.place == Place::Swap && &part != &block->parts.back()) continue;
+      if (run.bytes) pages::unmap_shared_pages(run);
+      run = {part.range.end(), 0};
+    }
+  }
+  swap_.uncache();
+}
+
+void Core::drop_private_file_pages() {
+  claim_faults();
+  ++protections_;
+  for (auto& [end, block] : blocks_) {
+    for (VTensor& part : block->parts) {
+      if (part.place != Place::File || part.move == Move::Running) continue;
+      if (part.retired || block->loans) pages::reclaim(part.range);
+      if (block->loans || !gauge_.drop_unwritten_pages(part.range)) continue;
+      // Only memory holds what was written, so from now on it leaves through the swap file.
+      cancel(part);
+      part.reusable = false;
+      set_place(part, Place::Memory);
+    }
+  }
+  for (const auto& [begin, bytes] : watched_files_) {
+    for (char *cursor = begin, *end = begin + bytes; cursor < end;) {
+      const auto next = blocks_.upper_bound(cursor);
+      const Range skipped = next == blocks_.end() ? Range{end, 0} : next->second->range;
+      char* stop = std::min({end, skipped.begin, cursor + 32 * kFrameBytes});
+      if (stop > cursor) gauge_.drop_unwritten_pages({cursor, static_cast<size_t>(stop - cursor)});
+      cursor = stop > cursor ? stop : skipped.end();
+    }
+  }
+}
+
+}  // namespace snugfit

@@ -1,0 +1,193 @@
+#include "pages.h"
+
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <set>
+#include <string>
+#include <vector>
+
+namespace snugfit {
+namespace {
+
+// Named here because the headers of older distributions lack them.
+constexpr int kRemapKeepSource = 4;  // MREMAP_DONTUNMAP, Linux 5.7
+constexpr int kPageOut = 21;         // MADV_PAGEOUT, Linux 5.4
+constexpr int kPopulateWrite = 23;   // MADV_POPULATE_WRITE, Linux 5.14
+
+constexpr int kReadWrite = PROT_READ | PROT_WRITE;
+constexpr int kAnonymous = MAP_PRIVATE | MAP_ANONYMOUS | MAP_NORESERVE;
+
+bool remap(Range from, char* to, int flags) {
+  flags |= MREMAP_MAYMOVE | MREMAP_FIXED;
+  return syscall(SYS_mremap, from.begin, from.bytes, from.bytes, flags, to) != -1;
+}
+
+}  // namespace
+
+double now_seconds() {
+  timespec time;
+  clock_gettime(CLOCK_MONOTONIC, &time);
+  return static_cast<double>(time.tv_sec) + static_cast<double>(time.tv_nsec) * 1e-9;
+}
+
+namespace pages {
+
+size_t page_bytes() {
+  static const size_t bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
+  return bytes;
+}
+
+char* reserve(size_t bytes) {
+  const size_t spare = bytes >= kFrameBytes ? kFrameBytes : 0;
+  void* mapped = mmap(nullptr, bytes + spare, PROT_NONE, kAnonymous, -1, 0);
+  if (mapped == MAP_FAILED) return nullptr;
+  char* first = static_cast<char*>(mapped);
+  if (spare == 0) return first;
+  const uintptr_t address = reinterpret_cast<uintptr_t>(first);
+  const size_t lead = round_up(address, kFrameBytes) - address;
+  destroy({first, lead});
+  destroy({first + lead + bytes, spare - lead});
+  return first + lead;
+}
+
+char* create(size_t bytes) {
+  const Range range{reserve(bytes), bytes};
+  if (!range.begin) return nullptr;
+  if (!allow_writes(range)) {
+    destroy(range);
+    return nullptr;
+  }
+  if (bytes >= kFrameBytes) madvise(range.begin, bytes, MADV_HUGEPAGE);
+  if (madvise(range.begin, bytes, kPopulateWrite) != 0) {
+    for (volatile char* page = range.begin; page < range.end(); page += page_bytes()) *page = 0;
+  }
+  return range.begin;
+}
+
+void destroy(Range range) {
+  if (range.bytes) munmap(range.begin, range.bytes);
+}
+
+bool move(Range from, char* to) { return remap(from, to, 0); }
+
+char* detach(Range range) {
+  const Range parked{reserve(range.bytes), range.bytes};
+  if (!parked.begin) return nullptr;
+  // The source would read as zeros once its pages are gone, so close it first.
+  if (mprotect(range.begin, range.bytes, PROT_NONE) != 0 ||
+      !remap(range, parked.begin, kRemapKeepSource)) {
+    destroy(parked);
+    return nullptr;
+  }
+  allow_writes(parked);
+  return parked.begin;
+}
+
+bool allow_writes(Range range) { return mprotect(range.begin, range.bytes, kReadWrite) == 0; }
+
+bool forbid_writes(Range range) { return mprotect(range.begin, range.bytes, PROT_READ) == 0; }
+
+bool map_file(Range range, int fd, int64_t offset, bool shared) {
+  const int flags = MAP_FIXED | MAP_NORESERVE | (shared ? MAP_SHARED : MAP_PRIVATE);
+  return mmap(range.begin, range.bytes, kReadWrite, flags, fd, offset) != MAP_FAILED;
+}
+
+bool map_zeros(Range range) {
+  return mmap(range.begin, range.bytes, kReadWrite, kAnonymous | MAP_FIXED, -1, 0) != MAP_FAILED;
+}
+
+void unmap_shared_pages(Range range) { madvise(range.begin, range.bytes, MADV_DONTNEED); }
+
+void reclaim(Range range) { madvise(range.begin, range.bytes, kPageOut); }
+
+void reclaim_data_files() {
+  FILE* maps = fopen("/proc/self/maps", "re");
+  if (!maps) return;
+  std::vector<std::pair<unsigned long, Range>> candidates;
+  std::set<unsigned long> programs;
+  char* line = nullptr;
+  size_t capacity = 0;
+  while (getline(&line, &capacity, maps) > 0) {
+    unsigned long begin, end, inode;
+    char mode[5];
+    int path = 0;
+    if (sscanf(line, "%lx-%lx %4s %*x %*s %lu %n", &begin, &end, mode, &inode, &path) < 4) continue;
+    const bool on_a_drive = inode != 0 && strncmp(line + path, "/dev/", 5) != 0;
+    if (!on_a_drive || strstr(line + path, "(deleted)")) continue;
+    if (mode[2] == 'x') programs.insert(inode);
+    candidates.push_back({inode, {reinterpret_cast<char*>(begin), end - begin}});
+  }
+  free(line);
+  fclose(maps);
+  for (const auto& [inode, range] : candidates) {
+    if (!programs.count(inode)) reclaim(range);
+  }
+}
+
+}  // namespace pages
+
+bool MemoryGauge::open() {
+  statm_ = ::open("/proc/self/statm", O_RDONLY | O_CLOEXEC);
+  pagemap_ = ::open("/proc/self/pagemap", O_RDONLY | O_CLOEXEC);
+  return statm_ >= 0;
+}
+
+void MemoryGauge::close() {
+  for (int* fd : {&statm_, &pagemap_}) {
+    if (*fd >= 0) ::close(*fd);
+    *fd = -1;
+  }
+}
+
+MemoryGauge::Reading MemoryGauge::read() const {
+  char text[128] = {};
+  if (pread(statm_, text, sizeof text - 1, 0) <= 0) return {0, 0};
+  char* cursor = text;
+  strtoll(cursor, &cursor, 10);  // the size of the address space
+  const int64_t page = static_cast<int64_t>(pages::page_bytes());
+  const int64_t resident = strtoll(cursor, &cursor, 10);
+  const int64_t mapped = strtoll(cursor, &cursor, 10);
+  return {resident * page, mapped * page};
+}
+
+bool MemoryGauge::drop_unwritten_pages(Range range) const {
+  constexpr uint64_t kPresent = 1ull << 63, kSwapped = 1ull << 62, kOfFile = 1ull << 61;
+  const auto unwritten = [](uint64_t entry) { return (entry & kPresent) && (entry & kOfFile); };
+  const auto written = [](uint64_t entry) {
+    return (entry & (kPresent | kSwapped)) && !(entry & kOfFile);
+  };
+  const size_t page = pages::page_bytes();
+  std::vector<uint64_t> entries(range.bytes / page);
+  const auto load = [&] {
+    const size_t bytes = entries.size() * sizeof(uint64_t);
+    const size_t offset = reinterpret_cast<uintptr_t>(range.begin) / page * sizeof(uint64_t);
+    return pread(pagemap_, entries.data(), bytes, static_cast<off_t>(offset)) ==
+           static_cast<ssize_t>(bytes);
+  };
+
+  if (!load()) return true;  // nothing is known, so nothing may be dropped
+  if (std::any_of(entries.begin(), entries.end(), unwritten) && pages::forbid_writes(range)) {
+    // Look again: a page may have been written before the range was closed.
+    if (load()) {
+      for (auto run = entries.begin(); run != entries.end();) {
+        const auto stop = std::find_if(run, entries.end(), written);
+        const size_t offset = static_cast<size_t>(run - entries.begin()) * page;
+        madvise(range.begin + offset, static_cast<size_t>(stop - run) * page, MADV_DONTNEED);
+        run = std::find_if_not(stop, entries.end(), written);
+      }
+    }
+    pages::allow_writes(range);
+  }
+  return std::any_of(entries.begin(), entries.end(), written);
+}
+
+}  // namespace snugfit

@@ -1,0 +1,81 @@
+// The kernel's virtual-memory calls, in the few forms that the core needs.
+#pragma once
+
+#include <cstddef>
+#include <cstdint>
+
+namespace snugfit {
+
+constexpr size_t MiB = size_t{1} << 20;
+
+// The unit in which memory moves, whatever the page size.
+constexpr size_t kFrameBytes = 2 * MiB;
+
+constexpr size_t round_down(size_t n, size_t unit) { return n / unit * unit; }
+constexpr size_t round_up(size_t n, size_t unit) { return round_down(n + unit - 1, unit); }
+
+struct Range {
+  char* begin = nullptr;
+  size_t bytes = 0;
+  char* end() const { return begin + bytes; }
+};
+
+double now_seconds();
+
+namespace pages {
+
+size_t page_bytes();
+
+// Inaccessible address space, on a frame boundary if it can hold a frame. Null on failure.
+char* reserve(size_t bytes);
+
+// New private memory, faulted in so that resident memory counts it at once. Null on failure.
+char* create(size_t bytes);
+
+void destroy(Range range);
+
+// Moves the pages of `from`, which lies in one mapping, over `to` in one atomic step.
+bool move(Range from, char* to);
+
+// Takes the pages from under `range` and returns their new address, or null where the kernel
+// cannot. The range stays reserved, and inaccessible, so no other mapping can land in it.
+char* detach(Range range);
+
+bool allow_writes(Range range);
+bool forbid_writes(Range range);
+bool map_file(Range range, int fd, int64_t offset, bool shared);
+bool map_zeros(Range range);
+
+// Unmaps the pages of a shared file mapping. Their contents stay in the file.
+void unmap_shared_pages(Range range);
+
+// Asks the kernel to reclaim what it can. Never loses data, whatever is mapped there.
+void reclaim(Range range);
+
+// Reclaims the pages of every mapped data file. Programs and libraries are left alone.
+void reclaim_data_files();
+
+}  // namespace pages
+
+// What the kernel reports of this process's memory. Safe to share between threads.
+class MemoryGauge {
+ public:
+  struct Reading {
+    int64_t resident_bytes;
+    int64_t mapped_bytes;  // the part of it that files and shared memory back
+  };
+
+  bool open();
+  void close();
+  Reading read() const;
+
+  // Unmaps the never-written pages of a private file mapping, and says whether written ones
+  // remain. Writers fault for a moment, so the caller must hold the fault handler's lock.
+  bool drop_unwritten_pages(Range range) const;
+
+ private:
+  int statm_ = -1;
+  int pagemap_ = -1;
+};
+
+}  // namespace snugfit

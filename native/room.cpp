@@ -1,0 +1,236 @@
+// Making room. This is the reactive policy, which holds the budget with or without a plan.
+//
+//   limit          no allocation passes it
+//   limit - slack  where allocations and prefetches stop, as long as anything can be evicted
+//
+// Room is computed from the kernel's count of resident memory, so it covers what the core never saw.
+#include <algorithm>
+#include <cerrno>
+#include <chrono>
+#include <set>
+
+#ifdef __GLIBC__
+#include <malloc.h>
+#endif
+
+#include "core.h"
+#include "faults.h"
+
+namespace snugfit {
+namespace {
+
+// Evicting a little more than is needed keeps the drive busy while the next operator runs.
+constexpr int64_t kWriteAheadBytes = 8 * MiB;
+
+// The watchdog looks again before memory that grows this fast could reach the limit.
+constexpr double kFastestGrowthBytesPerSecond = 16e9;
+constexpr double kShortestNapSeconds = 0.001, kLongestNapSeconds = 0.02;
+
+}  // namespace
+
+void Core::set_slack(int64_t bytes) {
+  Lock lock(mutex_);
+  slack_bytes_ = bytes;
+  work_.notify_one();
+}
+
+void Core::set_alarm(Alarm alarm) {
+  Lock lock(mutex_);
+  alarm_ = alarm;
+}
+
+void Core::make_room() {
+  Lock lock(mutex_);
+  if (running_) make_room(lock, 0);
+}
+
+// Returns when resident memory may grow by this much.
+void Core::make_room(Lock& lock, size_t bytes) {
+  const int64_t growth = static_cast<int64_t>(bytes);
+  for (int64_t excess; (excess = excess_bytes() + growth) > 0;) {
+    if (pool_.bytes()) {
+      pool_.shrink(static_cast<size_t>(excess));
+    } else if (!free_some(lock, excess)) {
+      return require_room_below_limit(bytes, 0);
+    }
+  }
+}
+
+// A resident frame, or a shorter piece. `still_to_come` lets the drive start on the whole request.
+char* Core::salloc(Lock& lock, size_t bytes, size_t still_to_come) {
+  for (;;) {
+    if (char* frame = try_salloc(bytes)) return frame;
+    const int64_t excess = excess_bytes() + static_cast<int64_t>(bytes + still_to_come);
+    if (!free_some(lock, std::max<int64_t>(excess, 1))) break;
+  }
+  require_room_below_limit(bytes, still_to_come);
+  char* frame = pages::create(bytes);
+  if (!frame) throw Refusal{ENOMEM, 0};
+  return frame;
+}
+
+// The same, from the pool or from free room alone. Null if something would have to be evicted.
+char* Core::try_salloc(size_t bytes) {
+  int64_t excess = excess_bytes();
+  if (excess > 0 && pool_.bytes()) {
+    pool_.shrink(static_cast<size_t>(excess));
+    excess = excess_bytes();
+  }
+  if (excess > 0) return nullptr;
+  if (char* frame = pool_.take_piece(bytes)) return frame;
+
+  // The pool has only other sizes. It may hold no more than the tensors ever needed.
+  const int64_t pooled = static_cast<int64_t>(pool_.bytes()), growth = static_cast<int64_t>(bytes);
+  const int64_t hoarded = counters_.live_bytes + pooled - largest_live_bytes_ * 9 / 8 - 32 * int64_t{MiB};
+  if (excess + growth > pooled) return nullptr;
+  pool_.shrink(static_cast<size_t>(std::max<int64_t>({excess + growth, hoarded, 0})));
+  return pages::create(bytes);
+}
+
+// Takes one step toward freeing this much, which may be to wait. False if there is none left.
+bool Core::free_some(Lock& lock, int64_t wanted_bytes) {
+  if (!running_) return false;
+  if (drop_mapped_pages()) return true;
+  if (evict_oldest(wanted_bytes, Victims::Unlent)) return true;
+
+  const auto in_flight = [this] { return leaving_bytes_ > 0 || running_reads_ > 0; };
+  const bool last_resort = !in_flight();
+  if (last_resort && (trim_heap() || evict_oldest(wanted_bytes, Victims::Lent))) {
+    if (leaving_bytes_ == 0) return true;
+  }
+  if (!in_flight()) return false;
+
+  ++waiting_for_room_;
+  // Lent memory must be writable again before this thread goes on to use it.
+  do wait_for_drive(lock);
+  while (last_resort && leaving_bytes_ > 0);
+  if (--waiting_for_room_ == 0) {
+    work_.notify_one();
+    progress_.notify_all();
+  }
+  return true;
+}
+
+// Starts evicting the longest unused parts. True if that has freed a frame already.
+bool Core::evict_oldest(int64_t wanted_bytes, Victims victims) {
+  if (leaving_bytes_ >= wanted_bytes) return false;
+  const int64_t evicted_before = counters_.evicted_bytes;
+  const auto satisfied = [&] {
+    const int64_t freed = counters_.evicted_bytes - evicted_before;
+    const int64_t ahead = std::min(kWriteAheadBytes, slack_bytes_ / 2);
+    return freed >= wanted_bytes || freed + leaving_bytes_ >= wanted_bytes + ahead;
+  };
+  for (auto next = recency_.begin(); next != recency_.end() && !satisfied();) {
+    Block& block = **next++;
+    if ((block.loans > 0) != (victims == Victims::Lent)) continue;
+    // The newest block may be filling from a file, by a system call that cannot wait.
+    if (victims == Victims::Settled && block.id == newest_id_ && block.origin == Origin::Pool) continue;
+    bool resident = false;
+    for (VTensor& part : block.parts) {
+      if (part.place == Place::Memory && !part.pinned && !satisfied()) evict(part);
+      resident |= part.place == Place::Memory;
+    }
+    if (!resident) {
+      recency_.erase(block.in_recency);
+      block.listed = false;
+    }
+  }
+  return counters_.evicted_bytes > evicted_before;
+}
+
+// Returns the heap's free memory to the kernel. It is slow, so not more often than needed.
+bool Core::trim_heap() {
+#ifdef __GLIBC__
+  const int64_t before = fixed_bytes(gauge_.read());
+  if (before < fixed_after_trim_ + int64_t{MiB} && now_seconds() < heap_trimmed_at_ + 1) return false;
+  malloc_trim(0);
+  heap_trimmed_at_ = now_seconds();
+  fixed_after_trim_ = fixed_bytes(gauge_.read());
+  return fixed_after_trim_ < before;
+#else
+  return false;
+#endif
+}
+
+void Core::wait_for_drive(Lock& lock) {
+  const double started = now_seconds();
+  progress_.wait(lock);
+  counters_.stall_seconds += now_seconds() - started;
+}
+
+// Refuses at once, before any eviction, a request that cannot fit beside what must stay.
+void Core::require_fit(size_t bytes) {
+  const auto needed = [&] {
+    int64_t total = fixed_bytes(gauge_.read()) + static_cast<int64_t>(bytes);
+    for (int64_t id : std::set<int64_t>(operator_.pinned.begin(), operator_.pinned.end())) {
+      const Block* block = find(id);
+      if (!block) continue;
+      for (const VTensor& part : block->parts) {
+        if (part.pinned && part.place == Place::Memory) total += static_cast<int64_t>(part.range.bytes);
+      }
+    }
+    return total;
+  };
+  if (needed() <= settings_.limit_bytes) return;
+  drop_mapped_pages();
+  trim_heap();
+  if (const int64_t total = needed(); total > settings_.limit_bytes) throw Refusal{0, total};
+}
+
+// With nothing left to evict, the slack may be used. Past that there is no way.
+void Core::require_room_below_limit(size_t bytes, size_t still_to_come) {
+  pool_.shrink(pool_.bytes());
+  const int64_t total = gauge_.read().resident_bytes + static_cast<int64_t>(bytes);
+  if (!running_) return;
+  if (drive_error_ && (!error_reported_ || total > settings_.limit_bytes)) report_drive_error();
+  if (total > settings_.limit_bytes) throw Refusal{0, total + static_cast<int64_t>(still_to_come)};
+}
+
+void Core::report_drive_error() {
+  throw Refusal{drive_error_, 0, std::exchange(error_reported_, true)};
+}
+
+// How far resident memory is past the point where allocations stop. Negative if there is room.
+int64_t Core::excess_bytes() {
+  const MemoryGauge::Reading reading = gauge_.read();
+  int64_t headroom = operator_.headroom_bytes;
+  if (headroom) {  // less what the operator has taken of it
+    headroom -= std::clamp<int64_t>(fixed_bytes(reading) - operator_.fixed_at_start, 0, headroom);
+  }
+  return reading.resident_bytes + headroom + slack_bytes_ - settings_.limit_bytes;
+}
+
+// Resident memory that the core cannot move.
+int64_t Core::fixed_bytes(MemoryGauge::Reading reading) {
+  mapped_floor_ = std::min(mapped_floor_, reading.mapped_bytes);
+  return reading.resident_bytes - reading.mapped_bytes + mapped_floor_ - held_bytes_ -
+         static_cast<int64_t>(pool_.bytes());
+}
+
+// The watchdog. It answers growth that never passes the allocator, and never waits for the drive.
+void Core::watch() {
+  Lock lock(mutex_);
+  while (running_) {
+    const MemoryGauge::Reading reading = gauge_.read();
+    operator_.peak_fixed_bytes = std::max(operator_.peak_fixed_bytes, fixed_bytes(reading));
+    const int64_t target = settings_.limit_bytes - slack_bytes_;
+    const int64_t in_use = reading.resident_bytes - static_cast<int64_t>(pool_.bytes());
+    if (alarm_ && in_use > target - target / 16) alarm_();
+    if (counters_.evicted_bytes) claim_faults();
+
+    double nap = kShortestNapSeconds;
+    if (reading.resident_bytes > target + slack_bytes_ / 4) {
+      drop_mapped_pages();
+      pool_.shrink(static_cast<size_t>(std::max<int64_t>(gauge_.read().resident_bytes - target, 0)));
+      const int64_t excess = gauge_.read().resident_bytes - target;
+      if (excess > 0 && evict_oldest(excess, Victims::Settled)) pool_.shrink(pool_.bytes());
+    } else {
+      nap = std::clamp(static_cast<double>(target - reading.resident_bytes) / kFastestGrowthBytesPerSecond,
+                       kShortestNapSeconds, kLongestNapSeconds);
+    }
+    if (!reads_.empty() && running_reads_ == 0) work_.notify_one();  // room may have appeared
+    stopping_.wait_for(lock, std::chrono::duration<double>(nap));
+  }
+}
+
+}  // namespace snugfit

@@ -1,0 +1,335 @@
+// Moving vTensors between memory and the drive, while any thread may read or write them.
+//
+// Out: forbid writes, write the slot, then map the slot over the range.
+// In:  forbid writes, read into a spare frame, then move the frame over the range.
+// Readers see the right bytes throughout. A writer faults, and waits for the move to end.
+#include <time.h>
+
+#include <algorithm>
+#include <cerrno>
+#include <cstring>
+#include <random>
+
+#include "core.h"
+#include "faults.h"
+
+namespace snugfit {
+namespace {
+
+void sleep_seconds(double seconds) {
+  if (seconds <= 0) return;
+  const time_t whole = static_cast<time_t>(seconds);
+  const timespec time{whole, static_cast<long>((seconds - static_cast<double>(whole)) * 1e9)};
+  nanosleep(&time, nullptr);
+}
+
+void sleep_at_random(int64_t most_microseconds) {
+  if (most_microseconds == 0) return;
+  thread_local std::minstd_rand random(std::random_device{}());
+  sleep_seconds(static_cast<double>(random() % static_cast<uint64_t>(most_microseconds)) * 1e-6);
+}
+
+// Whether the middle of a part lies between two fractions of its block.
+bool lies_between(const VTensor& part, double from, double to) {
+  const Range whole = part.block->range;
+  const size_t middle = static_cast<size_t>(part.range.begin - whole.begin) + part.range.bytes / 2;
+  const double fraction = static_cast<double>(middle) / static_cast<double>(whole.bytes);
+  return from <= fraction && fraction < to;
+}
+
+}  // namespace
+
+void Core::split(int64_t id, double from, double to) {
+  Lock lock(mutex_);
+  Block* block = find(id);
+  if (!running_ || !block || block->loans) return;
+  for (VTensor& part : block->parts) {
+    if (!lies_between(part, from, to) || part.pinned) continue;
+    part.place == Place::Memory ? evict(part) : cancel(part);
+  }
+}
+
+void Core::merge(int64_t id, double from, double to) {
+  Lock lock(mutex_);
+  Block* block = find(id);
+  if (!running_ || !block || block->loans) return;
+  touch(*block);
+  for (VTensor& part : block->parts) {
+    if (!lies_between(part, from, to)) continue;
+    // A write that is still queued stays so: someone counts on the room until this read begins.
+    if (part.place != Place::Memory && part.move == Move::None) enqueue(part, false);
+    if (part.place == Place::Memory && part.move != Move::None) part.wanted_back = true;
+  }
+}
+
+// Whether the access that faulted at this address is worth another try.
+bool Core::resolve_fault(char* address) {
+  [[gnu::tls_model("initial-exec")]] static thread_local struct {
+    char* address;
+    uint64_t protections;
+  } last;
+
+  Lock lock(mutex_);
+  for (bool waiting = true; waiting;) {
+    waiting = false;
+    const auto next = blocks_.upper_bound(address);
+    if (next == blocks_.end()) break;
+    for (VTensor& part : next->second->parts) {
+      if (address < part.range.begin || address >= part.range.end()) continue;
+      waiting = part.move == Move::Running;
+      if (!waiting) mark_dirty(part);
+    }
+    if (waiting) progress_.wait(lock);
+  }
+  // The cause may have passed before the lock was free. Only a repeat with no change is real.
+  const bool repeated = last.address == address && last.protections == protections_;
+  last = {address, protections_};
+  return !repeated;
+}
+
+// Frees a resident part's frame: at once if its slot is up to date, or else after a write.
+void Core::evict(VTensor& part) {
+  part.wanted_back = false;
+  if (part.move != Move::None) return;
+  if (part.clean) {
+    if (const int error = release_frame(part)) drive_error_ = error;
+    if (!reads_.empty()) work_.notify_one();
+  } else if (!drive_error_) {
+    enqueue(part, false);
+  }
+}
+
+// Returns when these pinned parts are resident and at rest.
+void Core::fetch_now(Lock& lock, const std::vector<VTensor*>& parts) {
+  size_t missing_bytes = 0;
+  for (VTensor* part : parts) {
+    if (part->move == Move::Running) continue;
+    cancel(*part);
+    if (part->place != Place::Memory) missing_bytes += part->range.bytes;
+  }
+  if (missing_bytes > pool_.bytes()) require_fit(missing_bytes);
+
+  const auto needs_frame = [](VTensor* part) {
+    return part->place != Place::Memory && part->move == Move::None;
+  };
+  const auto is_moving = [](VTensor* part) { return part->move != Move::None; };
+  const auto finish_moves = [&] {
+    while (std::any_of(parts.begin(), parts.end(), is_moving)) wait_for_drive(lock);
+  };
+  try {
+    for (VTensor* part : parts) {
+      if (!needs_frame(part)) continue;
+      missing_bytes -= std::min(missing_bytes, part->range.bytes);
+      char* frame = salloc(lock, part->range.bytes, missing_bytes);
+      cancel(*part);
+      if (!running_ || !needs_frame(part)) {  // the lock was released, and things have moved on
+        pages::destroy({frame, part->range.bytes});
+        continue;
+      }
+      part->incoming = frame;
+      held_bytes_ += static_cast<int64_t>(part->range.bytes);
+      enqueue(*part, true);
+    }
+  } catch (const Refusal&) {
+    finish_moves();
+    throw;
+  }
+  finish_moves();
+  if (drive_error_ && std::any_of(parts.begin(), parts.end(), needs_frame)) report_drive_error();
+}
+
+void Core::enqueue(VTensor& part, bool urgent) {
+  auto& queue = part.place == Place::Memory ? writes_ : reads_;
+  auto position = queue.end();
+  if (urgent) {  // behind the other urgent reads, which have their frames too
+    position = std::find_if(queue.begin(), queue.end(), [](VTensor* other) { return !other->incoming; });
+  }
+  part.queued = queue.insert(position, &part);
+  part.move = Move::Queued;
+  if (part.place == Place::Memory) leaving_bytes_ += static_cast<int64_t>(part.range.bytes);
+  work_.notify_one();
+}
+
+void Core::cancel(VTensor& part) {
+  if (part.move != Move::Queued) return;
+  const int64_t bytes = static_cast<int64_t>(part.range.bytes);
+  (part.place == Place::Memory ? writes_ : reads_).erase(part.queued);
+  if (part.place == Place::Memory) leaving_bytes_ -= bytes;
+  if (part.incoming) {
+    pages::destroy({part.incoming, part.range.bytes});
+    held_bytes_ -= bytes;
+    part.incoming = nullptr;
+  }
+  part.move = Move::None;
+  part.wanted_back = false;
+  progress_.notify_all();
+}
+
+// Returns when no part of a lent block is moving.
+void Core::settle(Lock& lock, Block& block) {
+  const auto is_moving = [](const VTensor& part) { return part.move != Move::None; };
+  for (;;) {
+    for (VTensor& part : block.parts) cancel(part);
+    if (std::none_of(block.parts.begin(), block.parts.end(), is_moving)) return;
+    progress_.wait(lock);
+  }
+}
+
+void Core::mark_dirty(VTensor& part) {
+  if (!part.clean) return;
+  pages::allow_writes(part.range);
+  part.clean = false;
+  ++protections_;
+}
+
+void Core::set_place(VTensor& part, Place place) {
+  const int change = (place == Place::Memory) - (part.place == Place::Memory);
+  held_bytes_ += change * static_cast<int64_t>(part.range.bytes);
+  part.place = place;
+  if (place == Place::Memory) touch(*part.block);
+}
+
+// Replaces a clean part's frame by a mapping of its slot.
+int Core::release_frame(VTensor& part) {
+  claim_faults();
+  ++protections_;
+  const Range frame{part.reusable ? pages::detach(part.range) : nullptr, part.range.bytes};
+  if (!pages::map_file(part.range, swap_.fd(), part.slot, true)) {
+    const int error = errno;
+    if (frame.begin) pages::move(frame, part.range.begin);
+    mark_dirty(part);
+    return error;
+  }
+  if (frame.begin) {
+    if (settings_.jitter_microseconds) memset(frame.begin, 0xFF, frame.bytes);
+    pool_.give(frame);
+  }
+  part.clean = false;
+  set_place(part, Place::Swap);
+  counters_.evicted_bytes += static_cast<int64_t>(part.range.bytes);
+  return 0;
+}
+
+void Core::serve_transfers() {
+  Lock lock(mutex_);
+  while (running_) {
+    VTensor* part = next_transfer();
+    if (!part) {
+      work_.wait(lock);
+      continue;
+    }
+    const bool writing = part->place == Place::Memory;
+    (writing ? writes_ : reads_).erase(part->queued);
+    part->move = Move::Running;
+    if (!writes_.empty() || !reads_.empty()) work_.notify_one();
+    claim_faults();
+    const int error = writing ? write_out(lock, *part) : read_in(lock, *part);
+    part->move = Move::None;
+    ++protections_;
+    if (error) {
+      pages::allow_writes(part->range);
+      drive_error_ = error;
+      while (!writes_.empty()) cancel(*writes_.front());
+    }
+    if (std::exchange(part->wanted_back, false) && running_ && part->place != Place::Memory &&
+        !part->block->loans) {
+      enqueue(*part, false);
+    }
+    progress_.notify_all();
+  }
+}
+
+// A read that an operator waits for, then a write that one waits for, then reads that have room.
+VTensor* Core::next_transfer() {
+  if (!reads_.empty()) {
+    VTensor* part = reads_.front();
+    if (!part->incoming && !waiting_for_room_ && (part->incoming = try_salloc(part->range.bytes))) {
+      held_bytes_ += static_cast<int64_t>(part->range.bytes);
+    }
+    if (part->incoming) return part;
+  }
+  return writes_.empty() ? nullptr : writes_.front();
+}
+
+int Core::write_out(Lock& lock, VTensor& part) {
+  int error = swap_.is_open() ? 0 : swap_.open(swap_directory_);  // a fork retires the file
+  if (!error && !pages::forbid_writes(part.range)) error = errno;
+  if (!error) {
+    if (part.slot == kNoSlot) part.slot = swap_.take_slot(part.range.bytes);
+    error = run_unlocked(lock, part, [&] { return swap_.write(part.range, part.slot); });
+  }
+  leaving_bytes_ -= static_cast<int64_t>(part.range.bytes);
+  if (error) return error;
+  counters_.written_bytes += static_cast<int64_t>(part.range.bytes);
+  part.clean = true;
+  if (!part.pinned) return release_frame(part);
+  if (part.block->loans) mark_dirty(part);
+  return 0;
+}
+
+int Core::read_in(Lock& lock, VTensor& part) {
+  const Range frame{std::exchange(part.incoming, nullptr), part.range.bytes};
+  const bool from_swap = part.place == Place::Swap;
+  int error = pages::forbid_writes(part.range) ? 0 : errno;
+  if (!error) {
+    error = run_unlocked(lock, part, [&] {
+      if (from_swap) return swap_.read(frame, part.slot);
+      memcpy(frame.begin, part.range.begin, frame.bytes);
+      if (part.retired) pages::reclaim(part.range);
+      return 0;
+    });
+  }
+  held_bytes_ -= static_cast<int64_t>(frame.bytes);
+  const bool clean = from_swap && !part.block->loans;
+  if (!error && ((clean && !pages::forbid_writes(frame)) || !pages::move(frame, part.range.begin))) {
+    error = errno;
+  }
+  if (error) {
+    pages::destroy(frame);
+    return error;
+  }
+  if (from_swap) counters_.read_bytes += static_cast<int64_t>(frame.bytes);
+  part.clean = clean;
+  part.reusable = true;
+  part.retired = false;
+  set_place(part, Place::Memory);
+  return 0;
+}
+
+// While a part is Running no other thread changes it, frees its block or closes the swap file.
+template <typename Transfer>
+int Core::run_unlocked(Lock& lock, const VTensor& part, Transfer transfer) {
+  int& running = part.place == Place::Memory ? running_writes_ : running_reads_;
+  const int64_t jitter = settings_.jitter_microseconds;
+  double finish_at = 0;
+  if (settings_.drive_bytes_per_second && part.place != Place::File) {
+    finish_at = drive_free_at_ = std::max(drive_free_at_, now_seconds()) +
+                                 static_cast<double>(part.range.bytes) /
+                                     static_cast<double>(settings_.drive_bytes_per_second);
+  }
+  const bool timed = part.place != Place::File;
+  account_drive_time();
+  ++running;
+  if (!timed) ++running_copies_;
+  lock.unlock();
+  sleep_at_random(jitter);
+  const int error = transfer();
+  sleep_at_random(jitter);
+  sleep_seconds(finish_at - now_seconds());
+  lock.lock();
+  account_drive_time();
+  --running;
+  if (!timed) --running_copies_;
+  return error;
+}
+
+// Shares the time since the last call among the transfers that used the drive in it.
+void Core::account_drive_time() {
+  const double now = now_seconds(), elapsed = now - std::exchange(accounted_at_, now);
+  const int reads = running_reads_ - running_copies_, transfers = running_writes_ + reads;
+  if (transfers == 0) return;
+  counters_.write_seconds += elapsed * running_writes_ / transfers;
+  counters_.read_seconds += elapsed * reads / transfers;
+}
+
+}  // namespace snugfit

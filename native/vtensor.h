@@ -1,0 +1,64 @@
+// What the core knows about each storage. The core's lock guards every field.
+#pragma once
+
+#include <list>
+#include <vector>
+
+#include "pages.h"
+#include "swap_file.h"
+
+namespace snugfit {
+
+struct Block;
+
+// What serves a vTensor's address. Each of them reads and writes correctly.
+enum class Place {
+  Memory,  // private frames
+  Swap,    // a shared mapping of its slot in the swap file
+  File,    // a private mapping of a file that never changes: a model's, or a retired swap file
+};
+
+// A vTensor in Memory moves out, any other moves in.
+enum class Move { None, Queued, Running };
+
+// A page-aligned range of a storage, at most a frame long. Its address never changes.
+struct VTensor {
+  Block* block;
+  Range range;
+  Place place;
+  bool reusable;  // its frame is one mapping that only this process has, fit for the pool
+
+  bool clean = false;    // in Memory, equal to its slot, and write-protected to keep it so
+  bool retired = false;  // its File is a retired swap file
+  bool pinned = false;   // the running operator uses it
+  bool wanted_back = false;  // `merge` came while it was still on its way out
+  int64_t slot = kNoSlot;
+  Move move = Move::None;
+  char* incoming = nullptr;                 // the frame that a move in will fill
+  std::list<VTensor*>::iterator queued{};  // valid while the move is Queued
+};
+
+// Who owns a block's addresses.
+enum class Origin : int {
+  Pool,     // the core
+  Heap,     // torch's own allocator; the contents die with the storage
+  Foreign,  // another library, which may go on using the contents
+  File,     // a private file mapping, which may outlive the storage
+};
+
+// One storage, cut into vTensors at frame boundaries.
+struct Block {
+  int64_t id;
+  Origin origin;
+  void* data;  // the storage's own pointer, before `range` where that is not page-aligned
+  Range range;
+  std::vector<VTensor> parts;
+
+  // While code outside torch holds the address, a system call may write there at any time. It
+  // would fail on a protected page, so a lent block moves only as a last resort.
+  int loans = 0;
+  bool listed = false;
+  std::list<Block*>::iterator in_recency{};  // valid while `listed`
+};
+
+}  // namespace snugfit

@@ -1,0 +1,87 @@
+"""How a budget is divided, and what is said when it cannot be met."""
+
+import errno
+import os
+import re
+import shutil
+from dataclasses import dataclass
+from pathlib import Path
+from typing import ClassVar
+
+from snugfit.errors import BudgetError, SnugfitError, StorageError
+from snugfit.memory.core import RefusedError
+from snugfit.units import MIB, format_size, round_up
+
+# The kernel's count lags a little, and small allocations are checked in batches.
+_GUARD_BYTES = 8 * MIB
+
+
+@dataclass(frozen=True)
+class Budget:
+    total_bytes: int
+    swap_directory: Path
+
+    @property
+    def limit_bytes(self) -> int:
+        """No allocation takes resident memory past this."""
+        return self.total_bytes - _GUARD_BYTES
+
+    def slack_bytes(self, fixed_bytes: int, *, traced: bool) -> int:
+        """What is kept free for the watchdog to react in. Untraced code can surprise it more."""
+        room_bytes = max(self.limit_bytes - fixed_bytes, 0)
+        return min(24 * MIB, room_bytes // 8) if traced else min(96 * MIB, room_bytes // 3)
+
+    def explain(self, refusal: RefusedError, subject: str, advice: str = "") -> SnugfitError:
+        """The error for the user. `subject` completes the sentence "... needs at least"."""
+        if refusal.errno == errno.ENOMEM:
+            return BudgetError(
+                f"{subject} got no memory from the kernel, although the budget of "
+                f"{format_size(self.total_bytes)} has room. Check `ulimit -v` and vm.max_map_count.",
+                self.total_bytes,
+            )
+        if refusal.errno:
+            return StorageError(self._drive_problem(refusal.errno))
+        minimum_bytes = round_up(refusal.needed_bytes + _GUARD_BYTES, MIB)
+        return BudgetError(
+            f"{subject} needs at least {format_size(minimum_bytes)}, but the budget is "
+            f"{format_size(self.total_bytes)}. Raise memory{advice}.",
+            minimum_bytes,
+        )
+
+    def _drive_problem(self, code: int) -> str:
+        problem = f"Swapping to {self.swap_directory} failed: {os.strerror(code)}"
+        if code == errno.ENOSPC and self.swap_directory.exists():
+            problem += f" ({format_size(shutil.disk_usage(self.swap_directory).free)} free)"
+        return f"{problem}. No tensor is lost. Free some space, set swap_dir, or raise memory."
+
+
+class AllocationRefusedError(SnugfitError):
+    """The class that torch raises, with the core's text, when an allocation is refused.
+
+    Constructing it yields a `BudgetError` or a `StorageError`, so the user gets those on any thread
+    and from any call, traced or not.
+    """
+
+    budget: ClassVar[Budget]
+    refusal: RefusedError
+
+    def __new__(cls, text: str) -> "AllocationRefusedError":
+        numbers = re.search(r"error (\d+), needs (\d+) bytes", text)
+        refusal = RefusedError(int(numbers[1]), int(numbers[2])) if numbers else RefusedError(0, 0)
+        explained = cls.budget.explain(refusal, "A new tensor", " or use a smaller batch")
+        kind = _NoRoomError if isinstance(explained, BudgetError) else _NoDriveError
+        error = Exception.__new__(kind, *explained.args)
+        vars(error).update(vars(explained), refusal=refusal)
+        return error
+
+    def __init__(self, text: str) -> None:
+        """`__new__` has done everything."""
+
+
+class _NoRoomError(AllocationRefusedError, BudgetError):
+    pass
+
+
+class _NoDriveError(AllocationRefusedError, StorageError):
+    def __reduce__(self) -> tuple[type[StorageError], tuple[str]]:
+        return StorageError, (str(self),)

@@ -1,0 +1,190 @@
+"""The native core, through ctypes. The records here mirror `native/core.h`."""
+
+import ctypes
+import enum
+import functools
+import importlib.util
+import os
+import struct
+import sys
+from collections.abc import Callable
+from ctypes import c_char_p, c_double, c_int64, c_size_t, c_void_p, py_object
+from pathlib import Path
+
+from snugfit.errors import SnugfitError
+
+
+class Settings(ctypes.Structure):
+    _fields_ = [
+        (name, c_int64)
+        for name in (
+            "limit_bytes",
+            "page_bytes",
+            "smallest_bytes",
+            "most_mappings",
+            "drive_bytes_per_second",
+            "jitter_microseconds",
+        )
+    ]
+
+
+class Counters(ctypes.Structure):
+    _fields_ = (
+        ("written_bytes", c_int64),
+        ("read_bytes", c_int64),
+        ("evicted_bytes", c_int64),
+        ("live_bytes", c_int64),
+        ("peak_live_bytes", c_int64),
+        ("fixed_bytes", c_int64),
+        ("direct_io", c_int64),
+        ("write_seconds", c_double),
+        ("read_seconds", c_double),
+        ("stall_seconds", c_double),
+    )
+
+
+class Origin(enum.IntEnum):
+    HEAP = 1
+    FOREIGN = 2
+    FILE = 3
+
+
+class RefusedError(Exception):
+    """The core has no room: the drive failed with `errno`, or else `needed_bytes` do not fit."""
+
+    def __init__(self, errno: int, needed_bytes: int) -> None:
+        super().__init__(errno, needed_bytes)
+        self.errno, self.needed_bytes = errno, needed_bytes
+
+
+_ALARM = ctypes.CFUNCTYPE(None)
+_OUTCOME = struct.Struct("qqqd")
+_BLOCK_RECORD = struct.Struct("qqq")
+_MOST_CREATED = 1024
+
+# The result type of each function, then its argument types.
+_SIGNATURES: dict[str, tuple[type | None, ...]] = {
+    "hook_allocator": (c_int64, py_object),
+    "hooked_allocations": (c_int64,),
+    "hooked_frees": (c_int64,),
+    "start": (c_int64, c_void_p, c_char_p),
+    "stop": (None,),
+    "counters": (None, c_void_p),
+    "set_slack": (None, c_int64),
+    "make_room": (c_int64,),
+    "set_alarm": (None, c_void_p, c_void_p),
+    "adopt": (c_int64, c_void_p, c_size_t, c_int64),
+    "disown": (None, c_int64),
+    "disown_at": (None, c_void_p, c_size_t),
+    "lend": (c_int64, c_void_p, c_size_t),
+    "end_loan": (None, c_int64),
+    "watch_file": (None, c_void_p, c_size_t),
+    "unwatch_file": (None, c_void_p),
+    "split": (None, c_int64, c_double, c_double),
+    "merge": (None, c_int64, c_double, c_double),
+    "begin_step": (c_int64,),
+    "end_step": (c_int64, c_void_p),
+    "begin_operator": (c_int64, c_char_p, c_size_t, c_int64, c_void_p),
+    "end_operator": (None, c_void_p, c_void_p, c_size_t),
+}
+
+
+class Core:
+    """The one core of this process. Every call releases the GIL. Blocks are named by number."""
+
+    def __init__(self, path: str) -> None:
+        self._library = library = ctypes.CDLL(path)
+        for name, (result, *arguments) in _SIGNATURES.items():
+            function = getattr(library, f"sf_{name}")
+            function.restype, function.argtypes = result, arguments
+
+        self.stop: Callable[[], None] = library.sf_stop
+        self.set_slack: Callable[[int], None] = library.sf_set_slack
+        self.adopt: Callable[[int, int, Origin], int] = library.sf_adopt
+        self.disown: Callable[[int], None] = library.sf_disown
+        self.disown_at: Callable[[int, int], None] = library.sf_disown_at
+        self.lend: Callable[[int, int], int] = library.sf_lend
+        self.end_loan: Callable[[int], None] = library.sf_end_loan
+        self.watch_file: Callable[[int, int], None] = library.sf_watch_file
+        self.unwatch_file: Callable[[int], None] = library.sf_unwatch_file
+        self.split: Callable[[int, float, float], None] = library.sf_split
+        self.merge: Callable[[int, float, float], None] = library.sf_merge
+        self.begin_step: Callable[[], int] = library.sf_begin_step
+
+        self._ids = (c_int64 * _MOST_CREATED)()
+        self._outcome = ctypes.create_string_buffer(_OUTCOME.size)
+        self._on_alarm: Callable[[], None] | None = None
+        self._alarm = _ALARM(self._ring)  # never freed: a call of it may be pending
+
+    def hook_allocator(self, error_type: type[Exception], probe: Callable[[], object]) -> bool:
+        """Becomes torch's allocator. `probe` makes a tensor, to prove that torch plays along."""
+        library = self._library
+        if not library.sf_hook_allocator(error_type):
+            return False
+        allocations, frees = library.sf_hooked_allocations(), library.sf_hooked_frees()
+        probe()
+        return bool(library.sf_hooked_allocations() > allocations and library.sf_hooked_frees() > frees)
+
+    def start(self, settings: Settings, swap_directory: Path) -> None:
+        if errno := self._library.sf_start(ctypes.byref(settings), os.fsencode(swap_directory)):
+            raise RefusedError(errno, 0)
+
+    def counters(self) -> Counters:
+        counters = Counters()
+        self._library.sf_counters(ctypes.byref(counters))
+        return counters
+
+    def make_room(self) -> None:
+        """Evicts until the process is within the budget."""
+        if status := self._library.sf_make_room():
+            raise _refusal(status)
+
+    def set_alarm(self, callback: Callable[[], None] | None) -> None:
+        """Has the main thread call `callback`, again and again, while memory is short."""
+        self._on_alarm = callback
+        alarm = self._alarm if callback else None
+        self._library.sf_set_alarm(ctypes.pythonapi.Py_AddPendingCall, alarm)
+
+    def end_step(self) -> dict[int, tuple[int, int]]:
+        """For each block of the step: its bytes, and the operators ended before its free, or -1."""
+        address = c_void_p()
+        count = self._library.sf_end_step(ctypes.byref(address))
+        records = ctypes.string_at(address, count * _BLOCK_RECORD.size) if count else b""
+        return {block: (size, last) for block, size, last in _BLOCK_RECORD.iter_unpack(records)}
+
+    def begin_operator(self, operands: list[int], headroom_bytes: int) -> list[int]:
+        """Makes operands resident and pins them. Returns their blocks, 0 where there is none.
+
+        `operands` holds three numbers for each: its address, its bytes, and whether it is written.
+        """
+        count = len(operands) // 3
+        if count > len(self._ids):
+            self._ids = (c_int64 * count)()
+        packed = struct.pack(f"{len(operands)}q", *operands)
+        if status := self._library.sf_begin_operator(packed, count, headroom_bytes, self._ids):
+            raise _refusal(status)
+        return self._ids[:count]
+
+    def end_operator(self) -> tuple[list[int], int, int, float]:
+        """Unpins. Returns the blocks created, the workspace and hidden bytes, and the stall."""
+        self._library.sf_end_operator(self._outcome, self._ids, _MOST_CREATED)
+        workspace_bytes, hidden_bytes, created, stall_seconds = _OUTCOME.unpack(self._outcome)
+        return self._ids[:created], workspace_bytes, hidden_bytes, stall_seconds
+
+    def _ring(self) -> None:
+        if self._on_alarm:
+            self._on_alarm()
+
+
+@functools.cache
+def load_core() -> Core:
+    if sys.platform != "linux":
+        raise SnugfitError(f"snugfit's memory budget needs Linux, and this is {sys.platform}.")
+    spec = importlib.util.find_spec("snugfit.memory._core")
+    if spec is None or spec.origin is None:
+        raise SnugfitError("snugfit's native core is not built. Install the package with pip.")
+    return Core(spec.origin)
+
+
+def _refusal(status: int) -> RefusedError:
+    return RefusedError(-status, 0) if status < 0 else RefusedError(0, status)

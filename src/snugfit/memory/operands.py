@@ -1,0 +1,47 @@
+"""Finds the memory that an operator's arguments occupy."""
+
+from typing import Any
+
+import torch
+
+from snugfit.memory.torch_internals import Kernel, plain_tensors
+
+_COMMON_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
+
+
+def find_operands(
+    kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+) -> tuple[list[torch.Tensor], list[int]]:
+    """The dense CPU tensors among the arguments, and for each its address, bytes and write flag."""
+    pending = [(args[index], written) for index, written in kernel.positional if index < len(args)]
+    if kwargs:
+        pending += [(kwargs.get(name), written) for name, written in kernel.keywords]
+
+    tensors: list[torch.Tensor] = []
+    extents: list[int] = []
+    for value, written in pending:  # it grows as lists are opened
+        if type(value) in _COMMON_TYPES:
+            try:
+                if value.is_cpu:
+                    extents += (value.data_ptr(), _span_bytes(value), written)
+                    tensors.append(value)
+                continue
+            except RuntimeError:  # it is sparse, nested or a wrapper
+                pass
+        if isinstance(value, torch.Tensor):
+            for tensor in plain_tensors(value):
+                extents += (tensor.data_ptr(), _span_bytes(tensor), written)
+                tensors.append(tensor)
+        elif isinstance(value, list | tuple):
+            pending += [(item, written) for item in value]
+    return tensors, extents
+
+
+def _span_bytes(tensor: torch.Tensor) -> int:
+    """From a view's first byte to its last. Only that much of a large storage must be resident."""
+    if tensor.is_contiguous():
+        return tensor.nbytes
+    last = 0
+    for size, stride in zip(tensor.shape, tensor.stride(), strict=True):
+        last += (size - 1) * stride
+    return (last + 1) * tensor.element_size()

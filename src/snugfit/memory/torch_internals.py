@@ -1,0 +1,174 @@
+"""Every private interface of torch that snugfit uses.
+
+Operators are intercepted at a dispatch key of their own, not by a `TorchDispatchMode`. Under any
+mode torch takes other paths through some composite operators and gradients (`prod`, `svdvals`),
+which changes their last bits, and it stops accumulating gradients in place. It does not look at this
+key. The key is per thread, costs nothing while it is off, and lets views through untouched.
+"""
+
+import functools
+import gc
+import sys
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from snugfit.errors import SnugfitError
+
+_C: Any = torch._C
+
+# torch keeps this key for a mode that applies to every operator, and never sets it itself.
+_KEY_NAME = "TESTING_ONLY_GenericMode"
+
+# They look at their first argument's shape and type alone, or alias it without saying so.
+_SHAPE_ONLY_SUFFIX, _SHAPE_ONLY_PREFIX = "_like", "new_"
+_UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
+
+# The methods that replace a storage's memory without the dispatcher.
+STORAGE_REPLACERS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
+
+
+@dataclass(frozen=True, eq=False)
+class Kernel:
+    """An operator, as the handler sees it."""
+
+    name: str
+    run: Callable[..., Any]
+    positional: tuple[tuple[int, bool], ...]  # each argument that holds tensors: is it written?
+    keywords: tuple[tuple[str, bool], ...]
+    resizes: bool  # it may give a written argument new memory
+
+
+Handler = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Any]
+
+
+class Interceptor:
+    """Sends each operator of the threads where it is on to `handler`."""
+
+    def __init__(self) -> None:
+        self.handler: Handler | None = None
+        self._key = _C._parse_dispatch_key(_KEY_NAME)
+        self._keys = _C.DispatchKeySet(self._key)
+        self._everything_else = torch.library.Library("_", "IMPL")
+        self._everything_else.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        self._aten: Any = torch.library.Library("aten", "IMPL")
+        for name in _C._dispatch_get_all_op_names():
+            if _touches_memory(name):
+                self._aten.m.impl(name, _KEY_NAME, self._entry(name), False)
+        self._let_higher_order_operators_through()
+
+    def turn(self, on: bool) -> None:
+        """Turns interception on or off for the calling thread."""
+        _C._dispatch_tls_set_dispatch_key_included(self._key, on)
+
+    def _entry(self, name: str) -> Callable[..., Any]:
+        kernel: Kernel | None = None
+        keys, exclude, no_overrides = self._keys, _C._ExcludeDispatchKeyGuard, _C.DisableTorchFunction
+
+        def entry(*args: Any, **kwargs: Any) -> Any:
+            nonlocal kernel
+            # `__torch_function__` has had its turn, on the way here.
+            with exclude(keys), no_overrides():
+                kernel = kernel or _describe(name)
+                if self.handler is None:
+                    return kernel.run(*args, **kwargs)
+                return self.handler(kernel, args, kwargs)
+
+        _hide_from_compiler(entry)
+        return entry
+
+    def _let_higher_order_operators_through(self) -> None:
+        """`torch.cond` and its kin dispatch in Python, and fail on a key that they do not know."""
+        ops: Any = torch._ops
+        ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS.append(self._key)
+        for operator in ops._higher_order_ops.values():
+            operator.fallthrough(self._key)
+
+
+@functools.cache
+def interceptor() -> Interceptor:
+    try:
+        return Interceptor()
+    except (AttributeError, RuntimeError, TypeError) as error:
+        raise SnugfitError(
+            f"snugfit cannot trace operators in torch {torch.__version__}: {error}"
+        ) from error
+
+
+def plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
+    """The dense CPU tensors that hold the data of any tensor, as far as they can be found."""
+    keys = _C._dispatch_keys(tensor)
+    if keys.has(_C.DispatchKey.Python):
+        for name in getattr(tensor, "__tensor_flatten__", lambda: ((), None))()[0]:
+            if isinstance(inner := getattr(tensor, name), torch.Tensor):
+                yield from plain_tensors(inner)
+    elif _C._functorch.is_functorch_wrapped_tensor(tensor):
+        yield from plain_tensors(_C._functorch.get_unwrapped(tensor))
+    elif keys.has(_C.DispatchKey.CPU) and not keys.has(_C.DispatchKey.Functionalize):
+        if _C._has_storage(tensor) and not tensor._is_zerotensor():
+            yield tensor
+
+
+def existing_tensors() -> Iterator[torch.Tensor]:
+    """The plain tensors that Python can reach, and their gradients."""
+    with _C.DisableTorchFunction():
+        # Not `isinstance`, which would wake every lazy module and proxy in the process.
+        for tensor in [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]:
+            yield from plain_tensors(tensor)
+            if tensor.is_leaf and tensor.grad is not None:
+                yield from plain_tensors(tensor.grad)
+
+
+def is_pinned(tensor: torch.Tensor) -> bool:
+    """Whether a driver has pinned this memory. Asking must not start the driver."""
+    started = any(
+        module.is_initialized()
+        for name in ("torch.cuda", "torch.xpu", "torch.mtia")
+        if (module := sys.modules.get(name))
+    )
+    return started and tensor.is_pinned()
+
+
+def _schema(name: str) -> Any:
+    base, _, overload = name.partition(".")
+    return _C._dispatch_find_schema_or_throw(base, overload).schema()
+
+
+def _touches_memory(name: str) -> bool:
+    """Whether this is a kernel of torch's own, and not a view or a wrapper around other kernels."""
+    if not name.startswith("aten::") or name.partition(".")[0] in _UNMARKED_VIEWS:
+        return False
+    has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
+    if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):
+        return False
+    try:
+        returns = _schema(name).returns
+    except RuntimeError:  # it has kernels, but was never defined
+        return False
+    return not any(value.alias_info and not value.alias_info.is_write for value in returns)
+
+
+def _describe(name: str) -> Kernel:
+    base, _, overload = name.removeprefix("aten::").partition(".")
+    operator = getattr(getattr(torch.ops.aten, base), overload or "default")
+    shape_only = base.endswith(_SHAPE_ONLY_SUFFIX) or base.startswith(_SHAPE_ONLY_PREFIX)
+    positional, keywords = [], []
+    for index, argument in enumerate(operator._schema.arguments):
+        if "Tensor" not in str(argument.type) or (shape_only and index == 0):
+            continue
+        written = bool(argument.alias_info and argument.alias_info.is_write)
+        if argument.kwarg_only:
+            keywords.append((argument.name, written))
+        else:
+            positional.append((index, written))
+    resizes = "resize" in base or base == "set_" or any(written for _, written in keywords)
+    return Kernel(base, operator._op, tuple(positional), tuple(keywords), resizes)
+
+
+def _hide_from_compiler(function: Callable[..., Any]) -> None:
+    """`torch.compile` would otherwise try to compile this function and those that it calls."""
+    frames = _C._dynamo.eval_frame
+    skip = frames._FrameAction.SKIP
+    frames.set_code_exec_strategy(function.__code__, frames._FrameExecStrategy(skip, skip))

@@ -1,0 +1,79 @@
+"""Wraps the few methods by which a storage's memory leaves torch, or changes, unseen.
+
+None of them is needed for an access to read or write the right bytes. They keep system calls on
+lent memory from failing, and keep the core from managing memory that has been freed.
+"""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+
+from snugfit.memory.adoption import when_freed
+from snugfit.memory.core import Core
+from snugfit.memory.torch_internals import STORAGE_REPLACERS, plain_tensors
+
+_Method = Callable[..., Any]
+
+
+@contextlib.contextmanager
+def tripwires(core: Core) -> Iterator[None]:
+    def lend(tensor: torch.Tensor) -> list[int]:
+        storages = (plain.untyped_storage() for plain in plain_tensors(tensor))
+        return [block for s in storages if (block := core.lend(s.data_ptr(), s.nbytes()))]
+
+    def numpy(original: _Method, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        array = original(tensor, *args, **kwargs)
+        for block in lend(tensor):  # every view of the array keeps it alive
+            when_freed(array, core.end_loan, block)
+        return array
+
+    def dlpack(original: _Method, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        lend(tensor)  # for good: nothing says when the borrower is done
+        return original(tensor, *args, **kwargs)
+
+    def replace(original: _Method, storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
+        if storage.device.type == "cpu":
+            core.disown_at(storage.data_ptr(), storage.nbytes())
+        return original(storage, *args, **kwargs)
+
+    def from_file(filename: Any, shared: bool = False, *args: Any, **kwargs: Any) -> Any:
+        storage = map_file(filename, shared, *args, **kwargs)
+        if not shared and storage.nbytes():
+            core.watch_file(storage.data_ptr(), storage.nbytes())
+            when_freed(storage, core.unwatch_file, storage.data_ptr())
+        return storage
+
+    map_file = torch.UntypedStorage.from_file
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(_wrapped(torch.Tensor, "numpy", numpy))
+        stack.enter_context(_wrapped(torch.Tensor, "__dlpack__", dlpack))
+        for name in STORAGE_REPLACERS:
+            stack.enter_context(_wrapped(torch.UntypedStorage, name, replace))
+        stack.enter_context(_replaced(torch.UntypedStorage, "from_file", staticmethod(from_file)))
+        yield
+
+
+def _wrapped(owner: type, name: str, wrapper: _Method) -> contextlib.AbstractContextManager[None]:
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return wrapper(original, self, *args, **kwargs)
+
+    return _replaced(owner, name, method)
+
+
+@contextlib.contextmanager
+def _replaced(owner: type, name: str, value: object) -> Iterator[None]:
+    own = vars(owner).get(name)  # None if it is inherited
+    setattr(owner, name, value)
+    try:
+        yield
+    finally:
+        if own is None:
+            delattr(owner, name)
+        else:
+            setattr(owner, name, own)

@@ -1,0 +1,100 @@
+"""The Layered Graph Model of a step.
+
+There is one layer per operator, and its nodes are the storages that are live there. An edge carries
+a storage's bytes to the next layer, in memory or through the drive. Only where a storage is idle is
+there a choice, so the graph keeps each layer's total and the idle stretches of each storage.
+"""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from snugfit.trace.records import Storage, Trace
+
+Window = tuple[int, int]  # the layers from the first up to, but not including, the second
+
+
+@dataclass(frozen=True, slots=True)
+class Stretch:
+    """Layers in which a storage is live but unused. A `stop` past the end is in the next step."""
+
+    storage: int
+    size_bytes: int
+    start: int
+    stop: int
+    needed_again: bool
+    # Stretches with no write between them share a version: one copy on the drive serves them all.
+    # None if the storage never changes, so that its copy is written only once in the whole run.
+    version: int | None
+
+
+@dataclass(frozen=True)
+class LayeredGraph:
+    load_bytes: NDArray[np.int64]  # of each layer, with every edge in memory
+    start_seconds: NDArray[np.float64]  # of each layer in two consecutive steps, then their end
+    stretches: tuple[Stretch, ...]
+
+    @property
+    def layers(self) -> int:
+        return len(self.load_bytes)
+
+    def windows(self, start: int, stop: int) -> list[Window]:
+        """Folds layers that run into the next step back onto this one."""
+        layers = self.layers
+        folded = [(start, min(stop, layers)), (max(start - layers, 0), stop - layers)]
+        return [(first, last) for first, last in folded if first < last]
+
+
+def build_graph(trace: Trace) -> LayeredGraph:
+    layers = len(trace.operators)
+    uses: list[dict[int, bool]] = [{} for _ in trace.storages]  # by layer: whether it writes
+    for layer, operator in enumerate(trace.operators):
+        for index in operator.reads:
+            uses[index][layer] = False
+        for index in operator.writes:
+            uses[index][layer] = True
+
+    change = [0] * (layers + 1)
+    stretches: list[Stretch] = []
+    for index, storage in enumerate(trace.storages):
+        change[storage.first_layer or 0] += storage.size_bytes
+        change[layers if storage.last_layer is None else storage.last_layer + 1] -= storage.size_bytes
+        found = _stretches(index, storage, uses[index], layers)
+        stretches.extend(stretch for stretch in found if stretch.start < stretch.stop)
+
+    workspace = [operator.workspace_bytes for operator in trace.operators]
+    seconds = [operator.seconds for operator in trace.operators]
+    return LayeredGraph(
+        load_bytes=np.cumsum(change[:layers], dtype=np.int64) + np.array(workspace, dtype=np.int64),
+        start_seconds=np.cumsum([0.0, *seconds, *seconds]),
+        stretches=tuple(stretches),
+    )
+
+
+def _stretches(index: int, storage: Storage, uses: dict[int, bool], layers: int) -> Iterator[Stretch]:
+    def version(written_at: int) -> int:
+        return index * (layers + 1) + written_at + 1
+
+    writes = [layer for layer, is_write in uses.items() if is_write]
+    current: int | None
+    if storage.persistent:  # it enters the step as the last one left it
+        current = version(writes[-1]) if writes else None
+        start = None
+    else:
+        current = version(-1)
+        start = storage.first_layer or 0
+
+    for layer, is_write in uses.items():
+        if start is not None:
+            yield Stretch(index, storage.size_bytes, start, layer, True, current)
+        start = layer + 1
+        if is_write:
+            current = version(layer)
+
+    if storage.persistent and uses:
+        yield Stretch(index, storage.size_bytes, start or 0, layers + min(uses), True, current)
+    else:
+        stop = layers if storage.last_layer is None else storage.last_layer + 1
+        yield Stretch(index, storage.size_bytes, start or 0, stop, False, current)

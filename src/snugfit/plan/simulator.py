@@ -1,0 +1,125 @@
+"""Runs a plan against a model of the machine: one compute queue, and one drive serving in order.
+
+It keeps its own accounts, from the trace alone, so it also checks the graph and the planner.
+"""
+
+from collections import defaultdict, deque
+from dataclasses import dataclass
+
+from snugfit.plan.records import Machine, Move, Plan
+from snugfit.trace.records import Trace
+
+
+@dataclass(frozen=True, slots=True)
+class Simulation:
+    """One steady step."""
+
+    step_seconds: float
+    stall_seconds: float
+    peak_bytes: int  # above the machine's room if the plan does not fit
+    written_bytes: int
+    read_bytes: int
+    unplanned_reads: int  # operands that the plan had not asked back
+
+
+def simulate(trace: Trace, plan: Plan, machine: Machine) -> Simulation:
+    state = _State(trace, plan, machine)
+    state.run_step()  # it leaves the persistent storages where a steady step finds them
+    return state.run_step()
+
+
+class _State:
+    def __init__(self, trace: Trace, plan: Plan, machine: Machine) -> None:
+        self._trace, self._machine = trace, machine
+        self._splits: defaultdict[int, list[Move]] = defaultdict(list)
+        self._merges: defaultdict[int, list[Move]] = defaultdict(list)
+        for moves, by_layer in ((plan.splits, self._splits), (plan.merges, self._merges)):
+            for move in moves:
+                by_layer[move.layer].append(move)
+        self._born: defaultdict[int, list[int]] = defaultdict(list)
+        self._dying: defaultdict[int, list[int]] = defaultdict(list)
+        for index, storage in enumerate(trace.storages):
+            if not storage.persistent:
+                last = len(trace.operators) - 1 if storage.last_layer is None else storage.last_layer
+                self._born[storage.first_layer or 0].append(index)
+                self._dying[last].append(index)
+
+        count = len(trace.storages)
+        self._absent_bytes = [0] * count
+        self._on_drive_bytes = [0] * count
+        self._back_at = [0.0] * count
+        self._resident_bytes = sum(s.size_bytes for s in trace.storages if s.persistent)
+        self._leaving: deque[tuple[float, int]] = deque()  # when each write ends, and its bytes
+        self._now = self._drive_free_at = 0.0
+        self._written_bytes = self._read_bytes = 0
+
+    def run_step(self) -> Simulation:
+        started = self._now
+        self._written_bytes = self._read_bytes = 0
+        storages = self._trace.storages
+        peak_bytes = unplanned_reads = 0
+        stall_seconds = 0.0
+        for layer, operator in enumerate(self._trace.operators):
+            for index in self._born.get(layer, ()):
+                self._resident_bytes += storages[index].size_bytes
+            self._issue(layer)
+            ready_at = self._now
+            for index in operator.reads + operator.writes:
+                if self._absent_bytes[index]:
+                    unplanned_reads += 1
+                    self._read(index, self._absent_bytes[index])
+                ready_at = max(ready_at, self._back_at[index])
+            ready_at = self._await_room(ready_at, operator.workspace_bytes)
+            peak_bytes = max(peak_bytes, self._resident_bytes + operator.workspace_bytes)
+            stall_seconds += ready_at - self._now
+            self._now = ready_at + operator.seconds
+            for index in operator.writes:
+                self._on_drive_bytes[index] = 0
+            for index in self._dying.get(layer, ()):
+                self._resident_bytes -= storages[index].size_bytes - self._absent_bytes[index]
+                self._absent_bytes[index] = self._on_drive_bytes[index] = 0
+        self._issue(len(self._trace.operators))
+        return Simulation(
+            self._now - started,
+            stall_seconds,
+            peak_bytes,
+            self._written_bytes,
+            self._read_bytes,
+            unplanned_reads,
+        )
+
+    def _issue(self, layer: int) -> None:
+        for move in self._splits.get(layer, ()):
+            self._write(move.storage, move.stop_bytes)
+        for move in self._merges.get(layer, ()):
+            self._read(move.storage, move.stop_bytes - move.start_bytes)
+
+    def _write(self, storage: int, size_bytes: int) -> None:
+        """Takes the first bytes of a storage out of memory. Those on the drive go at once."""
+        dirty_bytes = max(size_bytes - self._on_drive_bytes[storage], 0)
+        self._on_drive_bytes[storage] += dirty_bytes
+        self._absent_bytes[storage] += size_bytes
+        self._resident_bytes -= size_bytes - dirty_bytes
+        self._written_bytes += dirty_bytes
+        if dirty_bytes:
+            done_at = self._occupy_drive(dirty_bytes / self._machine.write_bytes_per_second)
+            self._leaving.append((done_at, dirty_bytes))
+
+    def _read(self, storage: int, size_bytes: int) -> None:
+        size_bytes = min(size_bytes, self._absent_bytes[storage])
+        self._absent_bytes[storage] -= size_bytes
+        self._resident_bytes += size_bytes
+        self._read_bytes += size_bytes
+        self._back_at[storage] = self._occupy_drive(size_bytes / self._machine.read_bytes_per_second)
+
+    def _occupy_drive(self, seconds: float) -> float:
+        self._drive_free_at = max(self._drive_free_at, self._now) + seconds
+        return self._drive_free_at
+
+    def _await_room(self, ready_at: float, workspace_bytes: int) -> float:
+        room_bytes = self._machine.room_bytes - workspace_bytes
+        while self._leaving and (self._leaving[0][0] <= ready_at or self._resident_bytes > room_bytes):
+            done_at, size_bytes = self._leaving.popleft()
+            self._resident_bytes -= size_bytes
+            ready_at = max(ready_at, done_at)
+        return ready_at

@@ -1,0 +1,198 @@
+"""`Runtime`: the block inside which the memory budget holds."""
+
+import contextlib
+import os
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from types import TracebackType
+
+from snugfit.errors import SnugfitError, SnugfitWarning
+from snugfit.memory.budget import Budget
+from snugfit.memory.core import Counters, load_core
+from snugfit.memory.manager import Manager, Tuning
+from snugfit.stats import Stats
+from snugfit.system import limits
+from snugfit.system.drive import choose_swap_directory
+from snugfit.units import MIB, format_size, parse_size
+
+_SECONDS_PER_DAY = 86_400
+
+# The first steps load and learn, so the rate of writing is taken from a later one.
+_FIRST_STEADY_STEP = 3
+
+# Reading `/proc` after every step would slow short steps down.
+_CHECK_SECONDS = 0.25
+_WORKER_CHECK_SECONDS = 5.0
+
+
+class Runtime:
+    """Keeps the whole process within `memory` while the block runs.
+
+        with snugfit.Runtime(memory="1GiB") as runtime:
+            for batch in batches:
+                with runtime.step():
+                    ...
+
+    `memory` is bytes, or text such as "900MiB", "1.5 GB", "2g" or "60%". "auto" takes most of what
+    is available at entry. `swap_dir` is a folder on a drive, by default the user's cache folder.
+    """
+
+    _entered = threading.Lock()  # one process has one allocator, and so one runtime at a time
+
+    def __init__(
+        self, memory: int | str = "auto", *, swap_dir: str | os.PathLike[str] | None = None
+    ) -> None:
+        load_core()
+        automatic = isinstance(memory, str) and memory.strip().lower() == "auto"
+        self._memory = None if automatic else parse_size(memory, limits.read_limits().total_bytes)
+        self._swap_dir = swap_dir
+        self._tuning = Tuning()
+        self._manager: Manager | None = None
+        self._exit_stack = contextlib.ExitStack()
+        self._in_step = False
+        self._reset()
+
+    def __enter__(self) -> "Runtime":
+        with contextlib.ExitStack() as stack:
+            if not Runtime._entered.acquire(blocking=False):
+                raise SnugfitError("Another Runtime is active. A process can have one at a time.")
+            stack.callback(Runtime._entered.release)
+            self._reset()
+            usable_bytes = limits.resident_bytes() + limits.read_limits().available_bytes
+            budget = Budget(self._budget_bytes(), choose_swap_directory(self._swap_dir))
+            manager = Manager(budget, self._tuning)
+            stack.enter_context(manager.running())
+            self._manager = manager
+            stack.callback(self._finish)
+            self._warn_at_entry(manager, usable_bytes)
+            self._exit_stack = stack.pop_all()
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self._exit_stack.close()
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        """One repeating unit of work, such as a forward pass, a backward pass and an update."""
+        manager = self._manager
+        if manager is None:
+            raise SnugfitError("step() works only inside `with snugfit.Runtime(...) as runtime:`.")
+        if self._in_step:
+            raise SnugfitError("A step is already running. Steps cannot be nested or overlap.")
+        self._in_step = True
+        try:
+            with manager.step():
+                yield
+        finally:
+            self._in_step = False
+        self._steps += 1
+        self._watch_writes(manager)
+        if time.monotonic() > self._checked_at + _CHECK_SECONDS:
+            self._check_memory(manager)
+
+    def stats(self) -> Stats:
+        """The figures so far. After the block they stay as they were at its end."""
+        if self._final_stats:
+            return self._final_stats
+        manager = self._manager
+        counters = manager.counters() if manager else Counters()
+        budget_bytes = manager.budget.total_bytes if manager else self._budget_bytes()
+        peak_bytes = limits.peak_bytes()
+        return Stats(
+            steps=self._steps,
+            budget_bytes=budget_bytes,
+            peak_bytes=peak_bytes,
+            overrun_bytes=max(peak_bytes - budget_bytes, 0),
+            worker_bytes=self._worker_bytes,
+            swap_written_bytes=counters.written_bytes,
+            swap_read_bytes=counters.read_bytes,
+            stall_seconds=counters.stall_seconds,
+            plans=manager.playbook.plans_made if manager else 0,
+        )
+
+    def _reset(self) -> None:
+        self._steps = 0
+        self._worker_bytes = 0
+        self._final_stats: Stats | None = None
+        self._reported_peak_bytes = 0
+        self._checked_at = self._workers_checked_at = -float("inf")
+        self._last_step: tuple[float, int] | None = (time.monotonic(), 0)  # None once reported
+
+    def _finish(self) -> None:
+        manager = self._manager
+        try:
+            if manager:
+                self._check_memory(manager)
+        finally:
+            self._final_stats = self.stats()
+            self._manager = None
+
+    def _budget_bytes(self) -> int:
+        return self._memory or limits.automatic_budget_bytes()
+
+    def _warn_at_entry(self, manager: Manager, usable_bytes: int) -> None:
+        budget_bytes = manager.budget.total_bytes
+        if (peak_bytes := limits.peak_bytes()) > budget_bytes:
+            self._reported_peak_bytes = peak_bytes
+            _warn(
+                f"This process peaked at {format_size(peak_bytes)} before the Runtime began, over "
+                f"the budget of {format_size(budget_bytes)}. Load the model inside the block."
+            )
+        if budget_bytes > usable_bytes:
+            _warn(
+                f"The budget is {format_size(budget_bytes)}, but only {format_size(usable_bytes)} is "
+                "available. The kernel may kill this process before it reaches the budget."
+            )
+        if not manager.owns_allocator:
+            _warn(
+                "This build of torch does not let snugfit allocate its tensors. Training is correct, "
+                "but slower, and the budget is less strict: a new tensor can pass it for a moment."
+            )
+
+    def _check_memory(self, manager: Manager) -> None:
+        self._checked_at = now = time.monotonic()
+        budget_bytes, peak_bytes = manager.budget.total_bytes, limits.peak_bytes()
+        if peak_bytes > max(budget_bytes, self._reported_peak_bytes):
+            self._reported_peak_bytes = peak_bytes + 16 * MIB  # a creeping peak is not news each time
+            _warn(
+                f"Memory peaked at {format_size(peak_bytes)}, over the budget of "
+                f"{format_size(budget_bytes)}. Something other than a tensor grew faster than tensors "
+                "could be moved out, such as an array, a decoded file or a library's workspace."
+            )
+        if now > self._workers_checked_at + _WORKER_CHECK_SECONDS:
+            self._workers_checked_at = now
+            self._worker_bytes = max(self._worker_bytes, limits.children_bytes())
+
+    def _watch_writes(self, manager: Manager) -> None:
+        """Says once what a day of steps like the last would write."""
+        if self._last_step is None:
+            return
+        then, written_before = self._last_step
+        self._last_step = now, written = time.monotonic(), manager.counters().written_bytes
+        if self._steps >= _FIRST_STEADY_STEP and written > written_before:
+            self._last_step = None
+            step_bytes = written - written_before
+            _warn(
+                f"Swapping writes {format_size(step_bytes)} a step to {manager.budget.swap_directory}: "
+                f"{format_size(step_bytes * _SECONDS_PER_DAY / (now - then))} a day at this pace. Flash "
+                "wears out with writes, so raise memory or shrink the batch for a long run."
+            )
+
+
+def _warn(message: str) -> None:
+    warnings.warn(message, SnugfitWarning, stacklevel=2)
+
+
+def _forget_parents_runtime() -> None:
+    Runtime._entered = threading.Lock()
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_forget_parents_runtime)

@@ -1,0 +1,36 @@
+"""What a runtime has done so far."""
+
+from dataclasses import dataclass
+
+from snugfit.units import format_size
+
+
+@dataclass(frozen=True, kw_only=True)
+class Stats:
+    steps: int
+    budget_bytes: int
+    peak_bytes: int  # the process's `VmHWM`, which includes the time before the runtime
+    overrun_bytes: int  # how far the peak is above the budget, or 0
+    worker_bytes: int  # the most seen in child processes, which are outside the budget
+    swap_written_bytes: int
+    swap_read_bytes: int
+    stall_seconds: float  # spent waiting for the drive
+    plans: int  # how many times the planner ran
+    recomputed_ops: int = 0
+    device_ops: int = 0
+    exact: bool = True  # results equal plain PyTorch's bit for bit
+
+    def __str__(self) -> str:
+        memory = f"peak {format_size(self.peak_bytes)}, budget {format_size(self.budget_bytes)}"
+        if self.overrun_bytes:
+            memory += f", OVER by {format_size(self.overrun_bytes)}"
+        if self.worker_bytes:
+            memory += f", and {format_size(self.worker_bytes)} in worker processes"
+        written, read = format_size(self.swap_written_bytes), format_size(self.swap_read_bytes)
+        rows = {
+            "steps": str(self.steps),
+            "memory": memory,
+            "swap": f"{written} written, {read} read, {self.stall_seconds:.1f} s spent waiting",
+            "results": "exact" if self.exact else "not bit-identical to plain PyTorch",
+        }
+        return "\n".join(f"{name:<8} {value}" for name, value in rows.items())

@@ -1,0 +1,1 @@
+"""What Linux says about this process, its limits and its drives."""

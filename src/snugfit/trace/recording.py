@@ -1,0 +1,69 @@
+"""The raw record of a running step, and its conversion to a trace."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from snugfit.trace.records import Operator, Storage, Trace
+
+
+class Event(NamedTuple):
+    """One operator. Blocks are the backend's names for storages, with 0 for an unmanaged one."""
+
+    name: str
+    blocks: list[int]  # its operands, then the blocks that it created
+    written: list[int]  # for each operand, whether it is changed in place
+    workspace_bytes: int
+    seconds: float  # since the previous operator ended, less any wait for the drive
+    total_bytes: int  # of the operands of every operator so far: the measure of the step's size
+
+
+class Anchor(NamedTuple):
+    """Names a storage by its first use, which holds for every step with the same operators."""
+
+    layer: int
+    position: int
+
+    def block_in(self, events: Sequence[Event]) -> int:
+        """The block that a step has in this place, or 0."""
+        blocks = events[self.layer].blocks if self.layer < len(events) else ()
+        return blocks[self.position] if self.position < len(blocks) else 0
+
+
+@dataclass(frozen=True)
+class Recording:
+    events: Sequence[Event]
+    # For each block: its bytes, and how many operators had ended when it was freed, or -1.
+    blocks: Mapping[int, tuple[int, int]]
+    older_blocks: int  # blocks up to this number were there before the step
+
+    def to_trace(self) -> tuple[Trace, tuple[Anchor, ...]]:
+        """The trace, and an anchor for each of its storages."""
+        indexes: dict[int, int] = {}
+        anchors: list[Anchor] = []
+        last_uses: list[int] = []
+        operators = []
+        for layer, event in enumerate(self.events):
+            reads: list[int] = []
+            writes: list[int] = []
+            for position, block in enumerate(event.blocks):
+                if block not in self.blocks:
+                    continue
+                index = indexes.setdefault(block, len(anchors))
+                if index == len(anchors):
+                    anchors.append(Anchor(layer, position))
+                    last_uses.append(layer)
+                last_uses[index] = layer
+                is_write = position >= len(event.written) or event.written[position]
+                (writes if is_write else reads).append(index)
+            operators.append(
+                Operator(event.name, event.seconds, tuple(reads), tuple(writes), event.workspace_bytes)
+            )
+
+        storages = []
+        for block, index in indexes.items():
+            size_bytes, ended = self.blocks[block]
+            first_layer = anchors[index].layer if block > self.older_blocks else None
+            last_layer = None if ended < 0 else max(min(ended, len(operators)) - 1, last_uses[index])
+            storages.append(Storage(size_bytes, first_layer, last_layer))
+        return Trace(tuple(operators), tuple(storages)), tuple(anchors)

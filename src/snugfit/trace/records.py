@@ -1,0 +1,34 @@
+"""A trace: the operators of one step, and the storages that they use."""
+
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True, slots=True)
+class Operator:
+    """One call of a kernel. Storages are named by their index in the trace."""
+
+    name: str
+    seconds: float
+    reads: tuple[int, ...] = ()
+    writes: tuple[int, ...] = ()  # what it creates, and what it changes in place
+    workspace_bytes: int = 0
+
+
+@dataclass(frozen=True, slots=True)
+class Storage:
+    """The memory behind a tensor and all of its views."""
+
+    size_bytes: int
+    first_layer: int | None = None  # None if it is older than the step
+    last_layer: int | None = None  # None if it outlives the step
+
+    @property
+    def persistent(self) -> bool:
+        """Whether it is carried from step to step, as weights and optimizer state are."""
+        return self.first_layer is None and self.last_layer is None
+
+
+@dataclass(frozen=True, slots=True)
+class Trace:
+    operators: tuple[Operator, ...]
+    storages: tuple[Storage, ...]

@@ -1,0 +1,67 @@
+"""Sizes as people write and read them."""
+
+import numbers
+import re
+from fractions import Fraction
+
+from snugfit.errors import SizeError
+
+KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+
+# A bare letter is binary, as in `docker run --memory 2g`.
+_UNITS = {"": 1, "b": 1}
+for _power, _letter in enumerate("kmgt", start=1):
+    _UNITS |= dict.fromkeys((_letter, f"{_letter}i", f"{_letter}ib"), 1024**_power)
+    _UNITS[f"{_letter}b"] = 1000**_power
+
+_SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-zA-Z]*|%)", re.ASCII)
+
+
+def parse_size(size: object, total_bytes: int) -> int:
+    """The bytes that `size` means. A percentage is a share of `total_bytes`."""
+
+    def refuse(reason: str) -> SizeError:
+        return SizeError(
+            f"The size {size!r} {reason}. Write it like '900MiB', '1.5GB', '2g' or '60%'."
+        )
+
+    if isinstance(size, str):
+        match = _SIZE.fullmatch(" ".join(size.split()))
+        if not match:
+            raise refuse("is ambiguous: use no commas" if "," in size else "cannot be read")
+        amount, unit = Fraction(match[1]), match[2]
+    elif isinstance(size, numbers.Real) and not isinstance(size, bool):
+        if not 0 < float(size) < float("inf"):
+            raise refuse("is not a positive number of bytes")
+        amount, unit = Fraction(float(size)), ""
+    else:
+        raise refuse("is neither a number of bytes nor text")
+
+    if amount == 0:
+        raise refuse("is zero")
+    if unit == "%":
+        if amount > 100:
+            raise refuse("is more than all of the memory")
+        return int(amount * total_bytes / 100)
+    if unit.lower() not in _UNITS:
+        raise refuse(f"has the unknown unit {unit!r}")
+    if re.fullmatch("[KMGT]b", unit):
+        raise refuse(f"is ambiguous: {unit} means bits, and {unit.upper()} bytes")
+    if not unit and amount < MIB:
+        raise refuse("is ambiguous: it has no unit, and is too small to mean bytes")
+    return int(amount * _UNITS[unit.lower()])
+
+
+def format_size(size_bytes: float) -> str:
+    """A size in binary units, in MiB across the range where budgets lie."""
+    if size_bytes >= TIB:
+        return f"{size_bytes / TIB:.1f} TiB"
+    if size_bytes >= 10 * GIB:
+        return f"{size_bytes / GIB:.1f} GiB"
+    if size_bytes >= MIB:
+        return f"{size_bytes / MIB:.0f} MiB"
+    return f"{size_bytes / KIB:.0f} KiB" if size_bytes >= KIB else f"{size_bytes:.0f} B"
+
+
+def round_up(size_bytes: int, unit_bytes: int) -> int:
+    return -(-size_bytes // unit_bytes) * unit_bytes
