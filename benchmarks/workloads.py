@@ -64,7 +64,9 @@ class _Classifier(nn.Sequential):
 def segmentation() -> Workload:
     """A few huge tensors: a full-resolution network, from random weights, on one large image."""
     blocks = [
-        nn.Sequential(nn.Conv2d(inputs, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(inplace=True))
+        nn.Sequential(
+            nn.Conv2d(inputs, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(inplace=True)
+        )
         for inputs in (3, 32, 32, 32, 32)
     ]
     model = _Classifier(*blocks, nn.Conv2d(32, 8, 1))

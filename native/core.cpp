@@ -54,7 +54,6 @@ int Core::start(const Settings& settings, const std::string& swap_directory) {
   const int64_t live_bytes = counters_.live_bytes;
   counters_ = {};
   counters_.live_bytes = counters_.peak_live_bytes = largest_live_bytes_ = live_bytes;
-  counters_.direct_io = swap_.is_direct();
   drive_error_ = 0;
   error_reported_ = false;
   slack_bytes_ = 0;
@@ -94,6 +93,7 @@ void Core::stop() {
 Counters Core::counters() {
   Lock lock(mutex_);
   if (running_) counters_.fixed_bytes = fixed_bytes(gauge_.read());
+  counters_.transfers = static_cast<int64_t>(writes_.size()) + running_writes_ + running_reads_;
   return counters_;
 }
 

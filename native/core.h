@@ -38,7 +38,7 @@ struct Counters {
   int64_t live_bytes;       // of all blocks, wherever they are
   int64_t peak_live_bytes;  // since the step began
   int64_t fixed_bytes;      // resident memory outside blocks and the pool
-  int64_t direct_io;
+  int64_t transfers;        // writes that are queued, and transfers that are running
   double write_seconds, read_seconds, stall_seconds;
 };
 

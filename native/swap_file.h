@@ -23,7 +23,6 @@ class SwapFile {
   int open(const std::string& directory);
   void close();
   bool is_open() const { return fd_ >= 0; }
-  bool is_direct() const { return direct_; }
   int fd() const { return fd_; }
 
   int64_t take_slot(size_t bytes);

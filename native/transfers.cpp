@@ -325,7 +325,9 @@ int Core::run_unlocked(Lock& lock, const VTensor& part, Transfer transfer) {
 
 // Shares the time since the last call among the transfers that used the drive in it.
 void Core::account_drive_time() {
-  const double now = now_seconds(), elapsed = now - std::exchange(accounted_at_, now);
+  const double now = now_seconds();
+  // No frame takes a second. The process was stopped, and the drive is not to blame.
+  const double elapsed = std::min(now - std::exchange(accounted_at_, now), 1.0);
   const int reads = running_reads_ - running_copies_, transfers = running_writes_ + reads;
   if (transfers == 0) return;
   counters_.write_seconds += elapsed * running_writes_ / transfers;

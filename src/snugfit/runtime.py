@@ -160,7 +160,9 @@ class Runtime:
         self._checked_at = now = time.monotonic()
         budget_bytes, peak_bytes = manager.budget.total_bytes, limits.peak_bytes()
         if peak_bytes > max(budget_bytes, self._reported_peak_bytes):
-            self._reported_peak_bytes = peak_bytes + 16 * MIB  # a creeping peak is not news each time
+            self._reported_peak_bytes = (
+                peak_bytes + 16 * MIB
+            )  # a creeping peak is not news each time
             _warn(
                 f"Memory peaked at {format_size(peak_bytes)}, over the budget of "
                 f"{format_size(budget_bytes)}. Something other than a tensor grew faster than tensors "

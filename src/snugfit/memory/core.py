@@ -36,7 +36,7 @@ class Counters(ctypes.Structure):
         ("live_bytes", c_int64),
         ("peak_live_bytes", c_int64),
         ("fixed_bytes", c_int64),
-        ("direct_io", c_int64),
+        ("transfers", c_int64),
         ("write_seconds", c_double),
         ("read_seconds", c_double),
         ("stall_seconds", c_double),
@@ -123,7 +123,9 @@ class Core:
             return False
         allocations, frees = library.sf_hooked_allocations(), library.sf_hooked_frees()
         probe()
-        return bool(library.sf_hooked_allocations() > allocations and library.sf_hooked_frees() > frees)
+        return bool(
+            library.sf_hooked_allocations() > allocations and library.sf_hooked_frees() > frees
+        )
 
     def start(self, settings: Settings, swap_directory: Path) -> None:
         if errno := self._library.sf_start(ctypes.byref(settings), os.fsencode(swap_directory)):

@@ -55,5 +55,7 @@ class Executor:
         if anchor.layer < len(self.events):
             return anchor.block_in(self.events)
         previous = self._previous
-        alike = anchor.layer < len(previous) and previous[anchor.layer].name == play.names[anchor.layer]
+        alike = (
+            anchor.layer < len(previous) and previous[anchor.layer].name == play.names[anchor.layer]
+        )
         return anchor.block_in(previous if alike else play.latest)

@@ -32,7 +32,9 @@ class Headroom:
             sorts = any(word in name for word in _SORTING)
             guess_bytes = operand_bytes * (_SORTING_GUESS if sorts else _FIRST_GUESS)
         elif sample.hidden_bytes:
-            guess_bytes = sample.hidden_bytes * 5 // 4 * operand_bytes // max(sample.operand_bytes, 1)
+            guess_bytes = (
+                sample.hidden_bytes * 5 // 4 * operand_bytes // max(sample.operand_bytes, 1)
+            )
         else:
             return 0
         return guess_bytes if guess_bytes >= _NOTICEABLE_BYTES else 0

@@ -48,7 +48,9 @@ class Tuning:
 @functools.cache
 def hook_allocator() -> bool:
     """Makes the core torch's CPU allocator, if this build of torch allows it."""
-    return load_core().hook_allocator(AllocationRefusedError, lambda: torch.UntypedStorage(1, device="cpu"))
+    return load_core().hook_allocator(
+        AllocationRefusedError, lambda: torch.UntypedStorage(1, device="cpu")
+    )
 
 
 class Manager:
@@ -116,19 +118,25 @@ class Manager:
             tracer.report_to(None)
             blocks = core.end_step()
             counters = core.counters()
-            self._set_ample(counters.evicted_bytes == evicted_before and self._fits_easily(counters))
+            self._set_ample(
+                counters.evicted_bytes == evicted_before and self._fits_easily(counters)
+            )
             self._set_slack(traced=False)
             self._interceptor.turn(not self._ample and tracer.thread == home_thread)
             tracer.thread = home_thread
         if executor and executor.events and not self._ample:
             self._previous_events = executor.events
-            self.playbook.learn(Recording(executor.events, blocks, older_blocks), self._machine(counters))
+            self.playbook.learn(
+                Recording(executor.events, blocks, older_blocks), self._machine(counters)
+            )
 
     def counters(self) -> Counters:
         return self._core.counters()
 
     def _fits_easily(self, counters: Counters) -> bool:
-        usable_bytes = self.budget.limit_bytes - self.budget.slack_bytes(counters.fixed_bytes, traced=False)
+        usable_bytes = self.budget.limit_bytes - self.budget.slack_bytes(
+            counters.fixed_bytes, traced=False
+        )
         needed_bytes = counters.fixed_bytes + counters.peak_live_bytes
         return self.owns_allocator and needed_bytes <= _AMPLE_SHARE * usable_bytes
 

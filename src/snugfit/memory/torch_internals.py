@@ -65,7 +65,11 @@ class Interceptor:
 
     def _entry(self, name: str) -> Callable[..., Any]:
         kernel: Kernel | None = None
-        keys, exclude, no_overrides = self._keys, _C._ExcludeDispatchKeyGuard, _C.DisableTorchFunction
+        keys, exclude, no_overrides = (
+            self._keys,
+            _C._ExcludeDispatchKeyGuard,
+            _C.DisableTorchFunction,
+        )
 
         def entry(*args: Any, **kwargs: Any) -> Any:
             nonlocal kernel

@@ -19,7 +19,9 @@ from snugfit.trace.recording import Event
 class Tracer:
     """Serves one thread at a time. Operators on any other run as they are, gated by the core."""
 
-    def __init__(self, core: Core, budget: Budget, adopter: Adopter, *, owns_allocator: bool) -> None:
+    def __init__(
+        self, core: Core, budget: Budget, adopter: Adopter, *, owns_allocator: bool
+    ) -> None:
         self.thread = threading.get_ident()
         self._core, self._budget, self._adopter = core, budget, adopter
         self._owns_allocator = owns_allocator
@@ -65,11 +67,20 @@ class Tracer:
             seconds = max(self._clock - started - stall_seconds, 0.0)
             workspace_bytes += self._headroom.predict(kernel.name, operand_bytes)
             self._executor.advance(
-                Event(kernel.name, blocks + created, written, workspace_bytes, seconds, self._total_bytes)
+                Event(
+                    kernel.name,
+                    blocks + created,
+                    written,
+                    workspace_bytes,
+                    seconds,
+                    self._total_bytes,
+                )
             )
         return result
 
-    def _adopt_strangers(self, tensors: list[torch.Tensor], blocks: list[int], sizes: list[int]) -> bool:
+    def _adopt_strangers(
+        self, tensors: list[torch.Tensor], blocks: list[int], sizes: list[int]
+    ) -> bool:
         smallest_bytes = self._adopter.smallest_bytes
         strangers = [
             tensor
@@ -95,6 +106,8 @@ class Tracer:
 
 def _subject(kernel: Kernel, tensors: list[torch.Tensor], args: tuple[Any, ...]) -> str:
     """Such as "The operator log_softmax on 1024 x 49152"."""
-    shape = max(tensors, key=lambda tensor: tensor.nbytes).shape if tensors else args[0] if args else ()
+    shape = (
+        max(tensors, key=lambda tensor: tensor.nbytes).shape if tensors else args[0] if args else ()
+    )
     sizes = " x ".join(map(str, shape)) if isinstance(shape, list | tuple) else ""
     return f"The operator {kernel.name.lstrip('_')}" + (f" on {sizes}" if sizes else "")

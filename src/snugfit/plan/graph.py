@@ -60,7 +60,9 @@ def build_graph(trace: Trace) -> LayeredGraph:
     stretches: list[Stretch] = []
     for index, storage in enumerate(trace.storages):
         change[storage.first_layer or 0] += storage.size_bytes
-        change[layers if storage.last_layer is None else storage.last_layer + 1] -= storage.size_bytes
+        change[layers if storage.last_layer is None else storage.last_layer + 1] -= (
+            storage.size_bytes
+        )
         found = _stretches(index, storage, uses[index], layers)
         stretches.extend(stretch for stretch in found if stretch.start < stretch.stop)
 
@@ -73,7 +75,9 @@ def build_graph(trace: Trace) -> LayeredGraph:
     )
 
 
-def _stretches(index: int, storage: Storage, uses: dict[int, bool], layers: int) -> Iterator[Stretch]:
+def _stretches(
+    index: int, storage: Storage, uses: dict[int, bool], layers: int
+) -> Iterator[Stretch]:
     def version(written_at: int) -> int:
         return index * (layers + 1) + written_at + 1
 

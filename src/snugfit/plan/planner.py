@@ -68,7 +68,11 @@ def _choose(graph: LayeredGraph, machine: Machine, lead: float, whole_tensors: b
     for windows in rounds:
         left = deficit - freed_bytes(per_stretch(windows, unchanging), unchanging, graph.layers)
         offers = [
-            Offer([w for i in group for w in windows[i]], stretches[group[0]].size_bytes, units[group[0]])
+            Offer(
+                [w for i in group for w in windows[i]],
+                stretches[group[0]].size_bytes,
+                units[group[0]],
+            )
             for group in versions.values()
         ]
         written = cover(left, offers, machine.reservation_bytes, written)
@@ -93,7 +97,10 @@ def _hidden_windows(graph: LayeredGraph, machine: Machine, lead: float) -> list[
     """What remains of each stretch once the storage has had time to leave and to return."""
     clock = graph.start_seconds
     columns = np.array(
-        [(s.start, s.stop, s.size_bytes, s.version is not None, s.needed_again) for s in graph.stretches],
+        [
+            (s.start, s.stop, s.size_bytes, s.version is not None, s.needed_again)
+            for s in graph.stretches
+        ],
         dtype=np.int64,
     ).reshape(-1, 5)
     start, stop, size, is_written, is_read = columns.T

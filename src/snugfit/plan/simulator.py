@@ -40,7 +40,9 @@ class _State:
         self._dying: defaultdict[int, list[int]] = defaultdict(list)
         for index, storage in enumerate(trace.storages):
             if not storage.persistent:
-                last = len(trace.operators) - 1 if storage.last_layer is None else storage.last_layer
+                last = (
+                    len(trace.operators) - 1 if storage.last_layer is None else storage.last_layer
+                )
                 self._born[storage.first_layer or 0].append(index)
                 self._dying[last].append(index)
 
@@ -110,7 +112,9 @@ class _State:
         self._absent_bytes[storage] -= size_bytes
         self._resident_bytes += size_bytes
         self._read_bytes += size_bytes
-        self._back_at[storage] = self._occupy_drive(size_bytes / self._machine.read_bytes_per_second)
+        self._back_at[storage] = self._occupy_drive(
+            size_bytes / self._machine.read_bytes_per_second
+        )
 
     def _occupy_drive(self, seconds: float) -> float:
         self._drive_free_at = max(self._drive_free_at, self._now) + seconds
@@ -118,7 +122,9 @@ class _State:
 
     def _await_room(self, ready_at: float, workspace_bytes: int) -> float:
         room_bytes = self._machine.room_bytes - workspace_bytes
-        while self._leaving and (self._leaving[0][0] <= ready_at or self._resident_bytes > room_bytes):
+        while self._leaving and (
+            self._leaving[0][0] <= ready_at or self._resident_bytes > room_bytes
+        ):
             done_at, size_bytes = self._leaving.popleft()
             self._resident_bytes -= size_bytes
             ready_at = max(ready_at, done_at)

@@ -55,11 +55,15 @@ def measure_speed(directory: Path, most_bytes: int = 128 * MIB) -> DriveSpeed:
 
             os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
             started = time.perf_counter()
-            read_bytes = sum(os.preadv(fd, [block], at) for at in range(0, written_bytes, block_bytes))
+            read_bytes = sum(
+                os.preadv(fd, [block], at) for at in range(0, written_bytes, block_bytes)
+            )
             read_seconds = time.perf_counter() - started
             direct_io = bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
     except OSError as error:
-        raise StorageError(f"The swap folder {directory} failed a test: {error.strerror}.") from error
+        raise StorageError(
+            f"The swap folder {directory} failed a test: {error.strerror}."
+        ) from error
     return DriveSpeed(written_bytes / write_seconds, read_bytes / read_seconds, direct_io)
 
 

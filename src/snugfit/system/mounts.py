@@ -23,7 +23,9 @@ def read_mounts(root: Path = _ROOT) -> list[Mount]:
         mounted, _, described = (part.split(" ") for part in line.partition(" - "))
         inner, point = (Path(_unescape(field)) for field in mounted[3:5])
         file_system, source, options = described[:3]
-        mounts.append(Mount(inner, point, file_system, _unescape(source), tuple(options.split(","))))
+        mounts.append(
+            Mount(inner, point, file_system, _unescape(source), tuple(options.split(",")))
+        )
     return mounts
 
 

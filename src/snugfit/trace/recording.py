@@ -57,13 +57,17 @@ class Recording:
                 is_write = position >= len(event.written) or event.written[position]
                 (writes if is_write else reads).append(index)
             operators.append(
-                Operator(event.name, event.seconds, tuple(reads), tuple(writes), event.workspace_bytes)
+                Operator(
+                    event.name, event.seconds, tuple(reads), tuple(writes), event.workspace_bytes
+                )
             )
 
         storages = []
         for block, index in indexes.items():
             size_bytes, ended = self.blocks[block]
             first_layer = anchors[index].layer if block > self.older_blocks else None
-            last_layer = None if ended < 0 else max(min(ended, len(operators)) - 1, last_uses[index])
+            last_layer = (
+                None if ended < 0 else max(min(ended, len(operators)) - 1, last_uses[index])
+            )
             storages.append(Storage(size_bytes, first_layer, last_layer))
         return Trace(tuple(operators), tuple(storages)), tuple(anchors)

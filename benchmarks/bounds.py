@@ -1,0 +1,69 @@
+"""Limits to judge a plan by."""
+
+import bisect
+import dataclasses
+
+import numpy as np
+from scipy.optimize import linprog
+from scipy.sparse import coo_array
+
+from snugfit.plan.graph import build_graph
+from snugfit.plan.planner import make_plan
+from snugfit.plan.records import Machine
+from snugfit.plan.simulator import simulate
+from snugfit.trace.records import Trace
+from snugfit.units import MIB
+
+
+def least_written_bytes(trace: Trace, room_bytes: int) -> float:
+    """The fewest bytes that any swapping plan writes in a steady step, by linear programming.
+
+    Moves are instant and any byte can move alone. The variables are the bytes absent in each layer,
+    those that leave in each stretch, and those written of each version.
+    """
+    graph = build_graph(trace)
+    layers, stretches = graph.layers, graph.stretches
+    versions = sorted({stretch.version for stretch in stretches} - {None})
+    column = {version: layers + len(stretches) + index for index, version in enumerate(versions)}
+    columns = layers + len(stretches) + len(versions)
+
+    # What is absent changes from layer to layer by what leaves and what returns.
+    flow = [(layer, layer, 1) for layer in range(layers)]
+    flow += [(layer, layer - 1, -1) for layer in range(1, layers)]
+    # No more leaves than has been written. The first row is empty, in case no other exists.
+    written = [(0, 0, 0)]
+    for index, stretch in enumerate(stretches):
+        for start, stop in graph.windows(stretch.start, stretch.stop):
+            flow.append((start, layers + index, -1))
+            if stop < layers:
+                flow.append((stop, layers + index, 1))
+        if stretch.version is not None:
+            written += [(index + 1, layers + index, 1), (index + 1, column[stretch.version], -1)]
+
+    def matrix(entries: list[tuple[int, int, int]], rows: int) -> coo_array:
+        row, col, value = zip(*entries, strict=True)
+        return coo_array((value, (row, col)), shape=(rows, columns))
+
+    solution = linprog(
+        np.arange(columns) >= columns - len(versions),
+        A_ub=matrix(written, len(stretches) + 1),
+        b_ub=np.zeros(len(stretches) + 1),
+        A_eq=matrix(flow, layers),
+        b_eq=np.zeros(layers),
+        bounds=[(max(load - room_bytes, 0) / MIB, None) for load in graph.load_bytes]
+        + [(0, stretch.size_bytes / MIB) for stretch in stretches]
+        + [(0, None)] * len(versions),
+    )
+    return solution.fun * MIB if solution.success else float("inf")
+
+
+def smallest_room_bytes(trace: Trace, machine: Machine, *, whole_tensors: bool) -> int:
+    """The least room, in whole MiB, in which the planner's plan fits in the simulator."""
+
+    def fits(room_mib: int) -> bool:
+        tight = dataclasses.replace(machine, room_bytes=room_mib * MIB)
+        plan = make_plan(trace, tight, whole_tensors=whole_tensors)
+        return simulate(trace, plan, tight).peak_bytes <= tight.room_bytes
+
+    most_mib = int(build_graph(trace).load_bytes.max()) // MIB + 1
+    return bisect.bisect_left(range(most_mib), True, key=fits) * MIB

@@ -1,0 +1,99 @@
+"""One way to run a workload, in a process of its own that takes a turn whenever it is told to."""
+
+import contextlib
+import ctypes
+import dataclasses
+import functools
+import hashlib
+import json
+import pickle
+import statistics
+import sys
+import time
+import warnings
+from pathlib import Path
+
+_PR_SET_THP_DISABLE = 41
+
+
+@dataclasses.dataclass(frozen=True)
+class Contender:
+    label: str
+    method: str  # plain, tuned, checkpoint, offload or snugfit
+    budget_mib: int = 0
+    drive_mb_per_second: int = 0  # 0 leaves the drive as it is
+    whole_tensors: bool = False
+    huge_pages: bool = True
+
+
+def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_path: Path) -> None:
+    if not contender.huge_pages:
+        ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    from benchmarks.offloader import Offloader
+    from benchmarks.workloads import WORKLOADS
+    from snugfit.system.limits import peak_bytes
+
+    torch.manual_seed(0)
+    runtime = _runtime(contender, trace_path) if contender.method == "snugfit" else None
+    with runtime or contextlib.nullcontext():
+        workload = WORKLOADS[workload_name]()
+        around = runtime.step if runtime else contextlib.nullcontext
+        if contender.method == "checkpoint":
+            for block in workload.blocks:
+                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        if contender.method == "offload":
+            offloader = Offloader(workload.model, contender.drive_mb_per_second * 1e6)
+            around = lambda: offloader  # noqa: E731
+
+        _reply({})
+        for _ in sys.stdin:
+            written_before, seconds = _written_bytes(), []
+            for _ in range(steps_per_turn):
+                started = time.perf_counter()
+                with around():
+                    workload.step()
+                # Transfers must not finish for free while other contenders have their turn.
+                while runtime and runtime._manager.counters().transfers:
+                    time.sleep(0.001)
+                seconds.append(time.perf_counter() - started)
+            written_bytes = (_written_bytes() - written_before) // steps_per_turn
+            _reply({"seconds": statistics.median(seconds), "written_bytes": written_bytes})
+
+        digest = hashlib.sha256(torch.get_rng_state().numpy())
+        for tensor in workload.model.state_dict().values():
+            digest.update(tensor.contiguous().reshape(-1).numpy())
+        fixed_bytes = runtime._manager.counters().fixed_bytes if runtime else 0
+    _reply({"digest": digest.hexdigest(), "peak_bytes": peak_bytes(), "fixed_bytes": fixed_bytes})
+
+
+def _runtime(contender: Contender, trace_path: Path):
+    import snugfit
+    from snugfit.memory.manager import Tuning
+    from snugfit.plan.planner import make_plan
+
+    def planner(trace, machine):
+        trace_path.write_bytes(pickle.dumps((trace, machine)))
+        return make_plan(trace, machine, whole_tensors=contender.whole_tensors)
+
+    warnings.filterwarnings("ignore", "Swapping writes")
+    runtime = snugfit.Runtime(f"{contender.budget_mib}MiB")
+    speed = contender.drive_mb_per_second * 10**6
+    runtime._tuning = Tuning(planner=planner, drive_bytes_per_second=speed)
+    return runtime
+
+
+def _written_bytes() -> int:
+    fields = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
+    return int(fields["write_bytes"])
+
+
+def _reply(message: dict) -> None:
+    print(json.dumps(message), flush=True)
+
+
+if __name__ == "__main__":
+    name, fields, steps, path = sys.argv[1:]
+    serve(name, Contender(**json.loads(fields)), int(steps), Path(path))

@@ -1,0 +1,69 @@
+"""What is raced against what."""
+
+import math
+
+from benchmarks.contender import Contender
+from benchmarks.planning import planning_seconds
+from benchmarks.race import race
+from snugfit.units import MIB
+
+BUDGETS_MIB = {"R": 1000, "D": 1000, "S": 1100, "H": 1300}
+AMPLE_MIB = 8000
+SLOW_DRIVE_MB_PER_SECOND = 250
+
+PLAIN = Contender("plain", "plain")
+TUNED = Contender("tuned plain", "tuned")
+AMPLE = Contender("snugfit, ample", "snugfit", AMPLE_MIB)
+OFFLOAD = Contender("whole-tensor offload", "offload")
+
+
+def peers(workload: str, turns: int) -> list[dict]:
+    budget_mib = BUDGETS_MIB[workload]
+    contenders = [
+        Contender("snugfit", "snugfit", budget_mib),
+        PLAIN,
+        Contender("snugfit, whole tensors", "snugfit", budget_mib, whole_tensors=True),
+    ]
+    if workload == "R":
+        contenders.append(
+            Contender("snugfit, no huge pages", "snugfit", budget_mib, huge_pages=False)
+        )
+    if workload != "H":
+        contenders += [TUNED, AMPLE, Contender("checkpointing", "checkpoint")]
+    return race(workload, contenders, turns)
+
+
+def offloading(workload: str, turns: int) -> list[dict]:
+    """snugfit is given the peak that the offloader reaches, on each drive."""
+    [trial] = race(workload, [OFFLOAD], 1)
+    budget_mib = math.floor(trial["peak_bytes"] / MIB)
+    return race(workload, [OFFLOAD, Contender("snugfit", "snugfit", budget_mib), PLAIN], turns)
+
+
+def slow_drive(workload: str, turns: int) -> list[dict]:
+    speed = SLOW_DRIVE_MB_PER_SECOND
+    [offload] = race(workload, [Contender(OFFLOAD.label, "offload", 0, speed)], turns)
+    budget_mib = math.floor(offload["peak_bytes"] / MIB)
+    contenders = [
+        Contender("snugfit", "snugfit", budget_mib, speed),
+        Contender("snugfit, whole tensors", "snugfit", budget_mib, speed, whole_tensors=True),
+    ]
+    return [offload, *race(workload, contenders, turns)]
+
+
+def short_steps(workload: str, turns: int) -> list[dict]:
+    return race(workload, [PLAIN, TUNED, AMPLE], 4 * turns, steps_per_turn=40)
+
+
+def planning(operators: str, turns: int) -> list[dict]:
+    return [{"seconds": [planning_seconds(int(operators)) for _ in range(turns)]}]
+
+
+# Each suite's function, the cases that it runs, and its number of steady turns.
+SUITES = {
+    "peers": (peers, ("R", "D", "S", "H"), 5),
+    "offloading": (offloading, ("R", "D", "S"), 3),
+    "slow-drive": (slow_drive, ("R", "D", "S"), 2),
+    "short-steps": (short_steps, ("small",), 5),
+    "planning": (planning, ("10000", "100000"), 3),
+}

@@ -1,0 +1,93 @@
+"""`snugfit doctor`."""
+
+import dataclasses
+import mmap
+import platform
+import shutil
+from pathlib import Path
+from typing import Any
+
+from snugfit.cli.output import JsonFlag, SwapDirOption, reporting_problems, show
+from snugfit.errors import SnugfitError, StorageError
+from snugfit.system import limits
+from snugfit.system.drive import choose_swap_directory, measure_speed
+from snugfit.system.mounts import mount_of
+from snugfit.units import format_size
+
+_Section = tuple[dict[str, Any], dict[str, str]]  # as `show` takes it
+
+
+def doctor(swap_dir: SwapDirOption = None, as_json: JsonFlag = False) -> None:
+    """Show the memory, the swap drive and its speed, and whether the fast path is on."""
+    with reporting_problems(as_json):
+        if platform.system() != "Linux":
+            raise SnugfitError(f"snugfit needs Linux, and this is {platform.system()}.")
+        fields: dict[str, Any] = {}
+        rows: dict[str, str] = {}
+        for more_fields, more_rows in (_software(), _memory(), _drive(swap_dir)):
+            fields |= more_fields
+            rows |= more_rows
+        show(as_json, fields, rows)
+
+
+def _software() -> _Section:
+    import torch
+
+    from snugfit.memory.manager import hook_allocator
+    from snugfit.memory.torch_internals import interceptor
+
+    try:
+        interceptor()
+        fast = hook_allocator()
+        path = (
+            "on: snugfit allocates torch's tensors"
+            if fast
+            else "off: this torch keeps its own allocator, so runs are slower and less strict"
+        )
+    except SnugfitError as error:
+        fast, path = False, f"off: {error}"
+    fields = {
+        "kernel": platform.release(),
+        "machine": platform.machine(),
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "fast_path": fast,
+    }
+    system = "Linux {kernel} on {machine}, Python {python}, torch {torch}".format_map(fields)
+    return fields, {"system": system, "fast path": path}
+
+
+def _memory() -> _Section:
+    memory = limits.read_limits()
+    fields: dict[str, Any] = dataclasses.asdict(memory) | {
+        "auto_budget_bytes": limits.automatic_budget_bytes(),
+        "page_bytes": mmap.PAGESIZE,
+        "huge_pages": limits.huge_pages(),
+        "max_map_count": limits.most_mappings(),
+    }
+    container = format_size(memory.container_bytes) if memory.container_bytes else "none"
+    return fields, {
+        "memory": f"{format_size(memory.machine_bytes)}, {format_size(memory.available_bytes)} available",
+        "limits": f"container {container}, {fields['max_map_count']} mappings",
+        "auto budget": format_size(fields["auto_budget_bytes"]),
+        "page size": f"{format_size(mmap.PAGESIZE)}, huge pages: {fields['huge_pages']}",
+    }
+
+
+def _drive(requested: Path | None) -> _Section:
+    try:
+        directory = choose_swap_directory(requested)
+        speed = measure_speed(directory)
+    except StorageError as error:
+        return {"swap_dir": None, "swap_problem": str(error)}, {"swap folder": f"unusable. {error}"}
+    mount = mount_of(directory)
+    drive = f"{mount.source} ({mount.file_system})" if mount else "unknown"
+    free_bytes = shutil.disk_usage(directory).free
+    fields = {"swap_dir": str(directory), "swap_drive": drive, "swap_free_bytes": free_bytes}
+    return fields | dataclasses.asdict(speed), {
+        "swap folder": str(directory),
+        "swap drive": f"{drive}, {format_size(free_bytes)} free",
+        "drive speed": f"writes {speed.write_bytes_per_second / 1e6:.0f} MB/s, "
+        f"reads {speed.read_bytes_per_second / 1e6:.0f} MB/s, "
+        + ("direct I/O" if speed.direct_io else "no direct I/O (slower)"),
+    }

@@ -1,0 +1,67 @@
+"""What every command shares. Results go to standard output, all else to standard error."""
+
+import contextlib
+import importlib.util
+import json
+import os
+import sys
+import warnings
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from snugfit.errors import BudgetError, SnugfitError
+
+JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
+SwapDirOption = Annotated[
+    Path | None,
+    typer.Option(metavar="DIR", help="A folder on a drive, for swap. [default: ~/.cache/snugfit]"),
+]
+
+
+def say(message: str) -> None:
+    print(_printable(message), file=sys.stderr, flush=True)
+
+
+def show(as_json: bool, fields: Mapping[str, Any], rows: Mapping[str, str]) -> None:
+    """Prints a command's result: `fields` for programs, or `rows` for people."""
+    if as_json:
+        print(json.dumps(fields))
+        return
+    width = max(map(len, rows))
+    for name, value in rows.items():
+        print(f"{name:<{width}}  {_printable(value)}")
+
+
+@contextlib.contextmanager
+def reporting_problems(as_json: bool) -> Iterator[None]:
+    """Turns snugfit's errors, and all warnings, into single plain messages."""
+    with warnings.catch_warnings():
+        warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
+        try:
+            yield
+        except SnugfitError as error:
+            say(f"error: {error}")
+            if as_json:
+                needed = (
+                    {"minimum_bytes": error.minimum_bytes} if isinstance(error, BudgetError) else {}
+                )
+                print(json.dumps({"error": str(error), **needed}))
+            raise typer.Exit(1) from None
+
+
+def prepare_recipes(*more_modules: str) -> None:
+    """Checks for the `recipes` extra, and quiets its libraries unless the user has said otherwise."""
+    for module in ("transformers", "PIL", *more_modules):
+        if importlib.util.find_spec(module) is None:
+            raise SnugfitError(f"This needs {module}. Install snugfit with its `recipes` extra.")
+    os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
+
+def _printable(text: str) -> str:
+    """File names may hold escape sequences, which must not reach the terminal as such."""
+    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

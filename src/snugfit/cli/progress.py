@@ -1,0 +1,65 @@
+"""The progress of training: a bar on a terminal, and a line now and then anywhere else."""
+
+import contextlib
+import sys
+import time
+from collections.abc import Callable, Iterator
+
+from snugfit.cli.output import say
+from snugfit.recipes.job import Progress
+from snugfit.stats import Stats
+from snugfit.units import MIB
+
+_LINE_SECONDS = 10
+
+
+@contextlib.contextmanager
+def progress_display(stats: Callable[[], Stats]) -> Iterator[Callable[[Progress], None]]:
+    def describe(progress: Progress) -> str:
+        now = stats()
+        memory = f"memory {now.peak_bytes / MIB:.0f}/{now.budget_bytes / MIB:.0f} MiB"
+        if progress.step == 0:
+            return memory
+        return f"loss {progress.loss:.3f}  {progress.examples_per_second:.1f} img/s  {memory}"
+
+    with (_bar if sys.stderr.isatty() else _lines)(describe) as report:
+        yield report
+
+
+@contextlib.contextmanager
+def _bar(describe: Callable[[Progress], str]) -> Iterator[Callable[[Progress], None]]:
+    from rich import progress as rich
+    from rich.console import Console
+
+    columns = (
+        rich.BarColumn(bar_width=None),
+        rich.MofNCompleteColumn(),
+        rich.TimeRemainingColumn(elapsed_when_finished=True),
+        rich.TextColumn("{task.description}", markup=False),
+    )
+    console = Console(stderr=True, markup=False, highlight=False)
+    with rich.Progress(
+        *columns,
+        console=console,
+        refresh_per_second=1,
+        redirect_stdout=False,
+        speed_estimate_period=300,
+    ) as bar:
+        task = bar.add_task("loading", total=None)
+        yield lambda now: bar.update(
+            task, total=now.steps, completed=now.step, description=describe(now)
+        )
+
+
+@contextlib.contextmanager
+def _lines(describe: Callable[[Progress], str]) -> Iterator[Callable[[Progress], None]]:
+    said_at = 0.0
+
+    def report(progress: Progress) -> None:
+        nonlocal said_at
+        due = progress.step in (1, progress.steps) or time.monotonic() > said_at + _LINE_SECONDS
+        if progress.step and due:
+            said_at = time.monotonic()
+            say(f"step {progress.step}/{progress.steps}  {describe(progress)}")
+
+    yield report

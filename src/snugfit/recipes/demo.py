@@ -1,0 +1,103 @@
+"""The demo's job: scikit-learn's digits, and what plain PyTorch needs to train on them."""
+
+import contextlib
+import dataclasses
+import multiprocessing
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from concurrent.futures.process import BrokenProcessPool
+from pathlib import Path
+
+from snugfit.recipes.job import Job, Progress
+from snugfit.system.limits import peak_bytes
+
+PRETRAINED = "microsoft/resnet-50"
+PLAIN_STEPS = 3  # the peak comes once the optimizer has its state
+
+_MOST_STEPS = 52
+_PLANNED_SECONDS, _MOST_SECONDS = 130, 160
+
+
+@dataclasses.dataclass(frozen=True)
+class PlainRun:
+    peak_bytes: int
+    step_seconds: float
+
+
+def prepare(out: Path) -> Job:
+    """Writes the images and finds a model, in another process so that this one stays small."""
+    with _fresh_process() as process:
+        return process.submit(_prepare, out).result()
+
+
+def measure_plain(job: Job) -> PlainRun | None:
+    """Runs the start of the job without snugfit. None if that process was killed."""
+    with _fresh_process() as process, contextlib.suppress(BrokenProcessPool):
+        return process.submit(_measure_plain, job).result()
+    return None
+
+
+def fit_to_time(job: Job, plain: PlainRun | None) -> Job:
+    """Fewer steps on a slow machine, so that the learning rate still winds down in time."""
+    steps = int(_PLANNED_SECONDS / plain.step_seconds) if plain else _MOST_STEPS
+    steps = min(max(steps, PLAIN_STEPS), _MOST_STEPS)
+    return dataclasses.replace(job, max_steps=steps, max_seconds=_MOST_SECONDS)
+
+
+def _fresh_process() -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
+
+
+def _prepare(out: Path) -> Job:
+    _write_digits(out / "digits")
+    job = Job(model=PRETRAINED, data=out / "digits", out=out, batch_size=128, image_pixels=64)
+    if _download(PRETRAINED):
+        return job
+    _write_small_network(out / "small-network")
+    return dataclasses.replace(
+        job, model=str(out / "small-network"), image_pixels=96, learning_rate=5e-3
+    )
+
+
+def _write_digits(folder: Path) -> None:
+    from PIL import Image
+    from sklearn.datasets import load_digits
+
+    digits = load_digits()
+    for index, (ink, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
+        (folder / str(digit)).mkdir(parents=True, exist_ok=True)
+        image = Image.fromarray((ink * (255 / 16)).round().astype("uint8"))
+        image.save(folder / str(digit) / f"{index}.png")
+
+
+def _download(name: str) -> bool:
+    from huggingface_hub import hf_hub_download
+
+    try:
+        for file in ("config.json", "preprocessor_config.json", "model.safetensors"):
+            hf_hub_download(name, file)
+    except Exception:  # the hub's client raises whatever its HTTP library does
+        return False
+    return True
+
+
+def _write_small_network(folder: Path) -> None:
+    import torch
+    from transformers import ResNetConfig, ResNetForImageClassification
+
+    torch.manual_seed(0)
+    config = ResNetConfig(embedding_size=32, hidden_sizes=[96, 128, 192], depths=[3, 2, 2])
+    ResNetForImageClassification(config).save_pretrained(folder)
+
+
+def _measure_plain(job: Job) -> PlainRun:
+    from snugfit.recipes.image_classification import train
+
+    # If memory runs out, the kernel should kill this process and not another.
+    with contextlib.suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    progress: list[Progress] = []
+    with tempfile.TemporaryDirectory(dir=job.out) as out:
+        short = dataclasses.replace(job, out=Path(out), max_steps=PLAIN_STEPS)
+        train(short, contextlib.nullcontext, progress.append)
+    return PlainRun(peak_bytes(), job.batch_size / progress[-1].examples_per_second)

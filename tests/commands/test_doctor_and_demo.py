@@ -1,0 +1,32 @@
+import mmap
+
+from support.processes import run_script
+
+
+def test_doctor(snugfit):
+    fields = snugfit("doctor", "--json").fields
+    assert fields["fast_path"] is True
+    assert fields["page_bytes"] == mmap.PAGESIZE
+    assert 0 < fields["available_bytes"] <= fields["machine_bytes"]
+    assert min(fields["write_bytes_per_second"], fields["read_bytes_per_second"]) > 1e6
+
+
+def test_doctor_names_an_unusable_swap_folder(snugfit):
+    assert (
+        "unusable. The swap folder /proc/swap"
+        in snugfit("doctor", "--swap-dir", "/proc/swap").stdout
+    )
+
+
+def test_help_does_not_import_torch():
+    script = "import sys, snugfit.cli; print(sorted({'torch', 'numpy', 'rich'} & set(sys.modules)))"
+    assert run_script(script).stdout == "[]\n"
+
+
+def test_the_demo_with_no_hub_in_reach(snugfit, tmp_path):
+    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
+    result = snugfit("demo", "--out", tmp_path, "--json", **offline)
+    assert result.returncode == 0, result.stderr
+    assert "built-in network" in result.stderr
+    assert result.fields["eval_accuracy"] >= 0.9
+    assert result.fields["peak_bytes"] <= result.fields["plain_peak_bytes"] / 2

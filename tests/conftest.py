@@ -1,0 +1,33 @@
+import os
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+# Tests run two at a time, so OpenMP's threads must not spin while they wait.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+pytest.register_assert_rewrite("support")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pyfunc_call(pyfuncitem):
+    """Runs each test under `memory/` in a forked process, which has a peak of its own.
+
+    OpenMP does not survive a fork, so no other test may run a torch operator in this process.
+    """
+    if pyfuncitem.path.parent.name != "memory":
+        return None
+    from support.processes import in_child
+
+    arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
+    in_child(pyfuncitem.obj, **arguments)
+    return True

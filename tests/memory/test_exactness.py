@@ -1,0 +1,69 @@
+"""Training under a budget gives plain PyTorch's bits, with swapping really happening."""
+
+import ctypes
+import functools
+import random
+
+import pytest
+
+from snugfit.plan.records import Move, Plan
+from snugfit.units import KIB
+from support.training import MODELS, assert_same_as_plain, train
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "options",
+    [{"optimizer": "sgd"}, {"accumulate": 2, "clip": True}],
+    ids=["sgd", "adamw-accumulating-clipping"],
+)
+def test_models(name, options):
+    stats = assert_same_as_plain(functools.partial(train, name=name, **options)).stats()
+    assert stats.steps == 4
+    assert stats.swap_read_bytes > 0
+    assert stats.exact
+
+
+@pytest.mark.parametrize("name", ["transformer", "wide"])
+def test_autocast(name):
+    assert_same_as_plain(functools.partial(train, name=name, autocast=True, lengths=(64,) * 3))
+
+
+@pytest.mark.parametrize(
+    "tuning",
+    [
+        {"jitter_microseconds": 2000},
+        {"page_bytes": 16 * KIB},
+        {"page_bytes": 64 * KIB},
+        {"drive_bytes_per_second": 400_000_000},
+    ],
+    ids=["random-delays-and-poison", "16k-pages", "64k-pages", "slow-drive"],
+)
+def test_other_machines(tuning):
+    assert_same_as_plain(functools.partial(train, name="wide", lengths=(64,) * 3), **tuning)
+
+
+def test_huge_pages_off():
+    set_thp_disable = 41
+    assert ctypes.CDLL(None).prctl(set_thp_disable, 1, 0, 0, 0) == 0
+    assert_same_as_plain(functools.partial(train, name="wide", lengths=(64,) * 3))
+
+
+def test_a_wrong_plan_costs_only_time():
+    def nonsense(trace, machine):
+        rng = random.Random(0)
+
+        def moves():
+            for storage in rng.choices(range(len(trace.storages)), k=len(trace.operators)):
+                layer = rng.randrange(len(trace.operators))
+                yield Move(layer, storage, 0, trace.storages[storage].size_bytes)
+
+        return Plan(tuple(moves()), tuple(moves()))
+
+    work = functools.partial(train, name="transformer")
+    assert assert_same_as_plain(work, planner=nonsense, jitter_microseconds=200).stats().plans > 0
+
+
+def test_without_the_allocator():
+    with pytest.warns(UserWarning, match="slower, and the budget is less strict"):
+        assert_same_as_plain(functools.partial(train, name="wide"), hook_allocator=False)

@@ -1,0 +1,133 @@
+// Drives the core from many threads at once, without torch, so that the sanitizers can watch it.
+// Usage: stress SWAP_DIRECTORY PAGE_BYTES
+#include <fcntl.h>
+#include <sys/mman.h>
+#include <unistd.h>
+
+#include <cstdio>
+#include <cstdlib>
+#include <random>
+#include <thread>
+
+#include "core.h"
+
+using namespace snugfit;
+
+namespace {
+
+constexpr size_t kStrideBytes = 2048;
+Core& core = Core::instance();
+
+void check(bool condition, const char* what) {
+  if (condition) return;
+  fprintf(stderr, "failed: %s\n", what);
+  _exit(1);
+}
+
+// Every `kStrideBytes` it holds its offset plus a value that counts up. These accesses race with
+// transfers on purpose. Page protection orders them, which the thread sanitizer cannot see.
+struct Tensor {
+  char* data;
+  size_t bytes;
+  uint64_t value = 0;
+
+  [[gnu::no_sanitize_thread]] void fill() {
+    ++value;
+    for (size_t at = 0; at + 8 <= bytes; at += kStrideBytes) word(at) = value + at;
+  }
+  [[gnu::no_sanitize_thread]] void verify() {
+    for (size_t at = 0; at + 8 <= bytes; at += kStrideBytes) check(word(at) == value + at, "contents");
+  }
+  volatile uint64_t& word(size_t at) { return *reinterpret_cast<uint64_t*>(data + at); }
+};
+
+Tensor make_tensor(std::mt19937& random, const char* directory) {
+  const size_t bytes = 256 * 1024 + random() % (5 * MiB);
+  Tensor tensor{nullptr, bytes};
+  if (random() % 4) {
+    tensor.data = static_cast<char*>(core.allocate(bytes));
+    check(tensor.data, "allocation");
+  } else {  // at an odd address, in anonymous memory or in a file
+    const int fd = random() % 2 ? open(directory, O_TMPFILE | O_RDWR, 0600) : -1;
+    check(fd < 0 || ftruncate(fd, static_cast<off_t>(bytes + 64)) == 0, "file");
+    const int flags = MAP_PRIVATE | (fd < 0 ? MAP_ANONYMOUS : 0);
+    tensor.data = static_cast<char*>(mmap(nullptr, bytes + 64, PROT_READ | PROT_WRITE, flags, fd, 0)) + 64;
+    check(core.adopt(tensor.data, bytes, fd < 0 ? Origin::Heap : Origin::File), "adoption");
+    if (fd >= 0) close(fd);
+  }
+  tensor.fill();
+  return tensor;
+}
+
+void free_tensor(Tensor& tensor) {
+  tensor.verify();
+  if (!core.deallocate(tensor.data)) munmap(tensor.data - 64, tensor.bytes + 64);
+}
+
+void work(unsigned seed, const char* directory, std::vector<Tensor>* tensors) {
+  std::mt19937 random(seed);
+  for (int i = 0; i < 12; ++i) tensors->push_back(make_tensor(random, directory));
+  for (int round = 0; round < 400; ++round) {
+    Tensor& tensor = (*tensors)[random() % tensors->size()];
+    const int64_t id = core.lend(tensor.data, tensor.bytes);
+    const bool lent = random() % 8 == 0;
+    if (!lent) core.end_loan(id);
+    const double cut = static_cast<double>(random() % 100) / 100;
+    switch (random() % 5) {
+      case 0: core.split(id, 0, 1); break;
+      case 1: core.split(id, 0, cut); core.merge(id, 0, 1); break;
+      case 2: core.merge(id, cut, 1); break;
+      case 3:
+        if (seed == 0) {  // operators belong to one thread
+          const Operand operand{tensor.data, static_cast<int64_t>(tensor.bytes), random() % 2 == 0};
+          int64_t block, created;
+          core.begin_operator(&operand, 1, 0, &block);
+          Tensor workspace = make_tensor(random, directory);
+          free_tensor(workspace);
+          check(block == id && core.end_operator(&created, 1).created == 0, "operator");
+        }
+        break;
+      default:
+        free_tensor(tensor);
+        tensor = make_tensor(random, directory);
+    }
+    std::this_thread::sleep_for(std::chrono::microseconds(random() % 300));
+    tensor.verify();
+    if (random() % 2) tensor.fill();
+    if (lent) core.end_loan(id);
+  }
+}
+
+}  // namespace
+
+int main(int, char** arguments) {
+  MemoryGauge gauge;
+  gauge.open();
+  // The sanitizers' own memory grows, so the limit is far off and the slack makes room short.
+  const int64_t slack = 4096 * int64_t{MiB}, room = 64 * int64_t{MiB};
+  const Settings settings{gauge.read().resident_bytes + room + slack, atol(arguments[2]), 65536, 10000, 0, 200};
+  check(core.start(settings, arguments[1]) == 0, "start");
+  core.set_slack(slack);
+  core.begin_step();
+
+  std::vector<Tensor> tensors[3];
+  std::vector<std::thread> threads;
+  for (unsigned seed = 0; seed < 3; ++seed) threads.emplace_back(work, seed, arguments[1], &tensors[seed]);
+  for (std::thread& thread : threads) thread.join();
+
+  bool refused = false;
+  try {
+    core.allocate(size_t{1} << 40);
+  } catch (const Refusal& refusal) {
+    refused = refusal.error == 0 && refusal.needed_bytes > int64_t{1} << 40;
+  }
+  check(refused, "refusal");
+  check(core.end_step().size() > 100, "records");
+  check(core.counters().written_bytes > 0 && core.counters().read_bytes > 0, "swapping");
+  core.stop();
+  for (auto& own : tensors) {
+    for (Tensor& tensor : own) free_tensor(tensor);
+  }
+  check(core.counters().live_bytes == 0, "accounts");
+  puts("passed");
+}
