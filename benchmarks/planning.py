@@ -40,7 +40,7 @@ def training_trace(depth: int, seed: int = 0) -> Trace:
 
 
 def planning_seconds(operators: int) -> float:
-    """At a quarter of the peak, on a drive slow enough that every candidate plan is tried."""
+    """At a quarter of the peak, on a slow drive, which gives reads the longest lead."""
     trace = training_trace(operators // 3)
     room_bytes = int(build_graph(trace).load_bytes.max()) // 4
     started = time.perf_counter()

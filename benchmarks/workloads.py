@@ -76,7 +76,7 @@ def segmentation() -> Workload:
 
 def small() -> Workload:
     """Steps of about 10 ms, where any cost per operator or per step shows."""
-    blocks = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(16)]
+    blocks = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(9)]
     model = _Classifier(*blocks, nn.Linear(256, 10))
     batch = {"inputs": torch.randn(128, 256), "labels": torch.randint(10, (128,))}
     return Workload(model, torch.optim.AdamW(model.parameters(), 1e-4), batch, blocks)

@@ -52,7 +52,9 @@ EXPORT int64_t sf_start(const Settings* settings, const char* swap_directory) {
 EXPORT void sf_stop() { core().stop(); }
 EXPORT void sf_counters(Counters* counters) { *counters = core().counters(); }
 EXPORT void sf_set_slack(int64_t bytes) { core().set_slack(bytes); }
-EXPORT int64_t sf_make_room() { return status_of([] { core().make_room(); }); }
+EXPORT int64_t sf_make_room() {
+  return status_of([] { core().make_room(); });
+}
 
 EXPORT void sf_set_alarm(decltype(add_pending_call) schedule, void (*callback)()) {
   core().set_alarm(nullptr);

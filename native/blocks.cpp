@@ -94,7 +94,8 @@ int64_t Core::adopt(char* data, size_t bytes, Origin origin) {
   Lock lock(mutex_);
   if (!running_ || parts_ >= settings_.most_mappings) return 0;
   const size_t page = static_cast<size_t>(settings_.page_bytes);
-  const uintptr_t first = round_up(number(data), page), last = round_down(number(data) + bytes, page);
+  const uintptr_t first = round_up(number(data), page),
+                  last = round_down(number(data) + bytes, page);
   if (last <= first) return 0;
   const Range interior{data + (first - number(data)), last - first};
   if (find(interior.begin, interior.bytes)) return 0;
@@ -102,7 +103,8 @@ int64_t Core::adopt(char* data, size_t bytes, Origin origin) {
   ++adoption_count(data);
   Block& block = add_block(data, interior, origin);
   if (origin == Origin::Foreign) block.loans = 1;
-  if (origin == Origin::File) mapped_floor_ = 0;  // some of what was counted can go after all
+  // Its pages may be in `mapped_floor_`, as if they could not go.
+  if (origin == Origin::File) drop_unwritten_pages(block);
   return block.id;
 }
 

@@ -57,6 +57,7 @@ int Core::start(const Settings& settings, const std::string& swap_directory) {
   drive_error_ = 0;
   error_reported_ = false;
   slack_bytes_ = 0;
+  drop_private_file_pages();  // of an earlier run's tensors
   mapped_floor_ = gauge_.read().mapped_bytes;
   smallest_bytes_ = static_cast<size_t>(settings.smallest_bytes);
   running_ = true;

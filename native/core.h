@@ -25,10 +25,10 @@ namespace snugfit {
 // These records cross into Python. `snugfit/memory/core.py` mirrors them.
 
 struct Settings {
-  int64_t limit_bytes;         // no allocation takes resident memory past this
-  int64_t page_bytes;          // a multiple of the kernel's
-  int64_t smallest_bytes;      // smaller tensors stay on the heap, and never move
-  int64_t most_mappings;       // past this many, only tensors of a frame or more get their own
+  int64_t limit_bytes;             // no allocation takes resident memory past this
+  int64_t page_bytes;              // a multiple of the kernel's
+  int64_t smallest_bytes;          // smaller tensors stay on the heap, and never move
+  int64_t most_mappings;           // past this many, only tensors of a frame or more get their own
   int64_t drive_bytes_per_second;  // imitates a slower drive, if not 0
   int64_t jitter_microseconds;     // for tests: delays transfers at random, and poisons frames
 };
@@ -139,6 +139,7 @@ class Core {
   void set_place(VTensor& part, Place place);
   int release_frame(VTensor& part);
   void serve_transfers();
+  void uncache_swap(Lock& lock);
   VTensor* next_transfer();
   int write_out(Lock& lock, VTensor& part);
   int read_in(Lock& lock, VTensor& part);
@@ -166,6 +167,8 @@ class Core {
   bool drop_mapped_pages();
   void drop_swap_pages();
   void drop_private_file_pages();
+  void drop_unwritten_pages(Block& block);
+  bool drop_unwritten_pages(Range range);
 
   std::mutex mutex_;
   std::condition_variable work_;      // wakes the I/O threads
@@ -199,11 +202,12 @@ class Core {
   int running_writes_ = 0, running_reads_ = 0, waiting_for_room_ = 0;
   int running_copies_ = 0;  // the reads that come from a File, and say nothing of the drive
   double accounted_at_ = 0, drive_free_at_ = 0;
-  int drive_error_ = 0;        // of the latest failure; no write starts until it is cleared
+  int drive_error_ = 0;  // of the latest failure; no write starts until it is cleared
   bool error_reported_ = false;
 
-  int64_t slack_bytes_ = 0;     // kept free below the limit, for what cannot be gated
-  int64_t mapped_floor_ = 0;    // mapped pages that could not be dropped: libraries, mostly
+  int64_t slack_bytes_ = 0;      // kept free below the limit, for what cannot be gated
+  int64_t mapped_floor_ = 0;     // mapped pages that could not be dropped: libraries, mostly
+  bool swap_is_cached_ = false;  // an I/O thread is to drop it from the page cache
   int64_t fixed_after_trim_ = 0;
   double heap_trimmed_at_ = 0;
   std::map<char*, size_t> watched_files_;

@@ -18,7 +18,11 @@ std::atomic<int> displaced_count{0};
 // A displaced handler may pass the signal back to ours. Each round goes one further back.
 [[gnu::tls_model("initial-exec")]] thread_local int rounds = 0;
 
+// A crash is on its way out, and must not be caught a second time.
+std::atomic<int> passing_on{0};
+
 void pass_on(int signal, siginfo_t* info, void* context) {
+  ++passing_on;
   const int index = displaced_count - 1 - rounds;
   const struct sigaction* next = index >= 0 ? &displaced[index] : nullptr;
   if (!next || next->sa_handler == SIG_DFL || next->sa_handler == SIG_IGN) {
@@ -27,8 +31,9 @@ void pass_on(int signal, siginfo_t* info, void* context) {
     return;
   }
   ++rounds;
-  next->sa_flags & SA_SIGINFO ? next->sa_sigaction(signal, info, context) : next->sa_handler(signal);
+  next->sa_flags& SA_SIGINFO ? next->sa_sigaction(signal, info, context) : next->sa_handler(signal);
   --rounds;
+  --passing_on;
 }
 
 void on_fault(int signal, siginfo_t* info, void* context) {
@@ -45,10 +50,13 @@ void on_fault(int signal, siginfo_t* info, void* context) {
 void claim_faults() {
   struct sigaction current;
   sigaction(SIGSEGV, nullptr, &current);
-  if (current.sa_sigaction == on_fault) return;
+  if (current.sa_sigaction == on_fault || passing_on) return;
 
-  const auto same = [&](const struct sigaction& other) { return other.sa_handler == current.sa_handler; };
-  int count = static_cast<int>(std::remove_if(displaced, displaced + displaced_count, same) - displaced);
+  const auto same = [&](const struct sigaction& other) {
+    return other.sa_handler == current.sa_handler;
+  };
+  int count =
+      static_cast<int>(std::remove_if(displaced, displaced + displaced_count, same) - displaced);
   count = std::min(count, kMostHandlers - 1);
   displaced[count] = current;
   displaced_count = count + 1;

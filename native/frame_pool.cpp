@@ -31,7 +31,8 @@ char* FramePool::take_piece(size_t bytes) {
 void FramePool::shrink(size_t bytes) {
   for (size_t released = 0; released < bytes && !shelves_.empty();) {
     const Range range = remove(oldest([](size_t) { return true; }), true);
-    const size_t kept = round_down(range.bytes - std::min(range.bytes, bytes - released), kFrameBytes);
+    const size_t kept =
+        round_down(range.bytes - std::min(range.bytes, bytes - released), kFrameBytes);
     pages::destroy({range.begin + kept, range.bytes - kept});
     released += range.bytes - kept;
     if (kept) give({range.begin, kept});

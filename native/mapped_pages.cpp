@@ -28,15 +28,17 @@ bool Core::drop_mapped_pages() {
   const int64_t before = gauge_.read().mapped_bytes;
   if (before <= mapped_floor_ + kGrowthBytes) return false;
 
-  // Cheapest first, until half of the growth is gone.
-  const int64_t enough = (before + mapped_floor_) / 2;
+  // Cheapest first, for as long as nothing has helped: a reader may be adding pages meanwhile.
+  const auto helped = [&] { return gauge_.read().mapped_bytes + kGrowthBytes / 2 < before; };
   drop_swap_pages();
-  if (gauge_.read().mapped_bytes > enough) drop_private_file_pages();
-  if (gauge_.read().mapped_bytes > enough) pages::reclaim_data_files();
-  const int64_t after = gauge_.read().mapped_bytes;
+  if (helped()) return true;
+  drop_private_file_pages();
+  if (helped()) return true;
+  pages::reclaim_data_files();
+  if (helped()) return true;
   // What is left cannot go, unless a reader has just added it. So believe only half of it.
-  if (after > enough) mapped_floor_ = enough;
-  return after + kGrowthBytes / 2 < before;
+  mapped_floor_ = (before + mapped_floor_) / 2;
+  return false;
 }
 
 void Core::drop_swap_pages() {
@@ -49,29 +51,37 @@ void Core::drop_swap_pages() {
       run = {part.range.end(), 0};
     }
   }
-  swap_.uncache();
+  // Emptying the page cache can take milliseconds, which the watchdog does not have.
+  swap_is_cached_ = true;
+  work_.notify_one();
+}
+
+void Core::drop_unwritten_pages(Block& block) {
+  for (VTensor& part : block.parts) {
+    if (part.place != Place::File || part.move == Move::Running) continue;
+    if (part.retired || block.loans) pages::reclaim(part.range);
+    if (block.loans || !drop_unwritten_pages(part.range)) continue;
+    // Only memory holds what was written, so from now on it leaves through the swap file.
+    cancel(part);
+    part.reusable = false;
+    set_place(part, Place::Memory);
+  }
+}
+
+bool Core::drop_unwritten_pages(Range range) {
+  claim_faults();
+  ++protections_;
+  return gauge_.drop_unwritten_pages(range);
 }
 
 void Core::drop_private_file_pages() {
-  claim_faults();
-  ++protections_;
-  for (auto& [end, block] : blocks_) {
-    for (VTensor& part : block->parts) {
-      if (part.place != Place::File || part.move == Move::Running) continue;
-      if (part.retired || block->loans) pages::reclaim(part.range);
-      if (block->loans || !gauge_.drop_unwritten_pages(part.range)) continue;
-      // Only memory holds what was written, so from now on it leaves through the swap file.
-      cancel(part);
-      part.reusable = false;
-      set_place(part, Place::Memory);
-    }
-  }
+  for (auto& [end, block] : blocks_) drop_unwritten_pages(*block);
   for (const auto& [begin, bytes] : watched_files_) {
     for (char *cursor = begin, *end = begin + bytes; cursor < end;) {
       const auto next = blocks_.upper_bound(cursor);
       const Range skipped = next == blocks_.end() ? Range{end, 0} : next->second->range;
       char* stop = std::min({end, skipped.begin, cursor + 32 * kFrameBytes});
-      if (stop > cursor) gauge_.drop_unwritten_pages({cursor, static_cast<size_t>(stop - cursor)});
+      if (stop > cursor) drop_unwritten_pages({cursor, static_cast<size_t>(stop - cursor)});
       cursor = stop > cursor ? stop : skipped.end();
     }
   }

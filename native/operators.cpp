@@ -29,6 +29,7 @@ std::vector<BlockRecord> Core::end_step() {
   step_ = {};
   // Whatever the step read through a mapping of the swap file must not stay in the page cache.
   if (running_ && counters_.evicted_bytes) drop_mapped_pages();
+  if (std::exchange(swap_is_cached_, false)) uncache_swap(lock);
   return records;
 }
 

@@ -3,7 +3,8 @@
 //   limit          no allocation passes it
 //   limit - slack  where allocations and prefetches stop, as long as anything can be evicted
 //
-// Room is computed from the kernel's count of resident memory, so it covers what the core never saw.
+// Room is computed from the kernel's count of resident memory, so it covers what the core never
+// saw.
 #include <algorithm>
 #include <cerrno>
 #include <chrono>
@@ -81,7 +82,8 @@ char* Core::try_salloc(size_t bytes) {
 
   // The pool has only other sizes. It may hold no more than the tensors ever needed.
   const int64_t pooled = static_cast<int64_t>(pool_.bytes()), growth = static_cast<int64_t>(bytes);
-  const int64_t hoarded = counters_.live_bytes + pooled - largest_live_bytes_ * 9 / 8 - 32 * int64_t{MiB};
+  const int64_t hoarded =
+      counters_.live_bytes + pooled - largest_live_bytes_ * 9 / 8 - 32 * int64_t{MiB};
   if (excess + growth > pooled) return nullptr;
   pool_.shrink(static_cast<size_t>(std::max<int64_t>({excess + growth, hoarded, 0})));
   return pages::create(bytes);
@@ -124,7 +126,8 @@ bool Core::evict_oldest(int64_t wanted_bytes, Victims victims) {
     Block& block = **next++;
     if ((block.loans > 0) != (victims == Victims::Lent)) continue;
     // The newest block may be filling from a file, by a system call that cannot wait.
-    if (victims == Victims::Settled && block.id == newest_id_ && block.origin == Origin::Pool) continue;
+    if (victims == Victims::Settled && block.id == newest_id_ && block.origin == Origin::Pool)
+      continue;
     bool resident = false;
     for (VTensor& part : block.parts) {
       if (part.place == Place::Memory && !part.pinned && !satisfied()) evict(part);
@@ -142,7 +145,8 @@ bool Core::evict_oldest(int64_t wanted_bytes, Victims victims) {
 bool Core::trim_heap() {
 #ifdef __GLIBC__
   const int64_t before = fixed_bytes(gauge_.read());
-  if (before < fixed_after_trim_ + int64_t{MiB} && now_seconds() < heap_trimmed_at_ + 1) return false;
+  if (before < fixed_after_trim_ + int64_t{MiB} && now_seconds() < heap_trimmed_at_ + 1)
+    return false;
   malloc_trim(0);
   heap_trimmed_at_ = now_seconds();
   fixed_after_trim_ = fixed_bytes(gauge_.read());
@@ -166,13 +170,17 @@ void Core::require_fit(size_t bytes) {
       const Block* block = find(id);
       if (!block) continue;
       for (const VTensor& part : block->parts) {
-        if (part.pinned && part.place == Place::Memory) total += static_cast<int64_t>(part.range.bytes);
+        if (part.pinned && part.place == Place::Memory)
+          total += static_cast<int64_t>(part.range.bytes);
       }
     }
     return total;
   };
   if (needed() <= settings_.limit_bytes) return;
-  drop_mapped_pages();
+  drop_swap_pages();
+  drop_private_file_pages();
+  pages::reclaim_data_files();
+  mapped_floor_ = gauge_.read().mapped_bytes;
   trim_heap();
   if (const int64_t total = needed(); total > settings_.limit_bytes) throw Refusal{0, total};
 }
@@ -210,7 +218,7 @@ int64_t Core::fixed_bytes(MemoryGauge::Reading reading) {
 // The watchdog. It answers growth that never passes the allocator, and never waits for the drive.
 void Core::watch() {
   Lock lock(mutex_);
-  while (running_) {
+  for (int64_t mapped_bytes = 0; running_;) {
     const MemoryGauge::Reading reading = gauge_.read();
     operator_.peak_fixed_bytes = std::max(operator_.peak_fixed_bytes, fixed_bytes(reading));
     const int64_t target = settings_.limit_bytes - slack_bytes_;
@@ -218,15 +226,20 @@ void Core::watch() {
     if (alarm_ && in_use > target - target / 16) alarm_();
     if (counters_.evicted_bytes) claim_faults();
 
-    double nap = kShortestNapSeconds;
+    // Mapped pages can arrive as fast as the drive reads, so they are watched more closely.
+    const bool mapping = std::exchange(mapped_bytes, reading.mapped_bytes) != reading.mapped_bytes;
+    const double shortest = mapping ? kShortestNapSeconds / 5 : kShortestNapSeconds;
+    double nap = shortest;
     if (reading.resident_bytes > target + slack_bytes_ / 4) {
       drop_mapped_pages();
-      pool_.shrink(static_cast<size_t>(std::max<int64_t>(gauge_.read().resident_bytes - target, 0)));
+      pool_.shrink(
+          static_cast<size_t>(std::max<int64_t>(gauge_.read().resident_bytes - target, 0)));
       const int64_t excess = gauge_.read().resident_bytes - target;
       if (excess > 0 && evict_oldest(excess, Victims::Settled)) pool_.shrink(pool_.bytes());
     } else {
-      nap = std::clamp(static_cast<double>(target - reading.resident_bytes) / kFastestGrowthBytesPerSecond,
-                       kShortestNapSeconds, kLongestNapSeconds);
+      nap = std::clamp(
+          static_cast<double>(target - reading.resident_bytes) / kFastestGrowthBytesPerSecond,
+          shortest, kLongestNapSeconds);
     }
     if (!reads_.empty() && running_reads_ == 0) work_.notify_one();  // room may have appeared
     stopping_.wait_for(lock, std::chrono::duration<double>(nap));

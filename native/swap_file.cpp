@@ -71,13 +71,11 @@ int SwapFile::write(Range from, int64_t slot) const {
 int SwapFile::read(Range to, int64_t slot) const {
   // A direct read first flushes whatever was written to the slot through its mapping.
   const int error = transfer_all(pread, fd_, to, slot);
-  if (!direct_) uncache();  // with what the kernel read ahead
+  if (!direct_) uncache(fd_);  // with what the kernel read ahead
   return error;
 }
 
-void SwapFile::uncache() const {
-  if (fd_ >= 0) posix_fadvise(fd_, 0, 0, POSIX_FADV_DONTNEED);
-}
+void SwapFile::uncache(int fd) { posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED); }
 
 void SwapFile::compact() const {
   if (end_ == 0) return;
@@ -87,7 +85,7 @@ void SwapFile::compact() const {
     }
   }
   fdatasync(fd_);
-  uncache();
+  uncache(fd_);
 }
 
 }  // namespace snugfit

@@ -32,7 +32,7 @@ class SwapFile {
   int read(Range to, int64_t slot) const;
 
   // Drops the file's clean pages from the page cache, and starts writing the dirty ones.
-  void uncache() const;
+  static void uncache(int fd);
 
   // Writes the dirty pages and frees the disk space of unused slots, before a last `close`.
   void compact() const;

@@ -59,7 +59,7 @@ struct Library {
   Range read_only;  // the part that the loader protected after relocating it
 };
 
-void find_entries(const dl_phdr_info& info, const ElfW(Dyn)* dynamic, Library& library) {
+void find_entries(const dl_phdr_info& info, const ElfW(Dyn) * dynamic, Library& library) {
   std::map<ElfW(Sxword), ElfW(Addr)> tags;
   for (; dynamic->d_tag != DT_NULL; ++dynamic) tags[dynamic->d_tag] = dynamic->d_un.d_ptr;
   // glibc has added the load address to these, and musl has not.
@@ -83,7 +83,8 @@ int inspect(dl_phdr_info* info, size_t, void* result) {
   if (!strstr(info->dlpi_name, "/libc10.so")) return 0;
   Library& library = *static_cast<Library*>(result);
   library.path = info->dlpi_name;
-  for (const ElfW(Phdr)* header = info->dlpi_phdr; header < info->dlpi_phdr + info->dlpi_phnum; ++header) {
+  for (const ElfW(Phdr)* header = info->dlpi_phdr; header < info->dlpi_phdr + info->dlpi_phnum;
+       ++header) {
     const ElfW(Addr) start = info->dlpi_addr + header->p_vaddr;
     if (header->p_type == PT_DYNAMIC) {
       find_entries(*info, reinterpret_cast<const ElfW(Dyn)*>(start), library);

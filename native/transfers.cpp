@@ -3,7 +3,9 @@
 // Out: forbid writes, write the slot, then map the slot over the range.
 // In:  forbid writes, read into a spare frame, then move the frame over the range.
 // Readers see the right bytes throughout. A writer faults, and waits for the move to end.
+#include <fcntl.h>
 #include <time.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cerrno>
@@ -142,7 +144,8 @@ void Core::enqueue(VTensor& part, bool urgent) {
   auto& queue = part.place == Place::Memory ? writes_ : reads_;
   auto position = queue.end();
   if (urgent) {  // behind the other urgent reads, which have their frames too
-    position = std::find_if(queue.begin(), queue.end(), [](VTensor* other) { return !other->incoming; });
+    position =
+        std::find_if(queue.begin(), queue.end(), [](VTensor* other) { return !other->incoming; });
   }
   part.queued = queue.insert(position, &part);
   part.move = Move::Queued;
@@ -213,6 +216,10 @@ int Core::release_frame(VTensor& part) {
 void Core::serve_transfers() {
   Lock lock(mutex_);
   while (running_) {
+    if (std::exchange(swap_is_cached_, false)) {
+      uncache_swap(lock);
+      continue;
+    }
     VTensor* part = next_transfer();
     if (!part) {
       work_.wait(lock);
@@ -237,6 +244,16 @@ void Core::serve_transfers() {
     }
     progress_.notify_all();
   }
+}
+
+void Core::uncache_swap(Lock& lock) {
+  const int fd = swap_.is_open() ? fcntl(swap_.fd(), F_DUPFD_CLOEXEC, 0)
+                                 : -1;  // a fork may close the core's own
+  if (fd < 0) return;
+  lock.unlock();
+  SwapFile::uncache(fd);
+  close(fd);
+  lock.lock();
 }
 
 // A read that an operator waits for, then a write that one waits for, then reads that have room.
@@ -281,7 +298,8 @@ int Core::read_in(Lock& lock, VTensor& part) {
   }
   held_bytes_ -= static_cast<int64_t>(frame.bytes);
   const bool clean = from_swap && !part.block->loans;
-  if (!error && ((clean && !pages::forbid_writes(frame)) || !pages::move(frame, part.range.begin))) {
+  if (!error &&
+      ((clean && !pages::forbid_writes(frame)) || !pages::move(frame, part.range.begin))) {
     error = errno;
   }
   if (error) {

@@ -28,13 +28,13 @@ struct VTensor {
   Place place;
   bool reusable;  // its frame is one mapping that only this process has, fit for the pool
 
-  bool clean = false;    // in Memory, equal to its slot, and write-protected to keep it so
-  bool retired = false;  // its File is a retired swap file
-  bool pinned = false;   // the running operator uses it
+  bool clean = false;        // in Memory, equal to its slot, and write-protected to keep it so
+  bool retired = false;      // its File is a retired swap file
+  bool pinned = false;       // the running operator uses it
   bool wanted_back = false;  // `merge` came while it was still on its way out
   int64_t slot = kNoSlot;
   Move move = Move::None;
-  char* incoming = nullptr;                 // the frame that a move in will fill
+  char* incoming = nullptr;                // the frame that a move in will fill
   std::list<VTensor*>::iterator queued{};  // valid while the move is Queued
 };
 

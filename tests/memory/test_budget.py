@@ -169,7 +169,7 @@ def test_an_operator_that_cannot_fit():
     error = pickle.loads(pickle.dumps(caught.value))
     assert error.minimum_bytes > runtime.stats().budget_bytes
     assert f"{error.minimum_bytes // MIB} MiB" in str(error)
-    with snugfit.Runtime(error.minimum_bytes + 4 * MIB) as runtime:
+    with snugfit.Runtime(error.minimum_bytes + 8 * MIB) as runtime:  # more code is loaded now
         assert attempt().shape == logits.shape
 
 

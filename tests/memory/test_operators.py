@@ -10,8 +10,8 @@ from torch.utils._pytree import tree_leaves
 import snugfit
 from support.budgets import digest
 
-# Their results hold memory that was never written.
-UNINITIALISED = ("empty", "resize")
+# Their results hold memory that was never written, or they need CUDA.
+LEFT_OUT = ("empty", "resize", "jiterator")
 SHARDS = 2
 
 
@@ -57,7 +57,7 @@ def test_every_operator(shard):
         operator
         for operator in op_db[shard::SHARDS]
         if operator.supports_dtype(torch.float32, "cpu")
-        and not any(word in operator.name for word in UNINITIALISED)
+        and not any(word in operator.name for word in LEFT_OUT)
     ]
     expected = sweep(operators)
     with snugfit.Runtime() as runtime, runtime.step():

@@ -74,7 +74,7 @@ def test_a_write_that_no_version_counter_sees(view, brought_back):
         assert torch.equal(tensor, expected)
 
 
-@pytest.mark.parametrize("view", [torch.Tensor.numpy, np.asarray, np.from_dlpack])
+@pytest.mark.parametrize("view", [lambda t: t.numpy(), np.asarray, np.from_dlpack])
 @pytest.mark.parametrize("brought_back", [False, True])
 def test_system_calls_on_a_view(tmp_path, view, brought_back):
     pattern(seed=1).numpy().tofile(tmp_path / "in")

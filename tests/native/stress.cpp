@@ -36,7 +36,8 @@ struct Tensor {
     for (size_t at = 0; at + 8 <= bytes; at += kStrideBytes) word(at) = value + at;
   }
   [[gnu::no_sanitize_thread]] void verify() {
-    for (size_t at = 0; at + 8 <= bytes; at += kStrideBytes) check(word(at) == value + at, "contents");
+    for (size_t at = 0; at + 8 <= bytes; at += kStrideBytes)
+      check(word(at) == value + at, "contents");
   }
   volatile uint64_t& word(size_t at) { return *reinterpret_cast<uint64_t*>(data + at); }
 };
@@ -51,7 +52,8 @@ Tensor make_tensor(std::mt19937& random, const char* directory) {
     const int fd = random() % 2 ? open(directory, O_TMPFILE | O_RDWR, 0600) : -1;
     check(fd < 0 || ftruncate(fd, static_cast<off_t>(bytes + 64)) == 0, "file");
     const int flags = MAP_PRIVATE | (fd < 0 ? MAP_ANONYMOUS : 0);
-    tensor.data = static_cast<char*>(mmap(nullptr, bytes + 64, PROT_READ | PROT_WRITE, flags, fd, 0)) + 64;
+    tensor.data =
+        static_cast<char*>(mmap(nullptr, bytes + 64, PROT_READ | PROT_WRITE, flags, fd, 0)) + 64;
     check(core.adopt(tensor.data, bytes, fd < 0 ? Origin::Heap : Origin::File), "adoption");
     if (fd >= 0) close(fd);
   }
@@ -74,9 +76,16 @@ void work(unsigned seed, const char* directory, std::vector<Tensor>* tensors) {
     if (!lent) core.end_loan(id);
     const double cut = static_cast<double>(random() % 100) / 100;
     switch (random() % 5) {
-      case 0: core.split(id, 0, 1); break;
-      case 1: core.split(id, 0, cut); core.merge(id, 0, 1); break;
-      case 2: core.merge(id, cut, 1); break;
+      case 0:
+        core.split(id, 0, 1);
+        break;
+      case 1:
+        core.split(id, 0, cut);
+        core.merge(id, 0, 1);
+        break;
+      case 2:
+        core.merge(id, cut, 1);
+        break;
       case 3:
         if (seed == 0) {  // operators belong to one thread
           const Operand operand{tensor.data, static_cast<int64_t>(tensor.bytes), random() % 2 == 0};
@@ -105,14 +114,16 @@ int main(int, char** arguments) {
   gauge.open();
   // The sanitizers' own memory grows, so the limit is far off and the slack makes room short.
   const int64_t slack = 4096 * int64_t{MiB}, room = 64 * int64_t{MiB};
-  const Settings settings{gauge.read().resident_bytes + room + slack, atol(arguments[2]), 65536, 10000, 0, 200};
+  const Settings settings{
+      gauge.read().resident_bytes + room + slack, atol(arguments[2]), 65536, 10000, 0, 200};
   check(core.start(settings, arguments[1]) == 0, "start");
   core.set_slack(slack);
   core.begin_step();
 
   std::vector<Tensor> tensors[3];
   std::vector<std::thread> threads;
-  for (unsigned seed = 0; seed < 3; ++seed) threads.emplace_back(work, seed, arguments[1], &tensors[seed]);
+  for (unsigned seed = 0; seed < 3; ++seed)
+    threads.emplace_back(work, seed, arguments[1], &tensors[seed]);
   for (std::thread& thread : threads) thread.join();
 
   bool refused = false;

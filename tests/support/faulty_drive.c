@@ -13,7 +13,14 @@ int fault = NONE;
 int faults_injected = 0;
 
 #define REAL(name) ((__typeof__(&name))dlsym(RTLD_NEXT, #name))
-#define LAST_ARGUMENT(after) ({ va_list list; va_start(list, after); long value = va_arg(list, long); va_end(list); value; })
+#define LAST_ARGUMENT(after)         \
+  ({                                 \
+    va_list list;                    \
+    va_start(list, after);           \
+    long value = va_arg(list, long); \
+    va_end(list);                    \
+    value;                           \
+  })
 
 static int fail(int error) {
   ++faults_injected;

@@ -17,7 +17,7 @@ ROOT = Path(__file__).parents[2]
 _PR_SET_PDEATHSIG = 1
 
 
-def in_child(function, *args, **kwargs):
+def in_child(function, /, *args, **kwargs):
     """Calls `function` in a fork, and returns its result."""
     reader, writer = os.pipe()
     with warnings.catch_warnings():

@@ -40,9 +40,15 @@ class Adopter:
             if origin and (block := self._core.adopt(address, size_bytes, origin)):
                 when_freed(storage, self._core.disown, block)
                 adopted[block] = size_bytes
-            else:
+            elif origin is not Origin.HEAP:  # the others are slow to tell apart
                 self._refused[storage] = address
         return adopted
+
+    def disown(self, storage: torch.UntypedStorage, *, for_good: bool) -> None:
+        """Hands a storage's memory back, because it may be about to be freed unseen."""
+        self._core.disown_at(storage.data_ptr(), storage.nbytes())
+        if for_good:
+            self._refused[storage] = storage.data_ptr()
 
 
 def when_freed(owner: object, action: Callable[[int], None], argument: int) -> None:

@@ -91,7 +91,7 @@ class Manager:
                 core.make_room()
             except RefusedError as refusal:
                 raise self.budget.explain(refusal, "Before any training, this process") from None
-            stack.enter_context(tripwires(core))
+            stack.enter_context(tripwires(core, self._adopter))
             stack.callback(self._stop_intercepting)
             self._interceptor.handler = self._tracer
             self._interceptor.turn(True)

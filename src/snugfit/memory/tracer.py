@@ -93,8 +93,7 @@ class Tracer:
         """Without the allocator, the core would not hear that a resize has freed their memory."""
         for tensor, is_written in zip(tensors, written, strict=True):
             if is_written:
-                storage = tensor.untyped_storage()
-                self._core.disown_at(storage.data_ptr(), storage.nbytes())
+                self._adopter.disown(tensor.untyped_storage(), for_good=False)
 
     def _adopt_results(self, result: Any) -> tuple[list[int], int]:
         """Without the allocator, results are managed in place. Returns their blocks and bytes."""

@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from snugfit.memory.adoption import when_freed
+from snugfit.memory.adoption import Adopter, when_freed
 from snugfit.memory.core import Core
 from snugfit.memory.torch_internals import STORAGE_REPLACERS, plain_tensors
 
@@ -19,7 +19,7 @@ _Method = Callable[..., Any]
 
 
 @contextlib.contextmanager
-def tripwires(core: Core) -> Iterator[None]:
+def tripwires(core: Core, adopter: Adopter) -> Iterator[None]:
     def lend(tensor: torch.Tensor) -> list[int]:
         storages = (plain.untyped_storage() for plain in plain_tensors(tensor))
         return [block for s in storages if (block := core.lend(s.data_ptr(), s.nbytes()))]
@@ -36,7 +36,7 @@ def tripwires(core: Core) -> Iterator[None]:
 
     def replace(original: _Method, storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         if storage.device.type == "cpu":
-            core.disown_at(storage.data_ptr(), storage.nbytes())
+            adopter.disown(storage, for_good=True)
         return original(storage, *args, **kwargs)
 
     def from_file(filename: Any, shared: bool = False, *args: Any, **kwargs: Any) -> Any:

@@ -3,7 +3,7 @@
 import heapq
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -12,8 +12,7 @@ from snugfit.plan.graph import Window
 from snugfit.units import round_up
 
 
-@dataclass(frozen=True, slots=True)
-class Offer:
+class Offer(NamedTuple):
     """Each byte taken from an offer is freed in all of its windows."""
 
     windows: Sequence[Window]
@@ -25,19 +24,16 @@ def freed_bytes(offers: Sequence[Offer], amounts: Sequence[int], layers: int) ->
     """What these amounts free in each layer."""
     change = [0] * (layers + 1)
     for offer, amount in zip(offers, amounts, strict=True):
-        for start, stop in offer.windows:
+        for start, stop in offer.windows if amount else ():
             change[start] += amount
             change[stop] -= amount
     return np.cumsum(change[:layers], dtype=np.int64)
 
 
 def cover(
-    deficit_bytes: NDArray[np.int64],
-    offers: Sequence[Offer],
-    reservation_bytes: int,
-    taken: Sequence[int] | None = None,
+    deficit_bytes: NDArray[np.int64], offers: Sequence[Offer], reservation_bytes: int
 ) -> list[int]:
-    """How much to take of each offer, at least `taken`, so that no layer has a deficit left.
+    """How much to take of each offer so that no layer has a deficit left.
 
     It sweeps the layers, and meets each deficit from the offer whose window lasts longest. For
     single windows that takes the fewest bytes possible (it is Belady's rule). A layer that is short
@@ -45,20 +41,19 @@ def cover(
     the offers run out, the deficit stays.
     """
     layers = len(deficit_bytes)
-    amounts = list(taken or [0] * len(offers))
-    deficits: list[int] = (deficit_bytes - freed_bytes(offers, amounts, layers)).tolist()
-
+    amounts = [0] * len(offers)
     opening: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
     for index, offer in enumerate(offers):
-        into_next_step = next((stop for start, stop in offer.windows if start == 0), 0)
-        for start, stop in offer.windows:
-            reach = stop + into_next_step if stop == layers else stop
+        for start, stop in offer.windows if offer.most_bytes else ():
+            reach = stop
+            if stop == layers:  # it may go on in the next step
+                reach += next((last for first, last in offer.windows if first == 0), 0)
             opening[start].append((-reach, -offer.most_bytes, index, stop))
 
     open_now: list[tuple[int, int, int, int]] = []
     change = [0] * (layers + 1)
     freed = 0
-    for layer, deficit in enumerate(deficits):
+    for layer, deficit in enumerate(deficit_bytes.tolist()):
         freed += change[layer]
         for entry in opening.get(layer, ()):
             heapq.heappush(open_now, entry)

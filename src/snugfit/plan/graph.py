@@ -43,6 +43,8 @@ class LayeredGraph:
     def windows(self, start: int, stop: int) -> list[Window]:
         """Folds layers that run into the next step back onto this one."""
         layers = self.layers
+        if stop <= layers:
+            return [(start, stop)] if start < stop else []
         folded = [(start, min(stop, layers)), (max(start - layers, 0), stop - layers)]
         return [(first, last) for first, last in folded if first < last]
 

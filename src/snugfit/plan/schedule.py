@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 
 import numpy as np
+from numpy.typing import NDArray
 
 from snugfit.plan.graph import LayeredGraph
 from snugfit.plan.records import Machine, Move, Plan
@@ -24,7 +25,8 @@ def schedule(graph: LayeredGraph, machine: Machine, leaving_bytes: Sequence[int]
         for start, stop in graph.windows(stretch.start, stretch.stop):
             change[start] += amount
             change[stop] -= amount
-    room = machine.room_bytes - graph.load_bytes + np.cumsum(change[:layers])
+    room = np.tile(machine.room_bytes - graph.load_bytes + np.cumsum(change[:layers]), 2)
+    both_steps = room.reshape(2, layers)
 
     splits = [Move(stretch.start, stretch.storage, 0, amount) for stretch, amount in moving]
     returning = [(stretch, amount) for stretch, amount in moving if stretch.needed_again]
@@ -33,22 +35,27 @@ def schedule(graph: LayeredGraph, machine: Machine, leaving_bytes: Sequence[int]
 
     merges = []
     for (stretch, amount), lead in zip(returning, _leads(graph, machine, reads), strict=True):
-        span = np.arange(max(stretch.start + 1, stretch.stop - lead), stretch.stop) % layers
-        # What can be back in each layer of the span, and stay until it is used.
-        fits = np.minimum.accumulate(room[span][::-1])[::-1].clip(0, amount)
-        back = np.where(fits == amount, amount, fits // machine.frame_bytes * machine.frame_bytes)
-        room[span] -= back
+        first = max(stretch.start + 1, stretch.stop - lead)
         returned = 0
-        for step in np.flatnonzero(np.diff(back, prepend=0)):
-            merges.append(Move(int(span[step]), stretch.storage, returned, int(back[step])))
-            returned = int(back[step])
-        if returned < amount:
-            merges.append(Move(stretch.stop % layers, stretch.storage, returned, amount))
+        for layer, back in _returns(room[first : stretch.stop], amount, machine.frame_bytes):
+            merges.append(Move((first + layer) % layers, stretch.storage, returned, back))
+            for start, stop in graph.windows(first + layer, stretch.stop):
+                both_steps[:, start:stop] -= back - returned
+            returned = back
 
     return Plan(
         splits=tuple(sorted(splits, key=lambda move: move.layer)),
         merges=tuple(sorted(merges, key=lambda move: move.layer)),
     )
+
+
+def _returns(room: NDArray[np.int64], size_bytes: int, frame_bytes: int) -> list[tuple[int, int]]:
+    """The layers from which more can be back and stay to the end of `room`, with how much in all."""
+    if room.min(initial=size_bytes) >= size_bytes:
+        return [(0, size_bytes)]
+    lasting = np.minimum.accumulate(room[::-1])[::-1]
+    totals = [*range(frame_bytes, size_bytes, frame_bytes), size_bytes]
+    return list(dict(zip(lasting.searchsorted(totals).tolist(), totals, strict=True)).items())
 
 
 def _leads(graph: LayeredGraph, machine: Machine, reads: Sequence[tuple[int, int]]) -> list[int]:
