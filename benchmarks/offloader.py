@@ -8,7 +8,6 @@ write has not begun when it is needed is never written.
 import ctypes
 import mmap
 import os
-import tempfile
 import threading
 import time
 import weakref
@@ -45,10 +44,7 @@ class Offloader(torch.autograd.graph.saved_tensors_hooks):
     def __init__(self, model: torch.nn.Module, drive_bytes_per_second: float = 0) -> None:
         super().__init__(self._pack, self._unpack)
         self._weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
-        self._fd, path = tempfile.mkstemp(dir=choose_swap_directory(None))
-        os.close(self._fd)
-        self._fd = os.open(path, os.O_RDWR | os.O_DIRECT)
-        os.unlink(path)
+        self._fd = os.open(choose_swap_directory(None), os.O_TMPFILE | os.O_RDWR | os.O_DIRECT)
         self._threads = ThreadPoolExecutor(2)
         self._speed = drive_bytes_per_second
         self._drive_lock = threading.Lock()
@@ -114,12 +110,14 @@ class Offloader(torch.autograd.graph.saved_tensors_hooks):
                 saved.storage = None
 
     def _read(self, saved: _Saved) -> None:
-        buffer = torch.UntypedStorage(saved.span_bytes + mmap.PAGESIZE)
-        start = -buffer.data_ptr() % mmap.PAGESIZE
-        self._transfer(os.preadv, buffer.data_ptr() + start, saved)
-        saved.storage = buffer[
-            start + saved.lead_bytes : start + saved.lead_bytes + saved.size_bytes
-        ]
+        # Huge pages spare it page faults, and a mapping of its own keeps the heap from fragmenting.
+        buffer = mmap.mmap(-1, saved.span_bytes, mmap.MAP_PRIVATE)
+        buffer.madvise(mmap.MADV_HUGEPAGE)
+        data = torch.frombuffer(
+            buffer, dtype=torch.uint8, count=saved.size_bytes, offset=saved.lead_bytes
+        )
+        self._transfer(os.preadv, data.data_ptr() - saved.lead_bytes, saved)
+        saved.storage = data.untyped_storage()
 
     def _transfer(self, call, address: int, saved: _Saved) -> None:
         for done in range(0, saved.span_bytes, _CHUNK_BYTES):

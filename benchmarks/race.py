@@ -1,4 +1,4 @@
-"""Runs contenders in fresh processes that take turns, so that drift in the machine hits all alike."""
+"""Runs contenders in fresh processes that take turns, so the machine's drift hits all alike."""
 
 import dataclasses
 import json

@@ -77,7 +77,7 @@ def _races(results: Results, suite: str, reference_method: str) -> Iterator[str]
                 "yes" if record["digest"] == reference["digest"] else "no",
             )
     if speedups and reference_method == "offload":
-        yield f"\nThroughput against the offloader, geometric mean: {geometric_mean(speedups):.2f}x."
+        yield f"\nGeometric mean of the throughput ratios: {geometric_mean(speedups):.2f}x."
 
 
 def _ample(results: Results) -> Iterator[str]:

@@ -1,5 +1,5 @@
 // The C interface that `snugfit/memory/core.py` loads.
-#include <algorithm>
+#include <dlfcn.h>
 
 #include "core.h"
 #include "torch_allocator.h"
@@ -23,17 +23,25 @@ int64_t status_of(Call call) {
   }
 }
 
-// The alarm cannot run Python itself, so it leaves a call for the main thread, one at a time.
-using PendingCall = int (*)(void*);
-int (*add_pending_call)(PendingCall, void*) = nullptr;
-void (*alarm_callback)() = nullptr;
+// Looked up at run time, so that building needs none of Python's headers.
+template <typename Function>
+Function* python(const char* name) {
+  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
+}
+const auto add_pending_call = python<int(int (*)(void*), void*)>("Py_AddPendingCall");
+const auto call_object = python<void*(void*, void*)>("PyObject_CallObject");
+const auto release_object = python<void(void*)>("Py_DecRef");
+
+void* alarm_callback = nullptr;
 std::atomic<bool> alarm_pending{false};
 
+// The alarm cannot run Python itself, so it leaves a call for the main thread, one at a time.
 void ring_alarm() {
-  const PendingCall call = [](void*) {
-    alarm_callback();
+  const auto call = [](void*) {
+    void* result = call_object(alarm_callback, nullptr);
+    release_object(result);
     alarm_pending = false;
-    return 0;
+    return result ? 0 : -1;  // an exception, such as Ctrl-C, goes on to the interrupted code
   };
   if (!alarm_pending.exchange(true) && add_pending_call(call, nullptr) != 0) alarm_pending = false;
 }
@@ -56,12 +64,9 @@ EXPORT int64_t sf_make_room() {
   return status_of([] { core().make_room(); });
 }
 
-EXPORT void sf_set_alarm(decltype(add_pending_call) schedule, void (*callback)()) {
-  core().set_alarm(nullptr);
-  if (!callback) return;
-  add_pending_call = schedule;
+EXPORT void sf_set_alarm(void* callback, int64_t armed) {
   alarm_callback = callback;
-  core().set_alarm(ring_alarm);
+  core().set_alarm(armed ? ring_alarm : nullptr);
 }
 
 EXPORT int64_t sf_adopt(char* data, size_t bytes, int64_t origin) {
@@ -70,6 +75,7 @@ EXPORT int64_t sf_adopt(char* data, size_t bytes, int64_t origin) {
 EXPORT void sf_disown(int64_t id) { core().disown(id); }
 EXPORT void sf_disown_at(char* data, size_t bytes) { core().disown_at(data, bytes); }
 EXPORT int64_t sf_lend(char* data, size_t bytes) { return core().lend(data, bytes); }
+EXPORT void sf_expose(char* data, size_t bytes) { core().expose(data, bytes); }
 EXPORT void sf_end_loan(int64_t id) { core().end_loan(id); }
 EXPORT void sf_watch_file(char* begin, size_t bytes) { core().watch_file({begin, bytes}); }
 EXPORT void sf_unwatch_file(char* begin) { core().unwatch_file(begin); }

@@ -1,5 +1,6 @@
 // The life of a block: allocated from the pool or adopted in place, lent out, freed.
 #include <algorithm>
+#include <chrono>
 
 #include "core.h"
 
@@ -8,6 +9,8 @@ namespace {
 
 // Resident memory is checked after this many bytes of small tensors.
 constexpr size_t kHeapCheckBytes = MiB;
+
+constexpr double kPatienceSeconds = 5;
 
 // Whole frames, and a tail in one of eight sizes per power of two, so that tails can be reused.
 size_t pooled_size(size_t bytes, size_t page) {
@@ -37,9 +40,9 @@ void* Core::allocate(size_t bytes) {
 
   const size_t size = pooled_size(bytes, static_cast<size_t>(settings_.page_bytes));
   char* data = pool_.take_whole(size);
-  if (!data) data = assemble(lock, size);
+  if (!data) data = assemble_patiently(lock, size);
   Block& block = add_block(data, {data, size}, Origin::Pool);
-  if (operator_.open && pthread_equal(operator_.thread, pthread_self())) {
+  if (is_in_operator()) {
     for (VTensor& part : block.parts) part.pinned = true;
     operator_.pinned.push_back(block.id);
     operator_.allocated_bytes += static_cast<int64_t>(size);
@@ -47,6 +50,38 @@ void* Core::allocate(size_t bytes) {
         std::max(operator_.peak_allocated_bytes, operator_.allocated_bytes);
   }
   return data;
+}
+
+// Room that another thread has only for the moment is waited for. The wait is bounded, since that
+// thread may in turn be waiting for this one, or for the GIL.
+char* Core::assemble_patiently(Lock& lock, size_t bytes) {
+  const double deadline = now_seconds() + kPatienceSeconds;
+  const int outside = is_in_operator() ? 0 : 1;
+  const auto finish = [&] {
+    outside_allocations_ -= outside;
+    progress_.notify_all();
+  };
+  outside_allocations_ += outside;
+  for (;;) {
+    try {
+      char* data = assemble(lock, bytes);
+      finish();
+      return data;
+    } catch (const Refusal& refusal) {
+      const int64_t alone = fixed_bytes(gauge_.read()) + static_cast<int64_t>(bytes);
+      const bool hopeless = refusal.error || alone > settings_.limit_bytes;
+      const bool contended = outside ? operator_.open : outside_allocations_ > 0;
+      if (hopeless || !contended || now_seconds() > deadline) {
+        finish();
+        throw;
+      }
+    }
+    progress_.wait_for(lock, std::chrono::milliseconds(10));
+  }
+}
+
+bool Core::is_in_operator() const {
+  return operator_.open && pthread_equal(operator_.thread, pthread_self());
 }
 
 // Makes one contiguous range out of frames from anywhere.
@@ -98,7 +133,7 @@ int64_t Core::adopt(char* data, size_t bytes, Origin origin) {
                   last = round_down(number(data) + bytes, page);
   if (last <= first) return 0;
   const Range interior{data + (first - number(data)), last - first};
-  if (find(interior.begin, interior.bytes)) return 0;
+  if (overlapping(interior.begin, interior.bytes)) return 0;
 
   ++adoption_count(data);
   Block& block = add_block(data, interior, origin);
@@ -128,6 +163,20 @@ int64_t Core::lend(char* data, size_t bytes) {
   settle(lock, *block);
   for (VTensor& part : block->parts) mark_dirty(part);
   return block->id;
+}
+
+// Lighter than a loan, which would never end: the block stays writable for as long as it is
+// resident, and readable while it leaves.
+void Core::expose(char* data, size_t bytes) {
+  Lock lock(mutex_);
+  Block* block = find(data, bytes);
+  if (!block) return;
+  block->exposed = true;
+  touch(*block);
+  ++block->loans;
+  settle(lock, *block);
+  --block->loans;
+  for (VTensor& part : block->parts) mark_dirty(part);
 }
 
 void Core::end_loan(int64_t id) {
@@ -164,6 +213,11 @@ void Core::remove_block(Lock& lock, Block& block, bool keep_contents) {
   by_id_.erase(block.id);
   if (block.origin != Origin::Pool) --adoption_count(block.data);
   block.data = nullptr;
+  // An operator can reach it through another storage over the same memory.
+  progress_.wait(lock, [&] {
+    return !operator_.fetching ||
+           !std::count(operator_.pinned.begin(), operator_.pinned.end(), block.id);
+  });
   for (VTensor& part : block.parts) part.pinned = true;
   settle(lock, block);
 
@@ -172,7 +226,8 @@ void Core::remove_block(Lock& lock, Block& block, bool keep_contents) {
     for (VTensor& part : block.parts) parts.push_back(&part);
     try {
       fetch_now(lock, parts);
-    } catch (const Refusal&) {  // what does not fit stays in the file
+    } catch (const Refusal& refusal) {  // what does not fit stays in the file
+      if (refusal.error) error_reported_ = refusal.repeated;
     }
     settle(lock, block);
   }
@@ -212,11 +267,16 @@ void Core::remove_block(Lock& lock, Block& block, bool keep_contents) {
 }
 
 // The first block that overlaps these bytes.
-Block* Core::find(char* begin, size_t bytes) {
+Block* Core::overlapping(char* begin, size_t bytes) {
   const auto next = blocks_.upper_bound(begin);
-  if (next == blocks_.end() || bytes == 0) return nullptr;
-  Block* block = next->second.get();
-  return block->data && block->range.begin < begin + bytes ? block : nullptr;
+  const bool found = next != blocks_.end() && bytes && next->second->range.begin < begin + bytes;
+  return found ? next->second.get() : nullptr;
+}
+
+// The same, unless it is being removed.
+Block* Core::find(char* begin, size_t bytes) {
+  Block* block = overlapping(begin, bytes);
+  return block && block->data ? block : nullptr;
 }
 
 Block* Core::find(int64_t id) {

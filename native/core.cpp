@@ -82,6 +82,14 @@ void Core::stop() {
     while (!queue->empty()) cancel(*queue->front());
   }
   retire_swap_file(lock);
+  // Nobody will tell the core what becomes of adopted memory now.
+  std::vector<int64_t> adopted;
+  for (const auto& [id, block] : by_id_) {
+    if (block->origin != Origin::Pool) adopted.push_back(id);
+  }
+  for (int64_t id : adopted) {
+    if (Block* block = find(id)) remove_block(lock, *block, true);
+  }
   pool_.shrink(pool_.bytes());
   gauge_.close();
   const std::vector<pthread_t> threads = std::move(threads_);
@@ -133,6 +141,7 @@ void Core::retire_swap_file(Lock& lock) {
         pages::map_file(part.range, swap_.fd(), part.slot, false);
         set_place(part, Place::File);
         part.retired = true;
+        retired_bytes_ += static_cast<int64_t>(part.range.bytes);
       } else if (part.slot != kNoSlot) {
         swap_.give_slot(part.slot, part.range.bytes);
       }
@@ -143,10 +152,33 @@ void Core::retire_swap_file(Lock& lock) {
   swap_.close();
 }
 
+// One part that is never used again would keep a whole retired file on the drive, and a loader
+// forks every epoch. So once those files are mostly garbage, what is left moves to the current one.
+void Core::empty_retired_files(Lock& lock) {
+  std::vector<VTensor*> survivors;
+  int64_t surviving_bytes = 0;
+  for (auto& [end, block] : blocks_) {
+    for (VTensor& part : block->parts) {
+      if (!part.retired) continue;
+      surviving_bytes += static_cast<int64_t>(part.range.bytes);
+      if (part.move == Move::None && !part.pinned && !block->loans) survivors.push_back(&part);
+    }
+  }
+  if (drive_error_ || retired_bytes_ <= 2 * surviving_bytes) return;
+  retired_bytes_ = 0;
+  for (VTensor* part : survivors) {
+    part->reusable = false;
+    set_place(*part, Place::Memory);  // the write reads it through its mapping
+    evict(*part);
+  }
+  progress_.wait(lock, [this] { return leaving_bytes_ == 0; });
+}
+
 // Returns with the lock held, so the child copies a state that no thread is changing.
 void Core::before_fork() {
   Lock lock(mutex_);
-  if (running_) retire_swap_file(lock);
+  if (running_) empty_retired_files(lock);
+  retire_swap_file(lock);
   // Frames shared with the child would be copied, page by page, when they are reused.
   pool_.shrink(pool_.bytes());
   for (auto& [end, block] : blocks_) {
@@ -160,7 +192,8 @@ void Core::after_fork_in_child() {
   for (auto* condition : {&work_, &progress_, &stopping_}) new (condition) std::condition_variable;
   running_ = false;
   alarm_ = nullptr;
-  waiting_for_room_ = 0;
+  waiting_for_room_ = outside_allocations_ = 0;
+  operator_.fetching = false;
   threads_.clear();
   step_ = {};
   unpin_all();

@@ -85,6 +85,7 @@ class Core {
   void disown_at(char* data, size_t bytes);
   int64_t lend(char* data, size_t bytes);
   void end_loan(int64_t id);
+  void expose(char* data, size_t bytes);
 
   // operators.cpp
   int64_t begin_step();  // returns the number of the newest block
@@ -114,13 +115,17 @@ class Core {
   // core.cpp
   void spawn(void (Core::*body)());
   void retire_swap_file(Lock& lock);
+  void empty_retired_files(Lock& lock);
   void before_fork();
   void after_fork_in_child();
 
   // blocks.cpp
   Block& add_block(void* data, Range range, Origin origin);
   void remove_block(Lock& lock, Block& block, bool keep_contents);
+  char* assemble_patiently(Lock& lock, size_t bytes);
   char* assemble(Lock& lock, size_t bytes);
+  bool is_in_operator() const;
+  Block* overlapping(char* begin, size_t bytes);
   Block* find(char* begin, size_t bytes);
   Block* find(int64_t id);
   void touch(Block& block);
@@ -196,6 +201,8 @@ class Core {
   int64_t parts_ = 0;
   int64_t held_bytes_ = 0;  // parts in Memory, and frames on their way to one
   int64_t largest_live_bytes_ = 0;
+  int64_t retired_bytes_ = 0;    // what the retired swap files held when they were retired
+  int outside_allocations_ = 0;  // under way, and not the running operator's
 
   std::list<VTensor*> writes_, reads_;
   int64_t leaving_bytes_ = 0;  // queued or being written
@@ -222,6 +229,7 @@ class Core {
 
   struct {
     bool open = false;
+    bool fetching = false;  // `begin_operator` holds pointers into the pinned blocks
     pthread_t thread{};
     std::vector<int64_t> pinned;  // operands first, then what it allocated
     size_t operands = 0;

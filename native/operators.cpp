@@ -39,6 +39,8 @@ void Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
   Lock lock(mutex_);
   unpin_all();  // in case an interrupt skipped the last `end_operator`
   std::fill(ids, ids + count, 0);
+  // Operators follow each other closely, and would never leave a loader thread its turn.
+  progress_.wait(lock, [this] { return outside_allocations_ == 0; });
   if (!running_) return;
   claim_faults();
 
@@ -50,6 +52,7 @@ void Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
     ids[i] = block->id;
     operator_.pinned.push_back(block->id);
     touch(*block);
+    block->exposed = false;
     for (VTensor& part : block->parts) {
       if (part.range.end() <= operand.begin || part.range.begin >= operand.begin + operand.bytes) {
         continue;
@@ -70,16 +73,23 @@ void Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
   operator_.fixed_at_start = operator_.peak_fixed_bytes = fixed_bytes(gauge_.read());
   operator_.headroom_bytes = headroom_bytes;
   operator_.stalled_before = counters_.stall_seconds;
+  const auto done_fetching = [this] {
+    operator_.fetching = false;
+    progress_.notify_all();
+  };
+  operator_.fetching = true;
   try {
     if (!absent.empty()) fetch_now(lock, absent);
     if (headroom_bytes) make_room(lock, 0);
   } catch (const Refusal& refusal) {
     // Once the failure is known, tensors must stay readable: their mappings serve them.
     if (!refusal.repeated) {
+      done_fetching();
       unpin_all();
       throw;
     }
   }
+  done_fetching();
   for (VTensor* part : written) mark_dirty(*part);
 }
 

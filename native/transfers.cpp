@@ -196,7 +196,9 @@ void Core::set_place(VTensor& part, Place place) {
 int Core::release_frame(VTensor& part) {
   claim_faults();
   ++protections_;
-  const Range frame{part.reusable ? pages::detach(part.range) : nullptr, part.range.bytes};
+  // Saving the frame closes the range for a moment, which a system call would fail on.
+  const bool save_frame = part.reusable && !part.block->loans && !part.block->exposed;
+  const Range frame{save_frame ? pages::detach(part.range) : nullptr, part.range.bytes};
   if (!pages::map_file(part.range, swap_.fd(), part.slot, true)) {
     const int error = errno;
     if (frame.begin) pages::move(frame, part.range.begin);
@@ -207,7 +209,7 @@ int Core::release_frame(VTensor& part) {
     if (settings_.jitter_microseconds) memset(frame.begin, 0xFF, frame.bytes);
     pool_.give(frame);
   }
-  part.clean = false;
+  part.clean = part.retired = false;
   set_place(part, Place::Swap);
   counters_.evicted_bytes += static_cast<int64_t>(part.range.bytes);
   return 0;
@@ -297,7 +299,7 @@ int Core::read_in(Lock& lock, VTensor& part) {
     });
   }
   held_bytes_ -= static_cast<int64_t>(frame.bytes);
-  const bool clean = from_swap && !part.block->loans;
+  const bool clean = from_swap && !part.block->loans && !part.block->exposed;
   if (!error &&
       ((clean && !pages::forbid_writes(frame)) || !pages::move(frame, part.range.begin))) {
     error = errno;

@@ -57,6 +57,8 @@ struct Block {
   // While code outside torch holds the address, a system call may write there at any time. It
   // would fail on a protected page, so a lent block moves only as a last resort.
   int loans = 0;
+  // Its raw address has been asked for since an operator last used it, perhaps for a system call.
+  bool exposed = false;
   bool listed = false;
   std::list<Block*>::iterator in_recency{};  // valid while `listed`
 };

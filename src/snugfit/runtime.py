@@ -1,7 +1,9 @@
 """`Runtime`: the block inside which the memory budget holds."""
 
+import atexit
 import contextlib
 import os
+import sys
 import threading
 import time
 import warnings
@@ -54,6 +56,17 @@ class Runtime:
         self._in_step = False
         self._reset()
 
+    def _reset(self) -> None:
+        self._steps = 0
+        self._worker_bytes = 0
+        self._final_stats: Stats | None = None
+        self._reported_peak_bytes = 0
+        self._checked_at = self._workers_checked_at = -float("inf")
+        self._reported_writes = False
+        self._entered_at = time.monotonic()
+        self._stepped_at = self._entered_at
+        self._written_bytes = 0  # at the end of the last step
+
     def __enter__(self) -> "Runtime":
         with contextlib.ExitStack() as stack:
             if not Runtime._entered.acquire(blocking=False):
@@ -68,6 +81,7 @@ class Runtime:
             stack.callback(self._finish)
             self._warn_at_entry(manager, usable_bytes)
             self._exit_stack = stack.pop_all()
+        atexit.register(self._exit_stack.close)  # the core's threads must not outlive Python
         return self
 
     def __exit__(
@@ -76,6 +90,7 @@ class Runtime:
         error: BaseException | None,
         traceback: TracebackType | None,
     ) -> None:
+        atexit.unregister(self._exit_stack.close)
         self._exit_stack.close()
 
     @contextlib.contextmanager
@@ -93,8 +108,13 @@ class Runtime:
         finally:
             self._in_step = False
         self._steps += 1
-        self._watch_writes(manager)
-        if time.monotonic() > self._checked_at + _CHECK_SECONDS:
+        now, written_bytes = time.monotonic(), manager.counters().written_bytes
+        if self._steps >= _FIRST_STEADY_STEP:
+            self._report_writes(
+                manager, written_bytes - self._written_bytes, now - self._stepped_at
+            )
+        self._stepped_at, self._written_bytes = now, written_bytes
+        if now > self._checked_at + _CHECK_SECONDS:
             self._check_memory(manager)
 
     def stats(self) -> Stats:
@@ -117,19 +137,14 @@ class Runtime:
             plans=manager.playbook.plans_made if manager else 0,
         )
 
-    def _reset(self) -> None:
-        self._steps = 0
-        self._worker_bytes = 0
-        self._final_stats: Stats | None = None
-        self._reported_peak_bytes = 0
-        self._checked_at = self._workers_checked_at = -float("inf")
-        self._last_step: tuple[float, int] | None = (time.monotonic(), 0)  # None once reported
-
     def _finish(self) -> None:
         manager = self._manager
         try:
             if manager:
                 self._check_memory(manager)
+                if self._steps < _FIRST_STEADY_STEP:  # the whole run is all there is to go by
+                    seconds = time.monotonic() - self._entered_at
+                    self._report_writes(manager, manager.counters().written_bytes, seconds)
         finally:
             self._final_stats = self.stats()
             self._manager = None
@@ -147,49 +162,45 @@ class Runtime:
             )
         if budget_bytes > usable_bytes:
             _warn(
-                f"The budget is {format_size(budget_bytes)}, but only {format_size(usable_bytes)} is "
-                "available. The kernel may kill this process before it reaches the budget."
+                f"The budget is {format_size(budget_bytes)}, but only {format_size(usable_bytes)} "
+                "is available. The kernel may kill this process before it reaches the budget."
             )
         if not manager.owns_allocator:
             _warn(
-                "This build of torch does not let snugfit allocate its tensors. Training is correct, "
-                "but slower, and the budget is less strict: a new tensor can pass it for a moment."
+                "This build of torch does not let snugfit allocate its tensors. Training is "
+                "correct, but slower, and the budget is less strict: a new tensor can pass it."
             )
 
     def _check_memory(self, manager: Manager) -> None:
         self._checked_at = now = time.monotonic()
         budget_bytes, peak_bytes = manager.budget.total_bytes, limits.peak_bytes()
         if peak_bytes > max(budget_bytes, self._reported_peak_bytes):
-            self._reported_peak_bytes = (
-                peak_bytes + 16 * MIB
-            )  # a creeping peak is not news each time
+            self._reported_peak_bytes = peak_bytes + 16 * MIB  # a creeping peak is not news
             _warn(
                 f"Memory peaked at {format_size(peak_bytes)}, over the budget of "
-                f"{format_size(budget_bytes)}. Something other than a tensor grew faster than tensors "
-                "could be moved out, such as an array, a decoded file or a library's workspace."
+                f"{format_size(budget_bytes)}. Something other than a tensor grew faster than "
+                "tensors could be moved out, such as an array, a decoded file or a workspace."
             )
         if now > self._workers_checked_at + _WORKER_CHECK_SECONDS:
             self._workers_checked_at = now
             self._worker_bytes = max(self._worker_bytes, limits.children_bytes())
 
-    def _watch_writes(self, manager: Manager) -> None:
-        """Says once what a day of steps like the last would write."""
-        if self._last_step is None:
-            return
-        then, written_before = self._last_step
-        self._last_step = now, written = time.monotonic(), manager.counters().written_bytes
-        if self._steps >= _FIRST_STEADY_STEP and written > written_before:
-            self._last_step = None
-            step_bytes = written - written_before
+    def _report_writes(self, manager: Manager, written_bytes: int, seconds: float) -> None:
+        if written_bytes and not self._reported_writes:
+            self._reported_writes = True
             _warn(
-                f"Swapping writes {format_size(step_bytes)} a step to {manager.budget.swap_directory}: "
-                f"{format_size(step_bytes * _SECONDS_PER_DAY / (now - then))} a day at this pace. Flash "
-                "wears out with writes, so raise memory or shrink the batch for a long run."
+                f"Swapping writes {format_size(written_bytes * _SECONDS_PER_DAY / seconds)} a day "
+                f"at this pace, to {manager.budget.swap_directory}. Flash wears out with writes, "
+                "so for a long run raise memory or shrink the batch."
             )
 
 
 def _warn(message: str) -> None:
-    warnings.warn(message, SnugfitWarning, stacklevel=2)
+    """Attributes the warning to the user's line, however many frames lie between."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "contextlib"):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, SnugfitWarning, stacklevel=level)
 
 
 def _forget_parents_runtime() -> None:

@@ -20,7 +20,8 @@ def test_the_saved_model_works_in_plain_transformers(snugfit, tiny_model, colour
     used = run_script(f"""
         from transformers import pipeline
         classify = pipeline("image-classification", {str(tmp_path / "model")!r})
-        print(classify({str(colours / "green/1.png")!r})[0]["label"], classify.image_processor.size["height"])
+        best, *_ = classify({str(colours / "green/1.png")!r})
+        print(best["label"], classify.image_processor.size["height"])
     """)
     assert used.stdout == "green 32\n", used.stderr
 

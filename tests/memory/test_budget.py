@@ -61,6 +61,16 @@ def test_allocations_on_other_threads_and_with_the_gil_held():
         assert list(threads.map(lambda tensor: tensor.mean().item(), tensors)) == list(range(60))
 
 
+def test_a_loader_thread_waits_for_an_operators_room():
+    with tight() as runtime, ThreadPoolExecutor(1) as thread:
+        tensor = pattern(52)
+        loading = thread.submit(lambda: sum(torch.empty(48 * MIB // 4).nbytes for _ in range(10)))
+        while not loading.done():
+            with runtime.step():
+                tensor.sin_()
+        assert loading.result() == 480 * MIB
+
+
 def test_a_step_on_another_thread():
     with tight() as runtime, ThreadPoolExecutor(1) as thread:
         tensor = pattern()

@@ -8,7 +8,8 @@ import pytest
 import torch
 from torch.utils.data import DataLoader, TensorDataset
 
-from support.budgets import crowd_out, pattern, swap_out, tight
+import snugfit
+from support.budgets import crowd_out, mapping_of, pattern, swap_out, tight
 from support.processes import in_child
 
 
@@ -97,3 +98,26 @@ def test_loader_workers_read_swapped_data_and_are_reported():
                     assert torch.equal(batch, data[8 * index : 8 * index + 8])
     assert runtime.stats().worker_bytes > 0
     assert "in worker processes" in str(runtime.stats())
+
+
+def test_forking_every_epoch_does_not_fill_the_drive():
+    with tight() as runtime:
+        kept = []
+        for epoch in range(6):
+            kept.append(pattern(1, epoch))
+            working = [pattern() for _ in range(12)]
+            swap_out(runtime, *kept)
+            in_child(int)
+            del working
+        files = {mapping_of(tensor).split()[4] for tensor in kept}
+        assert len(files) <= 2
+        assert all(torch.equal(tensor, pattern(1, epoch)) for epoch, tensor in enumerate(kept))
+
+
+def test_a_child_forked_inside_a_step_records_nothing():
+    def child_work():
+        torch.ones(3).sin()
+        return len(runtime._manager._tracer._executor.events)
+
+    with snugfit.Runtime() as runtime, runtime.step():
+        assert in_child(child_work) == 0

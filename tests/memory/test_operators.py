@@ -89,6 +89,16 @@ def vectorised(x):
     return torch.vmap(torch.func.grad(lambda row: row.sin().prod()))(x)
 
 
+def second_order(x):
+    return torch.func.hessian(lambda row: (row * 0.3).sin().sum() / 3)(x[0])
+
+
+def jit_traced(x):
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore")
+        return torch.jit.trace(lambda v: v * 2, x)(x)
+
+
 def under_a_mode(x):
     from torch.utils.flop_counter import FlopCounterMode
 
@@ -108,7 +118,17 @@ def checkpointed(x):
 
 
 @pytest.mark.parametrize(
-    "function", [conditional, compiled, vectorised, under_a_mode, forward_mode, checkpointed]
+    "function",
+    [
+        conditional,
+        compiled,
+        vectorised,
+        second_order,
+        jit_traced,
+        under_a_mode,
+        forward_mode,
+        checkpointed,
+    ],
 )
 def test_transforms(function):
     def run():

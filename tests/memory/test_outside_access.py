@@ -17,6 +17,7 @@ import pytest
 import safetensors.torch
 import torch
 
+from snugfit.memory.core import load_core
 from snugfit.units import MIB
 from support.budgets import crowd_out, digest, is_swapped, pattern, swap_out, tight
 from support.processes import in_child
@@ -24,7 +25,11 @@ from support.processes import in_child
 
 def by_address(tensor):
     """A view that snugfit cannot know about, like a C extension's."""
-    return np.ctypeslib.as_array((ctypes.c_float * tensor.numel()).from_address(tensor.data_ptr()))
+    return by_data_ptr(tensor, torch._C.TensorBase.data_ptr)
+
+
+def by_data_ptr(tensor, address=lambda tensor: tensor.data_ptr()):
+    return np.ctypeslib.as_array((ctypes.c_float * tensor.numel()).from_address(address(tensor)))
 
 
 def saved_and_loaded(tensor, **options):
@@ -74,7 +79,7 @@ def test_a_write_that_no_version_counter_sees(view, brought_back):
         assert torch.equal(tensor, expected)
 
 
-@pytest.mark.parametrize("view", [lambda t: t.numpy(), np.asarray, np.from_dlpack])
+@pytest.mark.parametrize("view", [lambda t: t.numpy(), np.asarray, np.from_dlpack, by_data_ptr])
 @pytest.mark.parametrize("brought_back", [False, True])
 def test_system_calls_on_a_view(tmp_path, view, brought_back):
     pattern(seed=1).numpy().tofile(tmp_path / "in")
@@ -90,6 +95,30 @@ def test_system_calls_on_a_view(tmp_path, view, brought_back):
         crowd_out(runtime)
         assert torch.equal(tensor, pattern(seed=1))
     assert np.array_equal(np.fromfile(tmp_path / "out", np.float32), pattern().numpy())
+
+
+def test_a_save_in_the_background_while_the_tensor_is_evicted(tmp_path):
+    def evict_whatever_there_is():
+        while not done.is_set():
+            core.split(block, 0, 1)
+
+    core, done = load_core(), threading.Event()
+    with tight():
+        tensor = pattern()
+        block = core.lend(tensor.data_ptr(), 1)
+        core.end_loan(block)
+        with open(tmp_path / "out", "wb", buffering=0) as file:
+            for _ in range(60):
+                tensor.mul_(1)
+                array = by_data_ptr(tensor)
+                done.clear()
+                (thread := threading.Thread(target=evict_whatever_there_is)).start()
+                try:
+                    while not is_swapped(tensor):
+                        assert os.pwrite(file.fileno(), array, 0) == tensor.nbytes
+                finally:
+                    done.set()
+                    thread.join()
 
 
 def test_lent_tensors_move_as_a_last_resort():

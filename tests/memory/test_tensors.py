@@ -1,6 +1,8 @@
 """Every kind of tensor and view survives a trip to the drive."""
 
+import time
 import warnings
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -232,3 +234,27 @@ def test_tensors_stay_valid_after_the_block_and_in_the_next():
         swap_out(runtime, tensor, expected)
         assert torch.equal(tensor, expected)
     assert torch.equal(tensor, expected)
+
+
+def test_a_storage_that_is_replaced_between_two_runtimes():
+    tensor = torch.from_numpy(np.ones(10 * MIB, np.float32))
+    with runtime_with_room(96):
+        tensor.add_(1)
+    tensor.share_memory_()
+    with runtime_with_room(96) as runtime:
+        assert runtime._manager.counters().live_bytes < MIB
+        assert all(
+            torch.full((size * MIB,), 2.0).equal(tensor[: size * MIB]) for size in range(1, 10)
+        )
+
+
+def test_a_storage_that_another_thread_shares_while_operators_use_it():
+    tensors = [pattern(seed=seed) for seed in range(3)]
+    expected = [tensor.sum() for tensor in tensors]
+    with tight(jitter_microseconds=5000) as runtime, ThreadPoolExecutor(1) as thread:
+        swap_out(runtime, *tensors)
+        for tensor, total in zip(tensors, expected, strict=True):
+            sharing = thread.submit(tensor.share_memory_)
+            time.sleep(0.002)
+            assert tensor.sum() == total
+            assert sharing.result().sum() == total

@@ -6,6 +6,7 @@ from snugfit.system.limits import read_limits
 from snugfit.units import GIB, MIB
 
 MEMINFO = "MemTotal: 8388608 kB\nMemFree: 102400 kB\nMemAvailable: 4194304 kB\n"
+V1_MOUNT = "31 1 0:27 /docker/abc /sys/fs/cgroup/my\\040memory ro - cgroup cgroup rw,memory\n"
 V2_MOUNT = "30 1 0:26 / /sys/fs/cgroup rw shared:4 - cgroup2 cgroup2 rw\n"
 
 
@@ -37,7 +38,7 @@ def test_the_limit_of_an_ancestor_in_version_2(limits_of):
             "sys/fs/cgroup/box/job/memory.max": "max\n",
             "sys/fs/cgroup/box/memory.max": GIB,
             "sys/fs/cgroup/box/memory.current": 600 * MIB,
-            "sys/fs/cgroup/box/memory.stat": f"active_file {100 * MIB}\ninactive_file {200 * MIB}\n",
+            "sys/fs/cgroup/box/memory.stat": f"active_file {MIB}\ninactive_file {299 * MIB}\n",
         }
     )
     assert (limits.total_bytes, limits.available_bytes) == (GIB, GIB - 300 * MIB)
@@ -48,7 +49,7 @@ def test_a_container_that_sees_only_its_own_group_in_version_1(limits_of, limit_
     limits = limits_of(
         {
             "proc/self/cgroup": "5:cpu,cpuacct:/docker/abc\n4:memory:/docker/abc\n0::/\n",
-            "proc/self/mountinfo": "31 1 0:27 /docker/abc /sys/fs/cgroup/my\\040memory ro - cgroup cgroup rw,memory\n",
+            "proc/self/mountinfo": V1_MOUNT,
             "sys/fs/cgroup/my memory/memory.limit_in_bytes": limit_bytes,
             "sys/fs/cgroup/my memory/memory.usage_in_bytes": GIB,
             "sys/fs/cgroup/my memory/memory.stat": "total_inactive_file 0\n",

@@ -67,7 +67,8 @@ def _memory() -> _Section:
     }
     container = format_size(memory.container_bytes) if memory.container_bytes else "none"
     return fields, {
-        "memory": f"{format_size(memory.machine_bytes)}, {format_size(memory.available_bytes)} available",
+        "memory": f"{format_size(memory.machine_bytes)}, "
+        f"{format_size(memory.available_bytes)} available",
         "limits": f"container {container}, {fields['max_map_count']} mappings",
         "auto budget": format_size(fields["auto_budget_bytes"]),
         "page size": f"{format_size(mmap.PAGESIZE)}, huge pages: {fields['huge_pages']}",

@@ -53,7 +53,7 @@ def reporting_problems(as_json: bool) -> Iterator[None]:
 
 
 def prepare_recipes(*more_modules: str) -> None:
-    """Checks for the `recipes` extra, and quiets its libraries unless the user has said otherwise."""
+    """Checks for the `recipes` extra, and quiets its libraries unless told otherwise."""
     for module in ("transformers", "PIL", *more_modules):
         if importlib.util.find_spec(module) is None:
             raise SnugfitError(f"This needs {module}. Install snugfit with its `recipes` extra.")

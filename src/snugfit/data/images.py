@@ -3,7 +3,7 @@
 from pathlib import Path
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, UnidentifiedImageError
 
 from snugfit.errors import DataError
 
@@ -16,7 +16,7 @@ def load_image(path: Path, wanted_pixels: int) -> Image.Image:
             ImageOps.exif_transpose(file, in_place=True)
             image = _to_rgb(file)
             return image.reduce(max(min(image.size) // wanted_pixels, 1))
-    except Image.UnidentifiedImageError as error:
+    except UnidentifiedImageError as error:
         raise DataError(
             f"{path} is not an image that Pillow can read. Fix or remove it."
         ) from error

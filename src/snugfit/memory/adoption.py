@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 import torch
 
 from snugfit.memory.core import Core, Origin
-from snugfit.memory.torch_internals import is_pinned
+from snugfit.memory.torch_internals import is_pinned, storage_address
 from snugfit.system.mappings import Backing, Mappings
 
 _ORIGINS = {Backing.ANONYMOUS: Origin.FOREIGN, Backing.PRIVATE_FILE: Origin.FILE}
@@ -26,7 +26,7 @@ class Adopter:
         mappings = None
         for tensor in tensors:
             storage = tensor.untyped_storage()
-            address, size_bytes = storage.data_ptr(), storage.nbytes()
+            address, size_bytes = storage_address(storage), storage.nbytes()
             if size_bytes < self.smallest_bytes or self._refused.get(storage) == address:
                 continue
             origin: Origin | None
@@ -46,9 +46,9 @@ class Adopter:
 
     def disown(self, storage: torch.UntypedStorage, *, for_good: bool) -> None:
         """Hands a storage's memory back, because it may be about to be freed unseen."""
-        self._core.disown_at(storage.data_ptr(), storage.nbytes())
         if for_good:
-            self._refused[storage] = storage.data_ptr()
+            self._refused[storage] = storage_address(storage)
+        self._core.disown_at(storage_address(storage), storage.nbytes())
 
 
 def when_freed(owner: object, action: Callable[[int], None], argument: int) -> None:

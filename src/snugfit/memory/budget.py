@@ -1,6 +1,7 @@
 """How a budget is divided, and what is said when it cannot be met."""
 
 import errno
+import mmap
 import os
 import re
 import shutil
@@ -12,8 +13,8 @@ from snugfit.errors import BudgetError, SnugfitError, StorageError
 from snugfit.memory.core import RefusedError
 from snugfit.units import MIB, format_size, round_up
 
-# The kernel's count lags a little, and small allocations are checked in batches.
-_GUARD_BYTES = 8 * MIB
+# Small allocations are checked in batches, and the kernel's count lags by some pages per CPU.
+_GUARD_BYTES = 8 * MIB + min(os.cpu_count() or 1, 16) * 32 * mmap.PAGESIZE
 
 
 @dataclass(frozen=True)
@@ -36,7 +37,8 @@ class Budget:
         if refusal.errno == errno.ENOMEM:
             return BudgetError(
                 f"{subject} got no memory from the kernel, although the budget of "
-                f"{format_size(self.total_bytes)} has room. Check `ulimit -v` and vm.max_map_count.",
+                f"{format_size(self.total_bytes)} has room. "
+                "Check `ulimit -v` and vm.max_map_count.",
                 self.total_bytes,
             )
         if refusal.errno:

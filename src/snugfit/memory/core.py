@@ -57,7 +57,6 @@ class RefusedError(Exception):
         self.errno, self.needed_bytes = errno, needed_bytes
 
 
-_ALARM = ctypes.CFUNCTYPE(None)
 _OUTCOME = struct.Struct("qqqd")
 _BLOCK_RECORD = struct.Struct("qqq")
 _MOST_CREATED = 1024
@@ -72,11 +71,12 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "counters": (None, c_void_p),
     "set_slack": (None, c_int64),
     "make_room": (c_int64,),
-    "set_alarm": (None, c_void_p, c_void_p),
+    "set_alarm": (None, py_object, c_int64),
     "adopt": (c_int64, c_void_p, c_size_t, c_int64),
     "disown": (None, c_int64),
     "disown_at": (None, c_void_p, c_size_t),
     "lend": (c_int64, c_void_p, c_size_t),
+    "expose": (None, c_void_p, c_size_t),
     "end_loan": (None, c_int64),
     "watch_file": (None, c_void_p, c_size_t),
     "unwatch_file": (None, c_void_p),
@@ -104,6 +104,7 @@ class Core:
         self.disown: Callable[[int], None] = library.sf_disown
         self.disown_at: Callable[[int, int], None] = library.sf_disown_at
         self.lend: Callable[[int, int], int] = library.sf_lend
+        self.expose: Callable[[int, int], None] = library.sf_expose
         self.end_loan: Callable[[int], None] = library.sf_end_loan
         self.watch_file: Callable[[int, int], None] = library.sf_watch_file
         self.unwatch_file: Callable[[int], None] = library.sf_unwatch_file
@@ -114,7 +115,7 @@ class Core:
         self._ids = (c_int64 * _MOST_CREATED)()
         self._outcome = ctypes.create_string_buffer(_OUTCOME.size)
         self._on_alarm: Callable[[], None] | None = None
-        self._alarm = _ALARM(self._ring)  # never freed: a call of it may be pending
+        self._alarm = self._ring  # never freed: a call of it may be pending
 
     def hook_allocator(self, error_type: type[Exception], probe: Callable[[], object]) -> bool:
         """Becomes torch's allocator. `probe` makes a tensor, to prove that torch plays along."""
@@ -144,8 +145,7 @@ class Core:
     def set_alarm(self, callback: Callable[[], None] | None) -> None:
         """Has the main thread call `callback`, again and again, while memory is short."""
         self._on_alarm = callback
-        alarm = self._alarm if callback else None
-        self._library.sf_set_alarm(ctypes.pythonapi.Py_AddPendingCall, alarm)
+        self._library.sf_set_alarm(self._alarm, callback is not None)
 
     def end_step(self) -> dict[int, tuple[int, int]]:
         """For each block of the step: its bytes, and the operators ended before its free, or -1."""

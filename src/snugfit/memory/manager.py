@@ -146,7 +146,7 @@ class Manager:
             self._core.set_alarm(self._on_shortage if ample else None)
 
     def _on_shortage(self) -> None:
-        """Runs on the main thread, between two bytecodes, when memory was ample and is no longer."""
+        """Runs on the main thread, between two bytecodes, when memory stops being ample."""
         if threading.get_ident() == self._tracer.thread:
             self._interceptor.turn(True)
 
@@ -170,5 +170,4 @@ class Manager:
 
     def _stop_intercepting(self) -> None:
         self._core.set_alarm(None)
-        self._interceptor.turn(False)
-        self._interceptor.handler = None
+        self._interceptor.stop()

@@ -4,7 +4,7 @@ from typing import Any
 
 import torch
 
-from snugfit.memory.torch_internals import Kernel, plain_tensors
+from snugfit.memory.torch_internals import Kernel, plain_tensors, tensor_address
 
 _COMMON_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
@@ -23,14 +23,14 @@ def find_operands(
         if type(value) in _COMMON_TYPES:
             try:
                 if value.is_cpu:
-                    extents += (value.data_ptr(), _span_bytes(value), written)
+                    extents += (tensor_address(value), _span_bytes(value), written)
                     tensors.append(value)
                 continue
             except RuntimeError:  # it is sparse, nested or a wrapper
                 pass
         if isinstance(value, torch.Tensor):
             for tensor in plain_tensors(value):
-                extents += (tensor.data_ptr(), _span_bytes(tensor), written)
+                extents += (tensor_address(tensor), _span_bytes(tensor), written)
                 tensors.append(tensor)
         elif isinstance(value, list | tuple):
             pending += [(item, written) for item in value]

@@ -2,12 +2,13 @@
 
 Operators are intercepted at a dispatch key of their own, not by a `TorchDispatchMode`. Under any
 mode torch takes other paths through some composite operators and gradients (`prod`, `svdvals`),
-which changes their last bits, and it stops accumulating gradients in place. It does not look at this
-key. The key is per thread, costs nothing while it is off, and lets views through untouched.
+which changes their last bits, and it stops accumulating gradients in place. It does not look at
+this key. The key is per thread, costs nothing while it is off, and lets views through untouched.
 """
 
 import functools
 import gc
+import os
 import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -26,8 +27,19 @@ _KEY_NAME = "TESTING_ONLY_GenericMode"
 _SHAPE_ONLY_SUFFIX, _SHAPE_ONLY_PREFIX = "_like", "new_"
 _UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
 
+_NUMBER_TYPES = {
+    bool: torch.bool,
+    int: torch.int64,
+    float: torch.float64,
+    complex: torch.complex128,
+}
+
 # The methods that replace a storage's memory without the dispatcher.
 STORAGE_REPLACERS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
+
+# `data_ptr`, without the tripwire on it.
+tensor_address: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
+storage_address: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,15 +65,22 @@ class Interceptor:
         self._keys = _C.DispatchKeySet(self._key)
         self._everything_else = torch.library.Library("_", "IMPL")
         self._everything_else.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
-        self._aten: Any = torch.library.Library("aten", "IMPL")
+        self._aten = torch.library.Library("aten", "IMPL")
+        registry: Any = self._aten.m  # `Library.impl` would resolve every operator now
         for name in _C._dispatch_get_all_op_names():
             if _touches_memory(name):
-                self._aten.m.impl(name, _KEY_NAME, self._entry(name), False)
+                registry.impl(name, _KEY_NAME, self._entry(name), False)
         self._let_higher_order_operators_through()
+        self._let_functorch_gradients_through()
+        os.register_at_fork(after_in_child=self.stop)
 
     def turn(self, on: bool) -> None:
         """Turns interception on or off for the calling thread."""
         _C._dispatch_tls_set_dispatch_key_included(self._key, on)
+
+    def stop(self) -> None:
+        self.turn(False)
+        self.handler = None
 
     def _entry(self, name: str) -> Callable[..., Any]:
         kernel: Kernel | None = None
@@ -90,6 +109,21 @@ class Interceptor:
         for operator in ops._higher_order_ops.values():
             operator.fallthrough(self._key)
 
+    def _let_functorch_gradients_through(self) -> None:
+        """Under `torch.func`, backward passes wrapped scalars that torch cannot hand to Python."""
+        autograd: Any = torch.autograd
+        run_backward = autograd._engine_run_backward
+
+        @functools.wraps(run_backward)
+        def run(outputs: Any, *args: Any, **kwargs: Any) -> Any:
+            is_wrapped = _C._functorch.is_functorch_wrapped_tensor
+            if not any(isinstance(root, torch.Tensor) and is_wrapped(root) for root in outputs):
+                return run_backward(outputs, *args, **kwargs)
+            with _C._ExcludeDispatchKeyGuard(self._keys):
+                return run_backward(outputs, *args, **kwargs)
+
+        autograd._engine_run_backward = run
+
 
 @functools.cache
 def interceptor() -> Interceptor:
@@ -110,9 +144,13 @@ def plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
                 yield from plain_tensors(inner)
     elif _C._functorch.is_functorch_wrapped_tensor(tensor):
         yield from plain_tensors(_C._functorch.get_unwrapped(tensor))
-    elif keys.has(_C.DispatchKey.CPU) and not keys.has(_C.DispatchKey.Functionalize):
-        if _C._has_storage(tensor) and not tensor._is_zerotensor():
-            yield tensor
+    elif (
+        keys.has(_C.DispatchKey.CPU)
+        and not keys.has(_C.DispatchKey.Functionalize)
+        and _C._has_storage(tensor)
+        and not tensor._is_zerotensor()
+    ):
+        yield tensor
 
 
 def existing_tensors() -> Iterator[torch.Tensor]:
@@ -168,7 +206,20 @@ def _describe(name: str) -> Kernel:
         else:
             positional.append((index, written))
     resizes = "resize" in base or base == "set_" or any(written for _, written in keywords)
-    return Kernel(base, operator._op, tuple(positional), tuple(keywords), resizes)
+    run = operator._op
+    if not _C._should_allow_numbers_as_tensors(base):
+        run = functools.partial(_run_with_tensors, run, [index for index, _ in positional])
+    return Kernel(base, run, tuple(positional), tuple(keywords), resizes)
+
+
+def _run_with_tensors(
+    run: Callable[..., Any], places: list[int], /, *args: Any, **kwargs: Any
+) -> Any:
+    """A tensor that wraps a Python number arrives as that number, which few operators take back."""
+    for index in places:
+        if index < len(args) and (dtype := _NUMBER_TYPES.get(type(args[index]))):
+            args = (*args[:index], torch.tensor(args[index], dtype=dtype), *args[index + 1 :])
+    return run(*args, **kwargs)
 
 
 def _hide_from_compiler(function: Callable[..., Any]) -> None:

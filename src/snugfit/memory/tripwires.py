@@ -10,10 +10,11 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
+import torch.utils.dlpack
 
 from snugfit.memory.adoption import Adopter, when_freed
 from snugfit.memory.core import Core
-from snugfit.memory.torch_internals import STORAGE_REPLACERS, plain_tensors
+from snugfit.memory.torch_internals import STORAGE_REPLACERS, plain_tensors, storage_address
 
 _Method = Callable[..., Any]
 
@@ -22,7 +23,7 @@ _Method = Callable[..., Any]
 def tripwires(core: Core, adopter: Adopter) -> Iterator[None]:
     def lend(tensor: torch.Tensor) -> list[int]:
         storages = (plain.untyped_storage() for plain in plain_tensors(tensor))
-        return [block for s in storages if (block := core.lend(s.data_ptr(), s.nbytes()))]
+        return [block for s in storages if (block := core.lend(storage_address(s), s.nbytes()))]
 
     def numpy(original: _Method, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         array = original(tensor, *args, **kwargs)
@@ -34,29 +35,44 @@ def tripwires(core: Core, adopter: Adopter) -> Iterator[None]:
         lend(tensor)  # for good: nothing says when the borrower is done
         return original(tensor, *args, **kwargs)
 
+    def data_ptr(original: _Method, owner: Any) -> Any:
+        address = original(owner)
+        if type(address) is int:
+            core.expose(address, _size_bytes(owner))
+        return address
+
     def replace(original: _Method, storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:
         if storage.device.type == "cpu":
             adopter.disown(storage, for_good=True)
         return original(storage, *args, **kwargs)
 
     def from_file(filename: Any, shared: bool = False, *args: Any, **kwargs: Any) -> Any:
-        storage = map_file(filename, shared, *args, **kwargs)
+        storage: Any = map_file(filename, shared, *args, **kwargs)
         if not shared and storage.nbytes():
-            core.watch_file(storage.data_ptr(), storage.nbytes())
-            when_freed(storage, core.unwatch_file, storage.data_ptr())
+            core.watch_file(storage_address(storage), storage.nbytes())
+            when_freed(storage, core.unwatch_file, storage_address(storage))
         return storage
 
     map_file = torch.UntypedStorage.from_file
     with contextlib.ExitStack() as stack:
         stack.enter_context(_wrapped(torch.Tensor, "numpy", numpy))
         stack.enter_context(_wrapped(torch.Tensor, "__dlpack__", dlpack))
+        stack.enter_context(_wrapped(torch.utils.dlpack, "to_dlpack", dlpack))
+        for owner in (torch.Tensor, torch.UntypedStorage):
+            stack.enter_context(_wrapped(owner, "data_ptr", data_ptr))
         for name in STORAGE_REPLACERS:
             stack.enter_context(_wrapped(torch.UntypedStorage, name, replace))
         stack.enter_context(_replaced(torch.UntypedStorage, "from_file", staticmethod(from_file)))
         yield
 
 
-def _wrapped(owner: type, name: str, wrapper: _Method) -> contextlib.AbstractContextManager[None]:
+def _size_bytes(owner: torch.Tensor | torch.UntypedStorage) -> int:
+    if isinstance(owner, torch.UntypedStorage):
+        return owner.nbytes()
+    return next((tensor.nbytes for tensor in plain_tensors(owner)), 0)
+
+
+def _wrapped(owner: object, name: str, wrapper: _Method) -> contextlib.AbstractContextManager[None]:
     original = getattr(owner, name)
 
     @functools.wraps(original)
@@ -67,7 +83,7 @@ def _wrapped(owner: type, name: str, wrapper: _Method) -> contextlib.AbstractCon
 
 
 @contextlib.contextmanager
-def _replaced(owner: type, name: str, value: object) -> Iterator[None]:
+def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
     own = vars(owner).get(name)  # None if it is inherited
     setattr(owner, name, value)
     try:

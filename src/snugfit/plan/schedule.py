@@ -1,4 +1,4 @@
-"""Chooses when bytes move. They leave as soon as they are idle, and return in time for their use."""
+"""Chooses when bytes move. They leave once they are idle, and return in time for their use."""
 
 from collections.abc import Sequence
 
@@ -50,7 +50,7 @@ def schedule(graph: LayeredGraph, machine: Machine, leaving_bytes: Sequence[int]
 
 
 def _returns(room: NDArray[np.int64], size_bytes: int, frame_bytes: int) -> list[tuple[int, int]]:
-    """The layers from which more can be back and stay to the end of `room`, with how much in all."""
+    """Each layer from which more can be back to the end of `room`, and how much in all."""
     if room.min(initial=size_bytes) >= size_bytes:
         return [(0, size_bytes)]
     lasting = np.minimum.accumulate(room[::-1])[::-1]

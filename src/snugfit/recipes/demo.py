@@ -14,7 +14,7 @@ from snugfit.system.limits import peak_bytes
 PRETRAINED = "microsoft/resnet-50"
 PLAIN_STEPS = 3  # the peak comes once the optimizer has its state
 
-_MOST_STEPS = 52
+_MOST_STEPS = 39  # three epochs
 _PLANNED_SECONDS, _MOST_SECONDS = 130, 160
 
 
@@ -50,7 +50,14 @@ def _fresh_process() -> ProcessPoolExecutor:
 
 def _prepare(out: Path) -> Job:
     _write_digits(out / "digits")
-    job = Job(model=PRETRAINED, data=out / "digits", out=out, batch_size=128, image_pixels=64)
+    job = Job(
+        model=PRETRAINED,
+        data=out / "digits",
+        out=out,
+        batch_size=128,
+        learning_rate=3e-3,
+        image_pixels=64,
+    )
     if _download(PRETRAINED):
         return job
     _write_small_network(out / "small-network")

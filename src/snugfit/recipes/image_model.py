@@ -92,7 +92,7 @@ def _load_processor(name: str, config: Any) -> Any:
 
 
 def _resize(processor: Any, pixels: int) -> None:
-    """Changes the processor itself, so that the saved model is used at the size it was trained at."""
+    """Changes the processor itself, so the saved model is used at the size it was trained at."""
     for name in ("size", "crop_size"):
         if size := getattr(processor, name, None):
             sides = {side: pixels for side, value in dict(size).items() if value}

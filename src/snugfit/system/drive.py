@@ -27,10 +27,9 @@ def choose_swap_directory(requested: str | os.PathLike[str] | None) -> Path:
     """The requested folder, or else the first usable one of the defaults. It is made if need be."""
     if requested is not None:
         return _prepare(Path(requested).expanduser().absolute())
-    import platformdirs
-
+    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     problems = []
-    for candidate in (platformdirs.user_cache_path("snugfit"), Path("/var/tmp"), Path.cwd()):
+    for candidate in (cache / "snugfit", Path("/var/tmp"), Path.cwd()):
         try:
             return _prepare(candidate)
         except StorageError as error:
