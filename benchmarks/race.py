@@ -22,6 +22,10 @@ _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"
 _NO_PAGE_FAULTS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
 
 
+class ContenderFailedError(Exception):
+    pass
+
+
 def race(
     workload: str, contenders: list[Contender], turns: int, steps_per_turn: int = 1
 ) -> list[dict]:
@@ -87,11 +91,15 @@ class _Runner:
             # The bound is given all that the budget leaves, with none of the runtime's margins.
             room_bytes = self._contender.budget_mib * MIB - record["fixed_bytes"]
             record["least_written_bytes"] = least_written_bytes(trace, room_bytes)
-            whole = self._contender.whole_tensors
-            record["smallest_room_bytes"] = smallest_room_bytes(trace, machine, whole_tensors=whole)
+            record["smallest_room_bytes"] = {
+                "snugfit": smallest_room_bytes(trace, machine, whole_tensors=False),
+                "snugfit, whole tensors": smallest_room_bytes(trace, machine, whole_tensors=True),
+            }
         return record
 
     def _receive(self) -> dict:
         if line := self.process.stdout.readline():
             return json.loads(line)
-        raise RuntimeError(f"{self._contender.label} ended with status {self.process.wait()}")
+        raise ContenderFailedError(
+            f"{self._contender.label} ended with status {self.process.wait()}"
+        )

@@ -18,7 +18,8 @@ def tables(results: Results) -> str:
         "Against offloading, at 250 MB/s": _races(results, "slow-drive", "offload"),
         "Short steps": _races(results, "short-steps", "plain"),
         "Ample memory": _ample(results),
-        "Plans": _plans(results),
+        "Writes": _writes(results),
+        "Smallest budget": _smallest(results),
         "Planning time": _planning(results),
     }
     return "\n\n".join(f"## {title}\n\n" + "\n".join(lines) for title, lines in sections.items())
@@ -88,18 +89,22 @@ def _ample(results: Results) -> Iterator[str]:
                 yield _row(case, _spread(_ratios(record, _find(records, "tuned"))))
 
 
-def _plans(results: Results) -> Iterator[str]:
-    yield from _header(
-        "Workload", "Contender", "Written (MiB)", "Lower bound (MiB)", "Ratio",
-        "Smallest room, simulated (MiB)", "Fixed memory (MiB)",
-    )  # fmt: skip
+def _writes(results: Results) -> Iterator[str]:
+    yield from _header("Workload", "Contender", "Written (MiB)", "Lower bound (MiB)", "Ratio")
     for case, records in _cases(results, "peers"):
         for record in records:
             if record["label"] in ("snugfit", "snugfit, whole tensors"):
                 written, least = median(record["written_bytes"]), record["least_written_bytes"]
-                sizes = (written, least, record["smallest_room_bytes"], record["fixed_bytes"])
-                cells = [round(size / MIB) for size in sizes]
-                yield _row(case, record["label"], *cells[:2], f"{written / least:.2f}", *cells[2:])
+                sizes = round(written / MIB), round(least / MIB)
+                yield _row(case, record["label"], *sizes, f"{written / least:.2f}")
+
+
+def _smallest(results: Results) -> Iterator[str]:
+    yield from _header("Workload", "Contender", "Simulated (MiB)", "Ran in (MiB)", "Step (s)")
+    for case, records in _cases(results, "smallest"):
+        for record in records:
+            budgets = record["simulated_mib"], record["budget_mib"]
+            yield _row(case, record["label"], *budgets, f"{median(record['seconds']):.3g}")
 
 
 def _planning(results: Results) -> Iterator[str]:

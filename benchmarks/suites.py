@@ -1,10 +1,11 @@
 """What is raced against what."""
 
+import contextlib
 import math
 
 from benchmarks.contender import Contender
 from benchmarks.planning import planning_seconds
-from benchmarks.race import race
+from benchmarks.race import ContenderFailedError, race
 from snugfit.units import MIB
 
 BUDGETS_MIB = {"R": 1000, "D": 1000, "S": 1100, "H": 1300}
@@ -51,6 +52,22 @@ def slow_drive(workload: str, turns: int) -> list[dict]:
     return [offload, *race(workload, contenders, turns)]
 
 
+def smallest_budget(workload: str, turns: int) -> list[dict]:
+    """Each planner starts at the least that the simulator allows, and goes up until it runs."""
+    [trial] = race(workload, [Contender("snugfit", "snugfit", BUDGETS_MIB[workload])], 0)
+    records = []
+    for label, room_bytes in trial["smallest_room_bytes"].items():
+        least_mib = math.ceil((trial["fixed_bytes"] + room_bytes) / MIB)
+        for budget_mib in range(least_mib + 10, 2 * least_mib, 10):
+            contender = Contender(label, "snugfit", budget_mib, whole_tensors="whole" in label)
+            with contextlib.suppress(ContenderFailedError):
+                [record] = race(workload, [contender], turns)
+                if record["peak_bytes"] <= budget_mib * MIB:
+                    records.append(record | {"simulated_mib": least_mib})
+                    break
+    return records
+
+
 def short_steps(workload: str, turns: int) -> list[dict]:
     return race(workload, [PLAIN, TUNED, AMPLE], 4 * turns, steps_per_turn=40)
 
@@ -64,6 +81,7 @@ SUITES = {
     "peers": (peers, ("R", "D", "S", "H"), 5),
     "offloading": (offloading, ("R", "D", "S"), 3),
     "slow-drive": (slow_drive, ("R", "D", "S"), 2),
+    "smallest": (smallest_budget, ("R", "D", "S", "H"), 1),
     "short-steps": (short_steps, ("small",), 5),
     "planning": (planning, ("10000", "100000"), 3),
 }

@@ -72,13 +72,15 @@ EXPORT void sf_set_alarm(void* callback, int64_t armed) {
 EXPORT int64_t sf_adopt(char* data, size_t bytes, int64_t origin) {
   return core().adopt(data, bytes, static_cast<Origin>(origin));
 }
-EXPORT void sf_disown(int64_t id) { core().disown(id); }
 EXPORT void sf_disown_at(char* data, size_t bytes) { core().disown_at(data, bytes); }
 EXPORT int64_t sf_lend(char* data, size_t bytes) { return core().lend(data, bytes); }
 EXPORT void sf_expose(char* data, size_t bytes) { core().expose(data, bytes); }
-EXPORT void sf_end_loan(int64_t id) { core().end_loan(id); }
 EXPORT void sf_watch_file(char* begin, size_t bytes) { core().watch_file({begin, bytes}); }
-EXPORT void sf_unwatch_file(char* begin) { core().unwatch_file(begin); }
+
+// These are the callbacks of weak references, which pass themselves last.
+EXPORT void sf_disown(int64_t id, void*) { core().disown(id); }
+EXPORT void sf_end_loan(int64_t id, void*) { core().end_loan(id); }
+EXPORT void sf_unwatch_file(char* begin, void*) { core().unwatch_file(begin); }
 
 EXPORT void sf_split(int64_t id, double from, double to) { core().split(id, from, to); }
 EXPORT void sf_merge(int64_t id, double from, double to) { core().merge(id, from, to); }

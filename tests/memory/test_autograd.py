@@ -2,12 +2,13 @@
 
 import contextlib
 import signal
+import sys
 
 import pytest
 import torch
 from torch import nn
 
-from support.budgets import digest, pattern, swap_out, tight
+from support.budgets import crowd_out, digest, pattern, swap_out, tight
 from support.training import assert_same_as_plain
 
 
@@ -116,6 +117,20 @@ def test_changing_a_saved_tensor_still_raises():
             loss.backward()
 
 
+def test_no_python_code_runs_when_lent_or_adopted_memory_is_freed():
+    """An interrupt there would be swallowed, and the core would never hear of the free."""
+    calls = []
+    with tight() as runtime:
+        adopted = torch.from_numpy(pattern().numpy().copy()).add_(1)
+        array = pattern().numpy()
+        crowd_out(runtime)
+        sys.setprofile(lambda frame, event, _: event == "call" and calls.append(frame.f_code))
+        del adopted, array
+        sys.setprofile(None)
+        assert runtime._manager.counters().live_bytes < 2**20
+    assert calls == []
+
+
 def test_ctrl_c_anywhere_in_a_step():
     signal.signal(signal.SIGALRM, signal.default_int_handler)
     with tight() as runtime:
@@ -127,7 +142,7 @@ def test_ctrl_c_anywhere_in_a_step():
 
         def until_interrupted(seconds):
             signal.setitimer(signal.ITIMER_REAL, seconds)
-            while True:
+            for _ in range(50):
                 gradient()
 
         expected = gradient()

@@ -1,7 +1,6 @@
 """Manages storages in place that the core did not allocate: older ones, and mapped files."""
 
-import weakref
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 
 import torch
 
@@ -11,14 +10,14 @@ from snugfit.system.mappings import Backing, Mappings
 
 _ORIGINS = {Backing.ANONYMOUS: Origin.FOREIGN, Backing.PRIVATE_FILE: Origin.FILE}
 
+# Set on a storage that must be left alone, to the address that it had then.
+_REFUSED_AT = "_snugfit_refused_at"
+
 
 class Adopter:
     def __init__(self, core: Core, smallest_bytes: int) -> None:
         self._core = core
         self.smallest_bytes = smallest_bytes
-        self._refused: weakref.WeakKeyDictionary[torch.UntypedStorage, int] = (
-            weakref.WeakKeyDictionary()
-        )  # with the address that each had then
 
     def adopt(self, tensors: Iterable[torch.Tensor]) -> dict[int, int]:
         """Adopts the storages of these tensors where that is safe. Returns blocks and bytes."""
@@ -27,7 +26,7 @@ class Adopter:
         for tensor in tensors:
             storage = tensor.untyped_storage()
             address, size_bytes = storage_address(storage), storage.nbytes()
-            if size_bytes < self.smallest_bytes or self._refused.get(storage) == address:
+            if size_bytes < self.smallest_bytes or vars(storage).get(_REFUSED_AT) == address:
                 continue
             origin: Origin | None
             if storage.is_shared() or is_pinned(tensor):
@@ -38,19 +37,14 @@ class Adopter:
                 mappings = mappings or Mappings()
                 origin = _ORIGINS.get(mappings.backing(address, size_bytes))
             if origin and (block := self._core.adopt(address, size_bytes, origin)):
-                when_freed(storage, self._core.disown, block)
+                self._core.when_freed(storage, self._core.disown, block)
                 adopted[block] = size_bytes
             elif origin is not Origin.HEAP:  # the others are slow to tell apart
-                self._refused[storage] = address
+                vars(storage)[_REFUSED_AT] = address
         return adopted
 
     def disown(self, storage: torch.UntypedStorage, *, for_good: bool) -> None:
         """Hands a storage's memory back, because it may be about to be freed unseen."""
         if for_good:
-            self._refused[storage] = storage_address(storage)
+            vars(storage)[_REFUSED_AT] = storage_address(storage)
         self._core.disown_at(storage_address(storage), storage.nbytes())
-
-
-def when_freed(owner: object, action: Callable[[int], None], argument: int) -> None:
-    """Calls `action` when `owner` dies. For a storage, that is before its memory is freed."""
-    weakref.finalize(owner, action, argument).atexit = False

@@ -7,6 +7,7 @@ import importlib.util
 import os
 import struct
 import sys
+import weakref
 from collections.abc import Callable
 from ctypes import c_char_p, c_double, c_int64, c_size_t, c_void_p, py_object
 from pathlib import Path
@@ -57,6 +58,8 @@ class RefusedError(Exception):
         self.errno, self.needed_bytes = errno, needed_bytes
 
 
+Finalizer = Callable[[int, object], None]  # for `Core.when_freed`
+
 _OUTCOME = struct.Struct("qqqd")
 _BLOCK_RECORD = struct.Struct("qqq")
 _MOST_CREATED = 1024
@@ -73,13 +76,13 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "make_room": (c_int64,),
     "set_alarm": (None, py_object, c_int64),
     "adopt": (c_int64, c_void_p, c_size_t, c_int64),
-    "disown": (None, c_int64),
+    "disown": (None, c_int64, py_object),
     "disown_at": (None, c_void_p, c_size_t),
     "lend": (c_int64, c_void_p, c_size_t),
     "expose": (None, c_void_p, c_size_t),
-    "end_loan": (None, c_int64),
+    "end_loan": (None, c_int64, py_object),
     "watch_file": (None, c_void_p, c_size_t),
-    "unwatch_file": (None, c_void_p),
+    "unwatch_file": (None, c_void_p, py_object),
     "split": (None, c_int64, c_double, c_double),
     "merge": (None, c_int64, c_double, c_double),
     "begin_step": (c_int64,),
@@ -101,19 +104,21 @@ class Core:
         self.stop: Callable[[], None] = library.sf_stop
         self.set_slack: Callable[[int], None] = library.sf_set_slack
         self.adopt: Callable[[int, int, Origin], int] = library.sf_adopt
-        self.disown: Callable[[int], None] = library.sf_disown
+        self.disown: Finalizer = library.sf_disown
         self.disown_at: Callable[[int, int], None] = library.sf_disown_at
         self.lend: Callable[[int, int], int] = library.sf_lend
         self.expose: Callable[[int, int], None] = library.sf_expose
-        self.end_loan: Callable[[int], None] = library.sf_end_loan
+        self.end_loan: Finalizer = library.sf_end_loan
         self.watch_file: Callable[[int, int], None] = library.sf_watch_file
-        self.unwatch_file: Callable[[int], None] = library.sf_unwatch_file
+        self.unwatch_file: Finalizer = library.sf_unwatch_file
         self.split: Callable[[int, float, float], None] = library.sf_split
         self.merge: Callable[[int, float, float], None] = library.sf_merge
         self.begin_step: Callable[[], int] = library.sf_begin_step
 
         self._ids = (c_int64 * _MOST_CREATED)()
         self._outcome = ctypes.create_string_buffer(_OUTCOME.size)
+        self._references: dict[int, weakref.ref[object]] = {}
+        self._prune_at = 0
         self._on_alarm: Callable[[], None] | None = None
         self._alarm = self._ring  # never freed: a call of it may be pending
 
@@ -146,6 +151,19 @@ class Core:
         """Has the main thread call `callback`, again and again, while memory is short."""
         self._on_alarm = callback
         self._library.sf_set_alarm(self._alarm, callback is not None)
+
+    def when_freed(self, owner: object, finalizer: Finalizer, argument: int) -> None:
+        """Calls `finalizer` when `owner` dies. For a storage, that is before its memory is freed.
+
+        Unlike `weakref.finalize` this runs no Python code, where a Ctrl-C would cancel the call.
+        """
+        reference = weakref.ref(owner, functools.partial(finalizer, argument))
+        self._references[id(reference)] = reference
+        if len(self._references) > self._prune_at:
+            for key, other in self._references.copy().items():
+                if other() is None:
+                    self._references.pop(key, None)
+            self._prune_at = 2 * len(self._references) + 64
 
     def end_step(self) -> dict[int, tuple[int, int]]:
         """For each block of the step: its bytes, and the operators ended before its free, or -1."""

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.utils.dlpack
 
-from snugfit.memory.adoption import Adopter, when_freed
+from snugfit.memory.adoption import Adopter
 from snugfit.memory.core import Core
 from snugfit.memory.torch_internals import STORAGE_REPLACERS, plain_tensors, storage_address
 
@@ -28,7 +28,7 @@ def tripwires(core: Core, adopter: Adopter) -> Iterator[None]:
     def numpy(original: _Method, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
         array = original(tensor, *args, **kwargs)
         for block in lend(tensor):  # every view of the array keeps it alive
-            when_freed(array, core.end_loan, block)
+            core.when_freed(array, core.end_loan, block)
         return array
 
     def dlpack(original: _Method, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
@@ -50,7 +50,7 @@ def tripwires(core: Core, adopter: Adopter) -> Iterator[None]:
         storage: Any = map_file(filename, shared, *args, **kwargs)
         if not shared and storage.nbytes():
             core.watch_file(storage_address(storage), storage.nbytes())
-            when_freed(storage, core.unwatch_file, storage_address(storage))
+            core.when_freed(storage, core.unwatch_file, storage_address(storage))
         return storage
 
     map_file = torch.UntypedStorage.from_file
