@@ -1,5 +1,6 @@
 """Training under a budget gives plain PyTorch's bits, with swapping really happening."""
 
+import contextlib
 import ctypes
 import functools
 import random
@@ -8,6 +9,8 @@ import pytest
 
 from snugfit.plan.records import Move, Plan
 from snugfit.units import KIB
+from support.budgets import kernel_peak_bytes, runtime_with_room
+from support.processes import in_child
 from support.training import MODELS, assert_same_as_plain, train
 
 
@@ -24,9 +27,10 @@ def test_models(name, options):
     assert stats.exact
 
 
-@pytest.mark.parametrize("name", ["transformer", "wide"])
-def test_autocast(name):
-    assert_same_as_plain(functools.partial(train, name=name, autocast=True, lengths=(64,) * 3))
+@pytest.mark.parametrize(("name", "room_mib"), [("transformer", 104), ("wide", 160)])
+def test_autocast(name, room_mib):
+    work = functools.partial(train, name=name, autocast=True, lengths=(64,) * 3)
+    assert_same_as_plain(work, room_mib)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +45,13 @@ def test_autocast(name):
 )
 def test_other_machines(tuning):
     assert_same_as_plain(functools.partial(train, name="wide", lengths=(64,) * 3), **tuning)
+
+
+@pytest.mark.parametrize("optimizer", ["sgd", "adamw"])
+@pytest.mark.parametrize("variant", ["foreach", "fused"])
+def test_updates_that_take_more_tensors_at_once_than_fit(optimizer, variant):
+    options = {"optimizer": optimizer, "clip": True, "lengths": (8,) * 3, variant: True}
+    assert_same_as_plain(functools.partial(train, name="wide", **options), 72)
 
 
 def test_huge_pages_off():
@@ -65,5 +76,13 @@ def test_a_wrong_plan_costs_only_time():
 
 
 def test_without_the_allocator():
-    with pytest.warns(UserWarning, match="slower, and the budget is less strict"):
-        assert_same_as_plain(functools.partial(train, name="wide"), hook_allocator=False)
+    """A new tensor can pass the budget for a moment, so only most of the saving is certain."""
+    expected, plain_peak_bytes = in_child(
+        lambda: (train(contextlib.nullcontext, "wide"), kernel_peak_bytes())
+    )
+    runtime = runtime_with_room(160, hook_allocator=False)
+    with pytest.warns(UserWarning, match="slower, and the budget is less strict"), runtime:
+        assert train(runtime.step, "wide") == expected
+    stats = runtime.stats()
+    assert stats.overrun_bytes == max(kernel_peak_bytes() - stats.budget_bytes, 0)
+    assert stats.overrun_bytes < (plain_peak_bytes - stats.budget_bytes) / 2

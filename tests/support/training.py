@@ -58,16 +58,24 @@ MODELS = {
 
 
 def train(
-    step, name, *, optimizer="adamw", lengths=(64,) * 4, accumulate=1, clip=False, autocast=False
+    step,
+    name,
+    *,
+    optimizer="adamw",
+    lengths=(64,) * 4,
+    accumulate=1,
+    clip=False,
+    autocast=False,
+    **variant,
 ):
     """Returns all that must equal plain PyTorch's."""
     torch.manual_seed(0)
     build, make_batch = MODELS[name]
     model = build()
     if optimizer == "sgd":
-        updater = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+        updater = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, **variant)
     else:
-        updater = torch.optim.AdamW(model.parameters(), 1e-3)
+        updater = torch.optim.AdamW(model.parameters(), 1e-3, **variant)
     losses = []
     for index, length in enumerate(lengths, start=1):
         inputs = make_batch(length)

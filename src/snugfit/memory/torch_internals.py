@@ -34,6 +34,14 @@ _NUMBER_TYPES = {
     complex: torch.complex128,
 }
 
+# These take a whole model's tensors at once, but need only one of each list at a time. On the CPU
+# the first kind calls an ordinary operator for each. The second loops inside its kernel.
+_LOOPS_OVER_OPERATORS = "aten::_foreach_"
+_LOOPS_INSIDE = {
+    *("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"),
+    "_amp_foreach_non_finite_check_and_unscale_",
+}
+
 # The methods that replace a storage's memory without the dispatcher.
 STORAGE_REPLACERS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
 
@@ -97,6 +105,11 @@ class Interceptor:
                 kernel = kernel or _describe(name)
                 if self.handler is None:
                     return kernel.run(*args, **kwargs)
+                if kernel.name in _LOOPS_INSIDE and all(tensor.is_cpu for tensor in args[0]):
+                    for index in range(len(args[0])):
+                        one = (arg[index : index + 1] if type(arg) is list else arg for arg in args)
+                        self.handler(kernel, tuple(one), kwargs)
+                    return None
                 return self.handler(kernel, args, kwargs)
 
         _hide_from_compiler(entry)
@@ -181,6 +194,8 @@ def _schema(name: str) -> Any:
 def _touches_memory(name: str) -> bool:
     """Whether this is a kernel of torch's own, and not a view or a wrapper around other kernels."""
     if not name.startswith("aten::") or name.partition(".")[0] in _UNMARKED_VIEWS:
+        return False
+    if name.startswith(_LOOPS_OVER_OPERATORS):
         return False
     has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
     if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):

@@ -1,7 +1,6 @@
 """The folder that swap goes to, and the drive under it."""
 
 import contextlib
-import fcntl
 import mmap
 import os
 import tempfile
@@ -39,6 +38,8 @@ def choose_swap_directory(requested: str | os.PathLike[str] | None) -> Path:
 
 def measure_speed(directory: Path, most_bytes: int = 128 * MIB) -> DriveSpeed:
     """Writes and reads back up to `most_bytes` of noise, for at most about a second each way."""
+    import fcntl  # not on every system, and `--help` must work on all
+
     block_bytes = 2 * MIB
     try:
         with tempfile.TemporaryFile(dir=directory) as file, mmap.mmap(-1, block_bytes) as block:
