@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench clean
+.PHONY: demo test lint bench bench-snapshots clean
 
 demo: $(VENV)/built
 	$(BIN)/snugfit demo
@@ -19,14 +19,18 @@ lint: $(VENV)/built
 bench: $(VENV)/built
 	$(BIN)/python -m benchmarks $(ARGS)
 
+bench-snapshots: $(VENV)/built
+	$(BIN)/pip install --quiet zipnn zstandard
+	$(BIN)/python -m benchmarks.snapshots $(ARGS)
+
 clean:
-	rm -rf $(VENV) build dist src/*.egg-info src/snugfit/memory/*.so
+	rm -rf $(VENV) build dist src/*.egg-info src/snugfit/*/*.so
 
 $(VENV)/installed: requirements-dev.txt
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/pip install --quiet -r requirements-dev.txt
 	touch $@
 
-$(VENV)/built: $(VENV)/installed pyproject.toml setup.py $(wildcard native/*)
+$(VENV)/built: $(VENV)/installed pyproject.toml setup.py $(wildcard native/*/*)
 	$(BIN)/pip install --quiet --editable '.[all]'
 	touch $@

@@ -57,7 +57,7 @@ def plot(results: Results, path: Path) -> None:
 
 
 def _races(results: Results, suite: str, reference_method: str) -> Iterator[str]:
-    yield from _header(
+    yield from header(
         "Workload", "Contender", "Budget (MiB)", "Peak (MiB)", "Step (s)",
         f"Against {reference_method}", "Written (MiB)", "Same bits",
     )  # fmt: skip
@@ -67,7 +67,7 @@ def _races(results: Results, suite: str, reference_method: str) -> Iterator[str]
         for record in records:
             if record["label"] == "snugfit":
                 speedups.append(1 / median(_ratios(record, reference)))
-            yield _row(
+            yield row(
                 case,
                 record["label"],
                 record["budget_mib"] or "",
@@ -82,35 +82,35 @@ def _races(results: Results, suite: str, reference_method: str) -> Iterator[str]
 
 
 def _ample(results: Results) -> Iterator[str]:
-    yield from _header("Workload", "Against tuned plain")
+    yield from header("Workload", "Against tuned plain")
     for case, records in (*_cases(results, "peers"), *_cases(results, "short-steps")):
         for record in records:
             if record["label"] == "snugfit, ample":
-                yield _row(case, _spread(_ratios(record, _find(records, "tuned"))))
+                yield row(case, _spread(_ratios(record, _find(records, "tuned"))))
 
 
 def _writes(results: Results) -> Iterator[str]:
-    yield from _header("Workload", "Contender", "Written (MiB)", "Lower bound (MiB)", "Ratio")
+    yield from header("Workload", "Contender", "Written (MiB)", "Lower bound (MiB)", "Ratio")
     for case, records in _cases(results, "peers"):
         for record in records:
             if record["label"] in ("snugfit", "snugfit, whole tensors"):
                 written, least = median(record["written_bytes"]), record["least_written_bytes"]
                 sizes = round(written / MIB), round(least / MIB)
-                yield _row(case, record["label"], *sizes, f"{written / least:.2f}")
+                yield row(case, record["label"], *sizes, f"{written / least:.2f}")
 
 
 def _smallest(results: Results) -> Iterator[str]:
-    yield from _header("Workload", "Contender", "Simulated (MiB)", "Ran in (MiB)", "Step (s)")
+    yield from header("Workload", "Contender", "Simulated (MiB)", "Ran in (MiB)", "Step (s)")
     for case, records in _cases(results, "smallest"):
         for record in records:
             budgets = record["simulated_mib"], record["budget_mib"]
-            yield _row(case, record["label"], *budgets, f"{median(record['seconds']):.3g}")
+            yield row(case, record["label"], *budgets, f"{median(record['seconds']):.3g}")
 
 
 def _planning(results: Results) -> Iterator[str]:
-    yield from _header("Operators", "Seconds")
+    yield from header("Operators", "Seconds")
     for case, [record] in _cases(results, "planning"):
-        yield _row(f"{int(case):,}", _spread(record["seconds"]))
+        yield row(f"{int(case):,}", _spread(record["seconds"]))
 
 
 def _cases(results: Results, suite: str) -> list[tuple[str, list[dict]]]:
@@ -129,9 +129,9 @@ def _spread(values: list[float]) -> str:
     return f"{median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
 
 
-def _header(*names: str) -> list[str]:
-    return [_row(*names), _row(*["---"] * len(names))]
+def header(*names: str) -> list[str]:
+    return [row(*names), row(*["---"] * len(names))]
 
 
-def _row(*cells: object) -> str:
+def row(*cells: object) -> str:
     return "| " + " | ".join(map(str, cells)) + " |"

@@ -20,11 +20,11 @@ pytest.register_assert_rewrite("support")
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    """Runs each test under `memory/` in a forked process, which has a peak of its own.
+    """Runs each test under `memory/` and `snapshots/` in a forked process, with a peak of its own.
 
     OpenMP does not survive a fork, so no other test may run a torch operator in this process.
     """
-    if pyfuncitem.path.parent.name != "memory":
+    if pyfuncitem.path.parent.name not in ("memory", "snapshots"):
         return None
     from support.processes import in_child
 

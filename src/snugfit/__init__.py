@@ -1,19 +1,37 @@
-"""Train unmodified PyTorch models inside a hard memory budget."""
+"""Train unmodified PyTorch models inside a hard memory budget, with lossless delta snapshots."""
 
+import importlib
 from typing import TYPE_CHECKING, Any
 
-from snugfit.errors import BudgetError, DataError, SnugfitError, SnugfitWarning, StorageError
+from snugfit.errors import (
+    BudgetError,
+    DataError,
+    SnapshotError,
+    SnugfitError,
+    SnugfitWarning,
+    StorageError,
+)
 
 if TYPE_CHECKING:
     from snugfit.runtime import Runtime
+    from snugfit.snapshots.snapshots import Snapshots
 
-__all__ = ["BudgetError", "DataError", "Runtime", "SnugfitError", "SnugfitWarning", "StorageError"]
+__all__ = [
+    "BudgetError",
+    "DataError",
+    "Runtime",
+    "SnapshotError",
+    "Snapshots",
+    "SnugfitError",
+    "SnugfitWarning",
+    "StorageError",
+]
+
+# These import torch, which the command's `--help` must not wait for.
+_LATE = {"Runtime": "snugfit.runtime", "Snapshots": "snugfit.snapshots.snapshots"}
 
 
 def __getattr__(name: str) -> Any:
-    # `Runtime` imports torch, which the command's `--help` must not wait for.
-    if name == "Runtime":
-        from snugfit.runtime import Runtime
-
-        return Runtime
+    if name in _LATE:
+        return getattr(importlib.import_module(_LATE[name]), name)
     raise AttributeError(f"module 'snugfit' has no attribute {name!r}")

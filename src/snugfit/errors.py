@@ -1,5 +1,7 @@
 """The errors and the warning that snugfit raises."""
 
+import sys
+import warnings
 from typing import Any
 
 
@@ -22,6 +24,14 @@ class StorageError(SnugfitError):
     """The swap folder cannot be used, or its drive is full or failing."""
 
 
+class SnapshotError(SnugfitError):
+    """A state cannot be saved, or a snapshot is missing, damaged or does not fit the state."""
+
+
+class SnapshotStorageError(SnapshotError, StorageError):
+    """The snapshot folder cannot be written, or its drive is full or failing."""
+
+
 class DataError(SnugfitError):
     """The training data or the model cannot be read."""
 
@@ -32,3 +42,13 @@ class SizeError(SnugfitError, ValueError):
 
 class SnugfitWarning(UserWarning):
     """The run goes on, but something about it needs to be known."""
+
+
+def warn(message: str) -> None:
+    """Attributes the warning to the user's line, however many frames lie between."""
+    frame, level = sys._getframe(), 1
+    while frame.f_back and frame.f_globals.get("__name__", "").startswith(
+        ("snugfit.", "contextlib")
+    ):
+        frame, level = frame.f_back, level + 1
+    warnings.warn(message, SnugfitWarning, stacklevel=level)

@@ -3,23 +3,21 @@
 import atexit
 import contextlib
 import os
-import sys
 import threading
 import time
-import warnings
 from collections.abc import Iterator
 from types import TracebackType
 
-from snugfit.errors import SnugfitError, SnugfitWarning
+from snugfit.errors import SnugfitError, warn
 from snugfit.memory.budget import Budget
 from snugfit.memory.core import Counters, load_core
 from snugfit.memory.manager import Manager, Tuning
+from snugfit.memory.saving import CoreAccess
+from snugfit.snapshots import access
 from snugfit.stats import Stats
 from snugfit.system import limits
 from snugfit.system.drive import choose_swap_directory
-from snugfit.units import MIB, format_size, parse_size
-
-_SECONDS_PER_DAY = 86_400
+from snugfit.units import MIB, SECONDS_PER_DAY, format_size, parse_size
 
 # The first steps load and learn, so the rate of writing is taken from a later one.
 _FIRST_STEADY_STEP = 3
@@ -57,6 +55,7 @@ class Runtime:
         self._reset()
 
     def _reset(self) -> None:
+        self._access: CoreAccess | None = None
         self._steps = 0
         self._worker_bytes = 0
         self._final_stats: Stats | None = None
@@ -77,6 +76,8 @@ class Runtime:
             budget = Budget(self._budget_bytes(), choose_swap_directory(self._swap_dir))
             manager = Manager(budget, self._tuning)
             stack.enter_context(manager.running())
+            self._access = CoreAccess(budget)
+            stack.enter_context(access.using(self._access))
             self._manager = manager
             stack.callback(self._finish)
             self._warn_at_entry(manager, usable_bytes)
@@ -135,6 +136,7 @@ class Runtime:
             swap_read_bytes=counters.read_bytes,
             stall_seconds=counters.stall_seconds,
             plans=manager.playbook.plans_made if manager else 0,
+            exact=self._access.exact if self._access else True,
         )
 
     def _finish(self) -> None:
@@ -156,17 +158,17 @@ class Runtime:
         budget_bytes = manager.budget.total_bytes
         if (peak_bytes := limits.peak_bytes()) > budget_bytes:
             self._reported_peak_bytes = peak_bytes
-            _warn(
+            warn(
                 f"This process peaked at {format_size(peak_bytes)} before the Runtime began, over "
                 f"the budget of {format_size(budget_bytes)}. Load the model inside the block."
             )
         if budget_bytes > usable_bytes:
-            _warn(
+            warn(
                 f"The budget is {format_size(budget_bytes)}, but only {format_size(usable_bytes)} "
                 "is available. The kernel may kill this process before it reaches the budget."
             )
         if not manager.owns_allocator:
-            _warn(
+            warn(
                 "This build of torch does not let snugfit allocate its tensors. Training is "
                 "correct, but slower, and the budget is less strict: a new tensor can pass it."
             )
@@ -176,7 +178,7 @@ class Runtime:
         budget_bytes, peak_bytes = manager.budget.total_bytes, limits.peak_bytes()
         if peak_bytes > max(budget_bytes, self._reported_peak_bytes):
             self._reported_peak_bytes = peak_bytes + 16 * MIB  # a creeping peak is not news
-            _warn(
+            warn(
                 f"Memory peaked at {format_size(peak_bytes)}, over the budget of "
                 f"{format_size(budget_bytes)}. Something other than a tensor grew faster than "
                 "tensors could be moved out, such as an array, a decoded file or a workspace."
@@ -188,19 +190,11 @@ class Runtime:
     def _report_writes(self, manager: Manager, written_bytes: int, seconds: float) -> None:
         if written_bytes and not self._reported_writes:
             self._reported_writes = True
-            _warn(
-                f"Swapping writes {format_size(written_bytes * _SECONDS_PER_DAY / seconds)} a day "
+            warn(
+                f"Swapping writes {format_size(written_bytes * SECONDS_PER_DAY / seconds)} a day "
                 f"at this pace, to {manager.budget.swap_directory}. Flash wears out with writes, "
                 "so for a long run raise memory or shrink the batch."
             )
-
-
-def _warn(message: str) -> None:
-    """Attributes the warning to the user's line, however many frames lie between."""
-    frame, level = sys._getframe(), 1
-    while frame.f_back and frame.f_globals.get("__name__") in (__name__, "contextlib"):
-        frame, level = frame.f_back, level + 1
-    warnings.warn(message, SnugfitWarning, stacklevel=level)
 
 
 def _forget_parents_runtime() -> None:

@@ -7,6 +7,7 @@ from fractions import Fraction
 from snugfit.errors import SizeError
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+SECONDS_PER_DAY = 86_400
 
 # A bare letter is binary, as in `docker run --memory 2g`.
 _UNITS = {"": 1, "b": 1}

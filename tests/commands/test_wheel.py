@@ -23,5 +23,6 @@ def test_a_wheel_builds_without_torch_and_trains_without_a_compiler(
     options = ("--model", tiny_model, "--data", colours, "--out", "run", "--max-steps", 2, "--json")
     result = snugfit("train", *options, program=(site / "bin/snugfit",), **elsewhere)
     assert result.fields["steps"] == 2
+    assert list(tmp_path.glob("run/snapshots/*.snapshot"))
     assert "warning" not in result.stderr
     assert (site / "snugfit/py.typed").exists()

@@ -9,7 +9,7 @@
 #include <random>
 #include <thread>
 
-#include "core.h"
+#include "core/core.h"
 
 using namespace snugfit;
 
@@ -66,6 +66,27 @@ void free_tensor(Tensor& tensor) {
   if (!core.deallocate(tensor.data)) munmap(tensor.data - 64, tensor.bytes + 64);
 }
 
+// Another thread copies the tensor out, as it was, while this one moves and rewrites it.
+void save_while_writing(Tensor& tensor, int64_t id, int64_t ticket) {
+  const Range held = core.hold(ticket, {tensor.data, tensor.bytes});
+  check(held.bytes, "hold");
+  std::thread saver([before = tensor, held, ticket] {
+    const size_t lead = static_cast<size_t>(held.begin - before.data);
+    for (size_t at = round_up(lead, kStrideBytes); at + 8 <= lead + held.bytes;
+         at += 64 * kStrideBytes) {
+      uint64_t word;
+      check(core.copy_out(reinterpret_cast<char*>(&word), {before.data + at, 8}, ticket) &&
+                word == before.value + at,
+            "saved");
+    }
+    core.release(ticket);
+  });
+  core.split(id, 0, 1);
+  if (ticket % 2) core.merge(id, 0, 1);
+  tensor.fill();
+  saver.join();
+}
+
 void work(unsigned seed, const char* directory, std::vector<Tensor>* tensors) {
   std::mt19937 random(seed);
   for (int i = 0; i < 12; ++i) tensors->push_back(make_tensor(random, directory));
@@ -75,7 +96,7 @@ void work(unsigned seed, const char* directory, std::vector<Tensor>* tensors) {
     const bool lent = random() % 8 == 0;
     if (!lent) core.end_loan(id);
     const double cut = static_cast<double>(random() % 100) / 100;
-    switch (random() % 5) {
+    switch (random() % 6) {
       case 0:
         core.split(id, 0, 1);
         break;
@@ -95,6 +116,9 @@ void work(unsigned seed, const char* directory, std::vector<Tensor>* tensors) {
           free_tensor(workspace);
           check(block == id && core.end_operator(&created, 1).created == 0, "operator");
         }
+        break;
+      case 4:
+        if (!lent) save_while_writing(tensor, id, 1 + seed * 1000 + round);
         break;
       default:
         free_tensor(tensor);

@@ -1,4 +1,4 @@
-"""The native core under the address and thread sanitizers."""
+"""The native core and the codec under the address and thread sanitizers."""
 
 import mmap
 import os
@@ -20,6 +20,7 @@ OPTIONS = {
 
 def build_and_run(sanitizer, sources, program, *runs):
     flags = ["-std=c++17", "-O1", "-g1", "-pthread", "-Wall", "-Wextra", "-Werror"]
+    flags.append("-DSNUGFIT_BASELINE_CPU")  # the other tests run the codec's AVX2 build
     unit = "".join(f'#include "{source}"\n' for source in sources)  # one unit compiles faster
     command = [
         "c++",
@@ -44,17 +45,25 @@ def build_and_run(sanitizer, sources, program, *runs):
     return results
 
 
-@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
-def test_stress(sanitizer, tmp_path):
+def assert_passes(sanitizer, folder, driver, tmp_path, *runs):
     (tmp_path / "empty.cpp").write_text("int main() {}")
     trial = build_and_run(sanitizer, [tmp_path / "empty.cpp"], tmp_path / "empty", [])[-1]
     if trial.returncode and not os.environ.get("CI"):
         pytest.skip(f"the {sanitizer} sanitizer does not work here: {trial.stderr}")
 
-    sources = [*sorted((ROOT / "native").glob("*.cpp")), ROOT / "tests/native/stress.cpp"]
+    sources = [*sorted((ROOT / "native" / folder).glob("*.cpp")), ROOT / "tests/native" / driver]
     sources = [source for source in sources if source.stem not in ("api", "torch_allocator")]
-    runs = [[choose_swap_directory(None), str(page)] for page in (mmap.PAGESIZE, 65536)]
-    built, *results = build_and_run(sanitizer, sources, tmp_path / "stress", *runs)
+    built, *results = build_and_run(sanitizer, sources, tmp_path / "driver", *runs)
     assert built.returncode == 0, built.stderr
     for result in results:
         assert (result.returncode, result.stdout) == (0, "passed\n"), result.stderr
+
+
+@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
+def test_stress(sanitizer, tmp_path):
+    runs = [[choose_swap_directory(None), str(page)] for page in (mmap.PAGESIZE, 65536)]
+    assert_passes(sanitizer, "core", "stress.cpp", tmp_path, *runs)
+
+
+def test_fuzzing_the_codec(tmp_path):
+    assert_passes("address,undefined", "codec", "fuzz_codec.cpp", tmp_path, ["1500"])

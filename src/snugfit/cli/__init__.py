@@ -2,6 +2,7 @@
 
 import typer
 
+from snugfit.cli import snapshots
 from snugfit.cli.demo import demo
 from snugfit.cli.doctor import doctor
 from snugfit.cli.train import train
@@ -15,6 +16,7 @@ app = typer.Typer(
 )
 for command in (train, demo, doctor):
     app.command()(command)
+app.add_typer(snapshots.app, name="snapshots")
 
 
 def main() -> None:

@@ -18,11 +18,16 @@ def progress_display(stats: Callable[[], Stats]) -> Iterator[Callable[[Progress]
     def describe(progress: Progress) -> str:
         now = stats()
         memory = f"memory {now.peak_bytes / MIB:.0f}/{now.budget_bytes / MIB:.0f} MiB"
-        if progress.step == 0:
+        if progress.loss is None:
             return memory
         return f"loss {progress.loss:.3f}  {progress.examples_per_second:.1f} img/s  {memory}"
 
-    with (_bar if sys.stderr.isatty() else _lines)(describe) as report:
+    def report(progress: Progress) -> None:
+        if progress.loss is None and progress.step:
+            say(f"Resuming after step {progress.step} of {progress.steps}.")
+        display(progress)
+
+    with (_bar if sys.stderr.isatty() else _lines)(describe) as display:
         yield report
 
 
@@ -46,19 +51,23 @@ def _bar(describe: Callable[[Progress], str]) -> Iterator[Callable[[Progress], N
         speed_estimate_period=300,
     ) as bar:
         task = bar.add_task("loading", total=None)
-        yield lambda now: bar.update(
-            task, total=now.steps, completed=now.step, description=describe(now)
-        )
+
+        def report(now: Progress) -> None:
+            if now.loss is None:  # steps from before a resume say nothing of the speed
+                bar.reset(task, completed=now.step)
+            bar.update(task, total=now.steps, completed=now.step, description=describe(now))
+
+        yield report
 
 
 @contextlib.contextmanager
 def _lines(describe: Callable[[Progress], str]) -> Iterator[Callable[[Progress], None]]:
-    said_at = 0.0
+    said_at = -float("inf")
 
     def report(progress: Progress) -> None:
         nonlocal said_at
-        due = progress.step in (1, progress.steps) or time.monotonic() > said_at + _LINE_SECONDS
-        if progress.step and due:
+        due = progress.step == progress.steps or time.monotonic() > said_at + _LINE_SECONDS
+        if progress.loss is not None and due:
             said_at = time.monotonic()
             say(f"step {progress.step}/{progress.steps}  {describe(progress)}")
 

@@ -9,13 +9,13 @@ import typer
 
 from snugfit.cli.output import JsonFlag, SwapDirOption, prepare_recipes, reporting_problems, show
 from snugfit.cli.progress import progress_display
-from snugfit.recipes.job import Job
+from snugfit.recipes.job import Job, Stopped
 from snugfit.units import format_size
 
 
 def _positive(value: float | None) -> float | None:
     if value is not None and not 0 < value < math.inf:
-        raise typer.BadParameter("it must be a positive number, such as 1e-4")
+        raise typer.BadParameter("it must be a positive number")
     return value
 
 
@@ -41,10 +41,19 @@ def train(
     image_size: Annotated[
         int | None, typer.Option(min=8, help="Pixels a side. [default: the model's own]")
     ] = None,
+    save_minutes: Annotated[
+        float, typer.Option(callback=_positive, help="Save a snapshot this often.")
+    ] = 10,
+    save_steps: Annotated[int | None, typer.Option(min=1, help="Save every so many too.")] = None,
+    restart: Annotated[
+        bool, typer.Option("--restart", help="Start over, though DIR has snapshots.")
+    ] = False,
     swap_dir: SwapDirOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Fine-tune an image classifier under a memory budget.
+
+    Ctrl-C and SIGTERM save a snapshot and stop. The same command then goes on from there.
 
     \b
     Example:
@@ -60,10 +69,19 @@ def train(
         learning_rate=lr,
         seed=seed,
         image_pixels=image_size,
+        resumable=True,
+        restart=restart,
+        save_steps=save_steps,
+        save_seconds=60 * save_minutes,
     )
     with reporting_problems(as_json):
         prepare_recipes()
-        show(as_json, *run_job(job, memory, swap_dir))
+        try:
+            show(as_json, *run_job(job, memory, swap_dir))
+        except Stopped as stop:
+            advice = f"after step {stop.step}, which is saved. Run the same command to go on."
+            show(as_json, {"steps": stop.step, "stopped": True}, {"stopped": advice})
+            raise typer.Exit(128 + stop.signal) from None
 
 
 def run_job(

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple
 
+import xxhash
+
 from snugfit.data.images import load_image
 from snugfit.errors import DataError
 
@@ -31,6 +33,13 @@ class ImageFolder:
     train: tuple[Example, ...]
     held_out: tuple[Example, ...]
     ignored: tuple[Path, ...]  # files that are not images, or lie in no class folder
+
+    def digest(self) -> bytes:
+        """Of each image's bytes, label and place in the order. The folder may move."""
+        hashed = xxhash.xxh3_64(repr((self.classes, len(self.train))).encode())
+        for path, label in self.train + self.held_out:
+            hashed.update(f"{label}:{xxhash.xxh3_64_hexdigest(path.read_bytes())}".encode())
+        return hashed.digest()
 
 
 def read_image_folder(root: Path) -> ImageFolder:

@@ -73,7 +73,7 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "stop": (None,),
     "counters": (None, c_void_p),
     "set_slack": (None, c_int64),
-    "make_room": (c_int64,),
+    "make_room": (c_int64, c_size_t),
     "set_alarm": (None, py_object, c_int64),
     "adopt": (c_int64, c_void_p, c_size_t, c_int64),
     "disown": (None, c_int64, py_object),
@@ -83,6 +83,9 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "end_loan": (None, c_int64, py_object),
     "watch_file": (None, c_void_p, c_size_t),
     "unwatch_file": (None, c_void_p, py_object),
+    "hold": (None, c_int64, c_void_p, c_size_t, c_void_p),
+    "release": (None, c_int64),
+    "copy_out": (c_int64, c_void_p, c_void_p, c_size_t, c_int64),
     "split": (None, c_int64, c_double, c_double),
     "merge": (None, c_int64, c_double, c_double),
     "begin_step": (c_int64,),
@@ -111,6 +114,8 @@ class Core:
         self.end_loan: Finalizer = library.sf_end_loan
         self.watch_file: Callable[[int, int], None] = library.sf_watch_file
         self.unwatch_file: Finalizer = library.sf_unwatch_file
+        self.release: Callable[[int], None] = library.sf_release
+        self.copy_out: Callable[[int, int, int, int], int] = library.sf_copy_out
         self.split: Callable[[int, float, float], None] = library.sf_split
         self.merge: Callable[[int, float, float], None] = library.sf_merge
         self.begin_step: Callable[[], int] = library.sf_begin_step
@@ -142,10 +147,16 @@ class Core:
         self._library.sf_counters(ctypes.byref(counters))
         return counters
 
-    def make_room(self) -> None:
-        """Evicts until the process is within the budget."""
-        if status := self._library.sf_make_room():
+    def make_room(self, size_bytes: int = 0) -> None:
+        """Evicts until the process may grow by this much."""
+        if status := self._library.sf_make_room(size_bytes):
             raise _refusal(status)
+
+    def hold(self, ticket: int, address: int, size_bytes: int) -> range:
+        """Makes writers wait until `release`. Returns the addresses for which it can do that."""
+        held = (c_size_t * 2)()
+        self._library.sf_hold(ticket, address, size_bytes, held)
+        return range(held[0], held[0] + held[1])
 
     def set_alarm(self, callback: Callable[[], None] | None) -> None:
         """Has the main thread call `callback`, again and again, while memory is short."""

@@ -5,22 +5,26 @@ import math
 import statistics
 import tempfile
 import time
-import warnings
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AbstractContextManager
+from typing import Any
 
 import torch
 
-from snugfit.data.image_folder import Example, read_image_folder
-from snugfit.errors import SnugfitError, SnugfitWarning, StorageError
+from snugfit.data.image_folder import Example, ImageFolder, read_image_folder
+from snugfit.errors import SnugfitError, StorageError, warn
 from snugfit.recipes.image_model import ImageModel, load_image_model
 from snugfit.recipes.job import Job, Progress, Result
+from snugfit.recipes.resuming import Checkpoints, digest_weights, set_aside
+from snugfit.snapshots.snapshots import Snapshots
 
 StepScope = Callable[[], AbstractContextManager[None]]
 
 _DEFAULT_EPOCHS = 3
 _WARM_UP_SHARE = 0.1
+_KEPT_SNAPSHOTS = 2
 
 
 def train(job: Job, step: StepScope, report: Callable[[Progress], None]) -> Result:
@@ -28,8 +32,7 @@ def train(job: Job, step: StepScope, report: Callable[[Progress], None]) -> Resu
     folder = read_image_folder(job.data)
     if folder.ignored:
         count, first = len(folder.ignored), folder.ignored[0]
-        message = f"Ignored {count} file(s) that are not images in a class folder, such as {first}."
-        warnings.warn(message, SnugfitWarning, stacklevel=1)
+        warn(f"Ignored {count} file(s) that are not images in a class folder, such as {first}.")
     try:
         job.out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=job.out).close()
@@ -37,20 +40,31 @@ def train(job: Job, step: StepScope, report: Callable[[Progress], None]) -> Resu
         raise StorageError(
             f"The output folder {job.out} cannot be written: {error.strerror}."
         ) from error
+    if job.restart:
+        set_aside(job.snapshot_directory)
 
     torch.manual_seed(job.seed)
     model = load_image_model(job.model, folder.classes, job.image_pixels)
-    started = time.monotonic()
-    steps, train_loss = _fit(model, folder.train, job, step, report)
-    train_seconds = time.monotonic() - started
-    model.save(job.out / "model")
+    training = _Training(model, folder.train, job)
+    with Snapshots(job.snapshot_directory, keep=_KEPT_SNAPSHOTS) as snapshots:
+        checkpoints = Checkpoints(job, snapshots, training.identity(folder), training.state)
+        resumed_step = checkpoints.resume()
+        started = time.monotonic()
+        with checkpoints.stopping_on_signals():
+            steps = training.fit(resumed_step, step, report, checkpoints.after_step)
+            train_seconds = time.monotonic() - started
+            # The model goes first, so a snapshot of the last step means that it has been saved.
+            if steps > resumed_step or not (job.out / "model").exists():
+                model.save(job.out / "model")
+                checkpoints.finish(steps)
     eval_loss, eval_accuracy = _evaluate(model, folder.held_out, job.batch_size, step)
     return Result(
         steps=steps,
+        resumed_step=resumed_step,
         classes=folder.classes,
         train_examples=len(folder.train),
         eval_examples=len(folder.held_out),
-        train_loss=train_loss,
+        train_loss=statistics.fmean(training.losses),
         train_seconds=train_seconds,
         eval_loss=eval_loss,
         eval_accuracy=eval_accuracy,
@@ -58,46 +72,75 @@ def train(job: Job, step: StepScope, report: Callable[[Progress], None]) -> Resu
     )
 
 
-def _fit(
-    model: ImageModel,
-    examples: Sequence[Example],
-    job: Job,
-    step: StepScope,
-    report: Callable[[Progress], None],
-) -> tuple[int, float]:
-    """Returns the steps taken, and the mean loss of the last epoch's worth of them."""
-    steps_per_epoch = len(_batches(examples, job.batch_size))
-    epochs = job.epochs or (None if job.max_steps else _DEFAULT_EPOCHS)
-    steps = min(limit for limit in (epochs and epochs * steps_per_epoch, job.max_steps) if limit)
-    network = model.network.train()
-    optimizer = torch.optim.AdamW(
-        network.parameters(), job.learning_rate or _learning_rate(network)
-    )
-    warm_up = math.ceil(steps * _WARM_UP_SHARE)
-    schedule = torch.optim.lr_scheduler.LambdaLR(
-        optimizer, lambda done: min((done + 1) / warm_up, (steps - done) / (steps - warm_up + 1))
-    )
+class _Training:
+    def __init__(self, model: ImageModel, examples: Sequence[Example], job: Job) -> None:
+        self._model, self._examples, self._job = model, examples, job
+        steps_per_epoch = len(_batches(examples, job.batch_size))
+        epochs = job.epochs or (None if job.max_steps else _DEFAULT_EPOCHS)
+        limits = (epochs and epochs * steps_per_epoch, job.max_steps)
+        self._steps = steps = min(limit for limit in limits if limit)
+        self._rate = job.learning_rate or _learning_rate(model.network)
+        self._optimizer = torch.optim.AdamW(model.network.parameters(), self._rate)
+        warm_up = math.ceil(steps * _WARM_UP_SHARE)
+        self._schedule = torch.optim.lr_scheduler.LambdaLR(
+            self._optimizer,
+            lambda done: min((done + 1) / warm_up, (steps - done) / (steps - warm_up + 1)),
+        )
+        self.losses: deque[float] = deque(maxlen=steps_per_epoch)
+        # The order of the batches follows from the seed, so the step says where the data is.
+        self.state = {
+            "model": model.network,
+            "optimizer": self._optimizer,
+            "schedule": self._schedule,
+            "losses": self.losses,
+        }
 
-    losses: list[float] = []
-    report(Progress(step=0, steps=steps, loss=math.nan, examples_per_second=0))
-    started = previous = time.monotonic()
-    for pixels, labels in _load(model, itertools.islice(_epochs(examples, job), steps)):
-        with step():
-            loss = network(pixel_values=pixels, labels=labels).loss
-            loss.backward()
-            optimizer.step()
-            optimizer.zero_grad()
-        schedule.step()
-        losses.append(loss.item())
-        if not math.isfinite(losses[-1]):
-            raise SnugfitError(f"The loss is {losses[-1]} at step {len(losses)}. Lower --lr.")
-        now = time.monotonic()
-        speed = len(labels) / (now - previous)
-        report(Progress(step=len(losses), steps=steps, loss=losses[-1], examples_per_second=speed))
-        if now + (now - previous) > started + job.max_seconds:
-            break
-        previous = now
-    return len(losses), statistics.fmean(losses[-steps_per_epoch:])
+    def identity(self, folder: ImageFolder) -> dict[str, Any]:
+        """All that the result depends on. It is taken before the first step."""
+        return {
+            "--batch-size": self._job.batch_size,
+            "--lr": self._rate,
+            "--seed": self._job.seed,
+            "--image-size": " x ".join(map(str, self._model.shape[1:])),
+            "the number of steps (--epochs, --max-steps)": self._steps,
+            "the classes": ", ".join(folder.classes),
+            "the number of images": len(folder.train) + len(folder.held_out),
+            "the images (--data)": folder.digest(),
+            "the model's settings (--model)": self._model.digest_settings(),
+            "the model's first weights (--model)": digest_weights(self._model.network),
+        }
+
+    def fit(
+        self,
+        done: int,
+        step: StepScope,
+        report: Callable[[Progress], None],
+        between_steps: Callable[[int], None],
+    ) -> int:
+        """Goes on after the steps that are done. Returns how many are done then."""
+        network, steps = self._model.network.train(), self._steps
+        report(Progress(step=done, steps=steps, loss=None, examples_per_second=0))
+        batches = itertools.islice(_epochs(self._examples, self._job), done, steps)
+        started = previous = time.monotonic()
+        for pixels, labels in _load(self._model, batches):
+            with step():
+                loss = network(pixel_values=pixels, labels=labels).loss
+                loss.backward()
+                self._optimizer.step()
+                self._optimizer.zero_grad()
+            self._schedule.step()
+            done += 1
+            self.losses.append(value := loss.item())
+            if not math.isfinite(value):
+                raise SnugfitError(f"The loss is {value} at step {done}. Lower --lr.")
+            now = time.monotonic()
+            speed = len(labels) / (now - previous)
+            report(Progress(step=done, steps=steps, loss=value, examples_per_second=speed))
+            if done == steps or now + (now - previous) > started + self._job.max_seconds:
+                break
+            between_steps(done)
+            previous = now
+        return done
 
 
 def _evaluate(

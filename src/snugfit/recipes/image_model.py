@@ -1,5 +1,6 @@
 """A Hugging Face image classifier, with the preprocessing that goes with it."""
 
+import json
 import shutil
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,12 +9,14 @@ from typing import Any
 
 import torch
 import transformers
+import xxhash
 from PIL import Image
 from safetensors import SafetensorError
 from transformers.models.auto.image_processing_auto import get_image_processor_config
 
 from snugfit.data.images import load_image
 from snugfit.errors import DataError, StorageError
+from snugfit.system import durable
 
 
 @dataclass(frozen=True)
@@ -30,6 +33,13 @@ class ImageModel:
             pixels[index] = _pixels(self.processor, image, self.shape[0])
         return pixels
 
+    def digest_settings(self) -> bytes:
+        """Of its configuration and preprocessing, wherever it was loaded from."""
+        config = self.network.config.to_dict()
+        config = {k: v for k, v in config.items() if k[0] != "_" and k != "transformers_version"}
+        text = json.dumps([config, self.processor.to_dict()], sort_keys=True, default=str)
+        return xxhash.xxh3_64_digest(text.encode())
+
     def save(self, folder: Path) -> None:
         """A model that is already there is kept as `<folder>.previous`."""
         partial, previous = (folder.with_suffix(suffix) for suffix in (".partial", ".previous"))
@@ -37,10 +47,13 @@ class ImageModel:
             shutil.rmtree(partial, ignore_errors=True)
             self.network.save_pretrained(partial)
             self.processor.save_pretrained(partial)
+            for path in (*partial.iterdir(), partial):
+                durable.sync(path)
             if folder.exists():
                 shutil.rmtree(previous, ignore_errors=True)
                 folder.rename(previous)
             partial.rename(folder)
+            durable.sync(folder.parent)
         except (OSError, SafetensorError) as error:
             raise StorageError(f"The model cannot be saved in {folder}: {error}.") from error
 

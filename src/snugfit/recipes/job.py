@@ -16,19 +16,36 @@ class Job:
     learning_rate: float | None = None
     seed: int = 0
     image_pixels: int | None = None
+    resumable: bool = False
+    restart: bool = False
+    save_steps: int | None = None
+    save_seconds: float = float("inf")
+
+    @property
+    def snapshot_directory(self) -> Path:
+        return self.out / "snapshots"
+
+
+class Stopped(Exception):
+    """A signal ended the run, after a snapshot of this step."""
+
+    def __init__(self, step: int, signal: int) -> None:
+        super().__init__(step, signal)
+        self.step, self.signal = step, signal
 
 
 @dataclass(frozen=True, kw_only=True)
 class Progress:
-    step: int  # 0 before the first
+    step: int  # how many are done
     steps: int
-    loss: float
+    loss: float | None  # None before this process's first step
     examples_per_second: float
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
     steps: int
+    resumed_step: int  # 0 if the run began here
     classes: tuple[str, ...]
     train_examples: int
     eval_examples: int

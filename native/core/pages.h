@@ -43,8 +43,11 @@ char* detach(Range range);
 
 bool allow_writes(Range range);
 bool forbid_writes(Range range);
-bool map_file(Range range, int fd, int64_t offset, bool shared);
+bool map_file(Range range, int fd, int64_t offset, bool shared, bool writable);
 bool map_zeros(Range range);
+
+// Has the kernel read whatever file is mapped there in one request, not a fault at a time.
+void read_ahead(Range range);
 
 // Unmaps the pages of a shared file mapping. Their contents stay in the file.
 void unmap_shared_pages(Range range);
@@ -71,7 +74,7 @@ class MemoryGauge {
 
   // Unmaps the never-written pages of a private file mapping, and says whether written ones
   // remain. Writers fault for a moment, so the caller must hold the fault handler's lock.
-  bool drop_unwritten_pages(Range range) const;
+  bool drop_unwritten_pages(Range range, bool writable) const;
 
  private:
   int statm_ = -1;

@@ -152,7 +152,9 @@ void Core::disown(int64_t id) {
 void Core::disown_at(char* data, size_t bytes) {
   Lock lock(mutex_);
   Block* block = find(data, bytes);
-  if (block && block->origin != Origin::Pool) remove_block(lock, *block, true);
+  if (!block) return;
+  // This caller is without the GIL. The one that frees the memory may not be.
+  block->origin == Origin::Pool ? await_release(lock, *block) : remove_block(lock, *block, true);
 }
 
 int64_t Core::lend(char* data, size_t bytes) {
@@ -213,6 +215,7 @@ void Core::remove_block(Lock& lock, Block& block, bool keep_contents) {
   by_id_.erase(block.id);
   if (block.origin != Origin::Pool) --adoption_count(block.data);
   block.data = nullptr;
+  await_release(lock, block);
   // An operator can reach it through another storage over the same memory.
   progress_.wait(lock, [&] {
     return !operator_.fetching ||
@@ -244,7 +247,7 @@ void Core::remove_block(Lock& lock, Block& block, bool keep_contents) {
     } else if (!keep_contents) {
       if (part.place != Place::Memory) pages::map_zeros(part.range);
     } else if (part.place == Place::Swap) {
-      pages::map_file(part.range, swap_.fd(), part.slot, false);
+      pages::map_file(part.range, swap_.fd(), part.slot, false, true);
       continue;  // the slot stays taken for as long as the file is in use
     }
     if (part.slot != kNoSlot) swap_.give_slot(part.slot, part.range.bytes);
@@ -282,6 +285,13 @@ Block* Core::find(char* begin, size_t bytes) {
 Block* Core::find(int64_t id) {
   const auto found = by_id_.find(id);
   return found == by_id_.end() ? nullptr : found->second;
+}
+
+VTensor* Core::part_at(char* address) {
+  Block* block = overlapping(address, 1);
+  if (!block) return nullptr;
+  return &*std::partition_point(block->parts.begin(), block->parts.end(),
+                                [&](const VTensor& part) { return part.range.end() <= address; });
 }
 
 void Core::touch(Block& block) {

@@ -60,8 +60,8 @@ EXPORT int64_t sf_start(const Settings* settings, const char* swap_directory) {
 EXPORT void sf_stop() { core().stop(); }
 EXPORT void sf_counters(Counters* counters) { *counters = core().counters(); }
 EXPORT void sf_set_slack(int64_t bytes) { core().set_slack(bytes); }
-EXPORT int64_t sf_make_room() {
-  return status_of([] { core().make_room(); });
+EXPORT int64_t sf_make_room(size_t bytes) {
+  return status_of([&] { core().make_room(bytes); });
 }
 
 EXPORT void sf_set_alarm(void* callback, int64_t armed) {
@@ -81,6 +81,14 @@ EXPORT void sf_watch_file(char* begin, size_t bytes) { core().watch_file({begin,
 EXPORT void sf_disown(int64_t id, void*) { core().disown(id); }
 EXPORT void sf_end_loan(int64_t id, void*) { core().end_loan(id); }
 EXPORT void sf_unwatch_file(char* begin, void*) { core().unwatch_file(begin); }
+
+EXPORT void sf_hold(int64_t ticket, char* begin, size_t bytes, Range* held) {
+  *held = core().hold(ticket, {begin, bytes});
+}
+EXPORT void sf_release(int64_t ticket) { core().release(ticket); }
+EXPORT int64_t sf_copy_out(char* to, char* from, size_t bytes, int64_t ticket) {
+  return core().copy_out(to, {from, bytes}, ticket);
+}
 
 EXPORT void sf_split(int64_t id, double from, double to) { core().split(id, from, to); }
 EXPORT void sf_merge(int64_t id, double from, double to) { core().merge(id, from, to); }

@@ -60,7 +60,7 @@ void Core::drop_unwritten_pages(Block& block) {
   for (VTensor& part : block.parts) {
     if (part.place != Place::File || part.move == Move::Running) continue;
     if (part.retired || block.loans) pages::reclaim(part.range);
-    if (block.loans || !drop_unwritten_pages(part.range)) continue;
+    if (block.loans || !drop_unwritten_pages(part.range, !part.guarded())) continue;
     // Only memory holds what was written, so from now on it leaves through the swap file.
     cancel(part);
     part.reusable = false;
@@ -68,10 +68,22 @@ void Core::drop_unwritten_pages(Block& block) {
   }
 }
 
-bool Core::drop_unwritten_pages(Range range) {
+bool Core::drop_unwritten_pages(Range range, bool writable) {
   claim_faults();
   ++protections_;
-  return gauge_.drop_unwritten_pages(range);
+  return gauge_.drop_unwritten_pages(range, writable);
+}
+
+// After this range has been read through its mappings, by someone who will not read it again.
+void Core::drop_pages_read(Range range) {
+  for (char* end : {range.begin, range.end() - 1}) {
+    const VTensor* part = part_at(end);
+    if (!part || part->place != Place::Swap) continue;
+    pages::unmap_shared_pages(part->range);
+    swap_is_cached_ = true;
+    work_.notify_one();
+  }
+  if (excess_bytes() > 0) drop_mapped_pages();
 }
 
 void Core::drop_private_file_pages() {
@@ -81,7 +93,7 @@ void Core::drop_private_file_pages() {
       const auto next = blocks_.upper_bound(cursor);
       const Range skipped = next == blocks_.end() ? Range{end, 0} : next->second->range;
       char* stop = std::min({end, skipped.begin, cursor + 32 * kFrameBytes});
-      if (stop > cursor) drop_unwritten_pages({cursor, static_cast<size_t>(stop - cursor)});
+      if (stop > cursor) drop_unwritten_pages({cursor, static_cast<size_t>(stop - cursor)}, true);
       cursor = stop > cursor ? stop : skipped.end();
     }
   }

@@ -100,13 +100,18 @@ class Core {
 
   // room.cpp
   void set_slack(int64_t bytes);
-  void make_room();
+  void make_room(size_t bytes);
   using Alarm = void (*)();
   void set_alarm(Alarm alarm);  // called, with the lock held, for as long as memory is short
 
   // mapped_pages.cpp
   void watch_file(Range range);
   void unwatch_file(char* begin);
+
+  // holds.cpp. The caller chooses the tickets, which are not 0.
+  Range hold(int64_t ticket, Range range);
+  void release(int64_t ticket);
+  bool copy_out(char* to, Range from, int64_t ticket);
 
  private:
   using Lock = std::unique_lock<std::mutex>;
@@ -128,6 +133,7 @@ class Core {
   Block* overlapping(char* begin, size_t bytes);
   Block* find(char* begin, size_t bytes);
   Block* find(int64_t id);
+  VTensor* part_at(char* address);
   void touch(Block& block);
   std::atomic<int>& adoption_count(void* data);
 
@@ -141,6 +147,7 @@ class Core {
   void cancel(VTensor& part);
   void settle(Lock& lock, Block& block);
   void mark_dirty(VTensor& part);
+  void reopen(VTensor& part);
   void set_place(VTensor& part, Place place);
   int release_frame(VTensor& part);
   void serve_transfers();
@@ -173,7 +180,17 @@ class Core {
   void drop_swap_pages();
   void drop_private_file_pages();
   void drop_unwritten_pages(Block& block);
-  bool drop_unwritten_pages(Range range);
+  bool drop_unwritten_pages(Range range, bool writable);
+  void drop_pages_read(Range range);
+
+  // holds.cpp
+  void release(Lock& lock, int64_t ticket);
+  void await_guard(Lock& lock, VTensor& part);
+  void await_savers(Lock& lock, const Block* block);
+  void await_release(Lock& lock, Block& block);
+  void leave_copy(Lock& lock, VTensor& part);
+  void drop_copy(Lock& lock, VTensor& part);
+  void forget_holds();
 
   std::mutex mutex_;
   std::condition_variable work_;      // wakes the I/O threads
@@ -220,6 +237,9 @@ class Core {
   std::map<char*, size_t> watched_files_;
   Alarm alarm_ = nullptr;
   uint64_t protections_ = 0;  // counts changes, to tell a passing fault from a real one
+
+  std::unordered_map<int64_t, std::vector<VTensor*>> holds_;  // by ticket
+  double copied_out_at_ = 0;                                  // a saver's last sign of life
 
   struct {
     bool open = false;

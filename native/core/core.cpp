@@ -73,6 +73,7 @@ void Core::stop() {
   Lock lock(mutex_);
   if (!running_) return;
   unpin_all();
+  await_savers(lock, nullptr);
   // Let another thread's allocation get the room that it is waiting for.
   progress_.wait(lock, [this] { return waiting_for_room_ == 0; });
   running_ = false;
@@ -138,7 +139,7 @@ void Core::retire_swap_file(Lock& lock) {
     for (VTensor& part : block->parts) {
       mark_dirty(part);
       if (part.place == Place::Swap) {
-        pages::map_file(part.range, swap_.fd(), part.slot, false);
+        pages::map_file(part.range, swap_.fd(), part.slot, false, !part.guarded());
         set_place(part, Place::File);
         part.retired = true;
         retired_bytes_ += static_cast<int64_t>(part.range.bytes);
@@ -197,6 +198,7 @@ void Core::after_fork_in_child() {
   threads_.clear();
   step_ = {};
   unpin_all();
+  forget_holds();
   for (auto* queue : {&writes_, &reads_}) {
     while (!queue->empty()) cancel(*queue->front());
   }

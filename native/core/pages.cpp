@@ -96,13 +96,19 @@ bool allow_writes(Range range) { return mprotect(range.begin, range.bytes, kRead
 
 bool forbid_writes(Range range) { return mprotect(range.begin, range.bytes, PROT_READ) == 0; }
 
-bool map_file(Range range, int fd, int64_t offset, bool shared) {
+bool map_file(Range range, int fd, int64_t offset, bool shared, bool writable) {
   const int flags = MAP_FIXED | MAP_NORESERVE | (shared ? MAP_SHARED : MAP_PRIVATE);
-  return mmap(range.begin, range.bytes, kReadWrite, flags, fd, offset) != MAP_FAILED;
+  return mmap(range.begin, range.bytes, writable ? kReadWrite : PROT_READ, flags, fd, offset) !=
+         MAP_FAILED;
 }
 
 bool map_zeros(Range range) {
   return mmap(range.begin, range.bytes, kReadWrite, kAnonymous | MAP_FIXED, -1, 0) != MAP_FAILED;
+}
+
+void read_ahead(Range range) {
+  const size_t lead = reinterpret_cast<uintptr_t>(range.begin) % page_bytes();
+  madvise(range.begin - lead, range.bytes + lead, MADV_WILLNEED);
 }
 
 void unmap_shared_pages(Range range) { madvise(range.begin, range.bytes, MADV_DONTNEED); }
@@ -159,7 +165,7 @@ MemoryGauge::Reading MemoryGauge::read() const {
   return {resident * page, mapped * page};
 }
 
-bool MemoryGauge::drop_unwritten_pages(Range range) const {
+bool MemoryGauge::drop_unwritten_pages(Range range, bool writable) const {
   constexpr uint64_t kPresent = 1ull << 63, kSwapped = 1ull << 62, kOfFile = 1ull << 61;
   const auto unwritten = [](uint64_t entry) { return (entry & kPresent) && (entry & kOfFile); };
   const auto written = [](uint64_t entry) {
@@ -185,7 +191,7 @@ bool MemoryGauge::drop_unwritten_pages(Range range) const {
         run = std::find_if_not(stop, entries.end(), written);
       }
     }
-    pages::allow_writes(range);
+    if (writable) pages::allow_writes(range);
   }
   return std::any_of(entries.begin(), entries.end(), written);
 }

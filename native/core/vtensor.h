@@ -21,6 +21,9 @@ enum class Place {
 // A vTensor in Memory moves out, any other moves in.
 enum class Move { None, Queued, Running };
 
+// Whether a hold keeps writers out. It opens early when a writer has left the saver a copy.
+enum class Guard { Closed, Copying, Open };
+
 // A page-aligned range of a storage, at most a frame long. Its address never changes.
 struct VTensor {
   Block* block;
@@ -36,6 +39,13 @@ struct VTensor {
   Move move = Move::None;
   char* incoming = nullptr;                // the frame that a move in will fill
   std::list<VTensor*>::iterator queued{};  // valid while the move is Queued
+
+  int holds = 0;    // background saves that have yet to read it
+  int readers = 0;  // those that are reading it now
+  Guard guard = Guard::Closed;
+  char* copy = nullptr;  // as it was when the holds began, if the guard is Open
+
+  bool guarded() const { return holds && guard != Guard::Open; }
 };
 
 // Who owns a block's addresses.

@@ -40,9 +40,9 @@ void Core::set_alarm(Alarm alarm) {
   alarm_ = alarm;
 }
 
-void Core::make_room() {
+void Core::make_room(size_t bytes) {
   Lock lock(mutex_);
-  if (running_) make_room(lock, 0);
+  if (running_) make_room(lock, bytes);
 }
 
 // Returns when resident memory may grow by this much.

@@ -72,16 +72,15 @@ bool Core::resolve_fault(char* address) {
   } last;
 
   Lock lock(mutex_);
-  for (bool waiting = true; waiting;) {
-    waiting = false;
-    const auto next = blocks_.upper_bound(address);
-    if (next == blocks_.end()) break;
-    for (VTensor& part : next->second->parts) {
-      if (address < part.range.begin || address >= part.range.end()) continue;
-      waiting = part.move == Move::Running;
-      if (!waiting) mark_dirty(part);
+  while (VTensor* part = part_at(address)) {
+    if (part->guarded()) {
+      await_guard(lock, *part);
+    } else if (part->move == Move::Running) {
+      progress_.wait(lock);
+    } else {
+      mark_dirty(*part);
+      break;
     }
-    if (waiting) progress_.wait(lock);
   }
   // The cause may have passed before the lock was free. Only a repeat with no change is real.
   const bool repeated = last.address == address && last.protections == protections_;
@@ -168,10 +167,13 @@ void Core::cancel(VTensor& part) {
   progress_.notify_all();
 }
 
-// Returns when no part of a lent block is moving.
+// Returns when no part of a lent block is moving or guarded.
 void Core::settle(Lock& lock, Block& block) {
   const auto is_moving = [](const VTensor& part) { return part.move != Move::None; };
   for (;;) {
+    for (VTensor& part : block.parts) {
+      if (part.guarded()) await_guard(lock, part);
+    }
     for (VTensor& part : block.parts) cancel(part);
     if (std::none_of(block.parts.begin(), block.parts.end(), is_moving)) return;
     progress_.wait(lock);
@@ -180,8 +182,13 @@ void Core::settle(Lock& lock, Block& block) {
 
 void Core::mark_dirty(VTensor& part) {
   if (!part.clean) return;
-  pages::allow_writes(part.range);
   part.clean = false;
+  reopen(part);
+}
+
+// Allows writes again, unless there is another reason to forbid them.
+void Core::reopen(VTensor& part) {
+  if (!part.clean && !part.guarded()) pages::allow_writes(part.range);
   ++protections_;
 }
 
@@ -196,10 +203,12 @@ void Core::set_place(VTensor& part, Place place) {
 int Core::release_frame(VTensor& part) {
   claim_faults();
   ++protections_;
-  // Saving the frame closes the range for a moment, which a system call would fail on.
-  const bool save_frame = part.reusable && !part.block->loans && !part.block->exposed;
+  // Saving the frame closes the range for a moment, which a system call would fail on. A saver
+  // would be taken for a writer, and wait for itself.
+  const bool save_frame =
+      part.reusable && !part.block->loans && !part.block->exposed && !part.holds;
   const Range frame{save_frame ? pages::detach(part.range) : nullptr, part.range.bytes};
-  if (!pages::map_file(part.range, swap_.fd(), part.slot, true)) {
+  if (!pages::map_file(part.range, swap_.fd(), part.slot, true, !part.guarded())) {
     const int error = errno;
     if (frame.begin) pages::move(frame, part.range.begin);
     mark_dirty(part);
@@ -236,7 +245,7 @@ void Core::serve_transfers() {
     part->move = Move::None;
     ++protections_;
     if (error) {
-      pages::allow_writes(part->range);
+      reopen(*part);
       drive_error_ = error;
       while (!writes_.empty()) cancel(*writes_.front());
     }
@@ -300,8 +309,9 @@ int Core::read_in(Lock& lock, VTensor& part) {
   }
   held_bytes_ -= static_cast<int64_t>(frame.bytes);
   const bool clean = from_swap && !part.block->loans && !part.block->exposed;
+  const bool closed = clean || part.guarded();
   if (!error &&
-      ((clean && !pages::forbid_writes(frame)) || !pages::move(frame, part.range.begin))) {
+      ((closed && !pages::forbid_writes(frame)) || !pages::move(frame, part.range.begin))) {
     error = errno;
   }
   if (error) {

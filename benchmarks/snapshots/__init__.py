@@ -1,0 +1,1 @@
+"""The benchmarks of snapshots. `python -m benchmarks.snapshots --help` lists them."""

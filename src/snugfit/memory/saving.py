@@ -1,0 +1,34 @@
+"""How a snapshot reaches tensors while the core manages them."""
+
+import torch
+
+from snugfit.memory.budget import Budget
+from snugfit.memory.core import RefusedError, load_core
+from snugfit.memory.torch_internals import tensor_address
+
+
+class CoreAccess:
+    """An `Access`, as `snugfit/snapshots/access.py` describes it."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.managed = self.exact = True
+        self._budget = budget
+        self._core = load_core()
+
+    def address(self, tensor: torch.Tensor) -> int:
+        return tensor_address(tensor)
+
+    def make_room(self, size_bytes: int) -> None:
+        try:
+            self._core.make_room(size_bytes)
+        except RefusedError as refusal:
+            raise self._budget.explain(refusal, "Coding a snapshot") from None
+
+    def copy(self, to: int, address: int, size_bytes: int, ticket: int = 0) -> bool:
+        return bool(self._core.copy_out(to, address, size_bytes, ticket))
+
+    def hold(self, ticket: int, address: int, size_bytes: int) -> range:
+        return self._core.hold(ticket, address, size_bytes)
+
+    def release(self, ticket: int) -> None:
+        self._core.release(ticket)

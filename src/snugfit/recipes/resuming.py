@@ -1,0 +1,146 @@
+"""Saving a run as it goes, and taking it up again where it stopped."""
+
+import contextlib
+import shutil
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from types import FrameType
+from typing import Any
+
+import torch
+import xxhash
+
+from snugfit.errors import SnapshotError, warn
+from snugfit.recipes.job import Job, Stopped
+from snugfit.snapshots import access, loading
+from snugfit.snapshots.arrays import View, describe_array
+from snugfit.snapshots.bases import Bases
+from snugfit.snapshots.codec import new_buffer
+from snugfit.snapshots.reader import Snapshot, use_snapshot
+from snugfit.snapshots.records import CHUNK_BYTES
+from snugfit.snapshots.snapshots import Snapshots
+from snugfit.snapshots.store import Store, writing
+
+
+class Checkpoints:
+    """The snapshots of one run. If the job is not resumable, it does nothing.
+
+    `identity` is what must be the same for the run to go on: settings by name, and digests.
+    """
+
+    def __init__(
+        self, job: Job, snapshots: Snapshots, identity: dict[str, Any], state: dict[str, Any]
+    ) -> None:
+        self._job, self._snapshots, self._state = job, snapshots, state
+        self._run = {"identity": identity, "machine": _machine()}
+        self._saved_at = time.monotonic()
+        self._signal: int | None = None
+
+    def resume(self) -> int:
+        """Restores the state, and returns the steps that are done."""
+        directory = self._job.snapshot_directory
+        if not self._job.resumable:
+            return 0
+        self._snapshots._claim()  # a second run is refused now, not at its first save
+
+        def saved_run(snapshot: Snapshot) -> Any:
+            run = snapshot.state.get("run") if isinstance(snapshot.state, dict) else None
+            return loading.build(run or {}, {})
+
+        saved = use_snapshot(directory, None, Bases(directory, None), saved_run)
+        if saved is None:
+            return 0
+        if changes := _changes(saved.get("identity", {}), self._run["identity"]):
+            raise SnapshotError(
+                f"{directory} is from another run: {changes}. Go back to that run's settings, "
+                "choose another --out, or pass --restart."
+            )
+        if changes := _changes(saved["machine"], self._run["machine"]):
+            warn(f"{changes}, so the last bits may differ from those of an unbroken run.")
+        return self._snapshots.restore(dict(self._state)) or 0
+
+    def after_step(self, step: int) -> None:
+        """Saves if that is due. Raises `Stopped` if a signal has asked for that."""
+        job = self._job
+        by_steps = job.save_steps and step % job.save_steps == 0
+        if self._signal:
+            self.finish(step)
+        elif by_steps or time.monotonic() > self._saved_at + job.save_seconds:
+            self._save(step, background=True)
+
+    def finish(self, step: int) -> None:
+        """Saves the last step of this process."""
+        if self._job.resumable:
+            self._save(step, background=False)
+        if self._signal:
+            raise Stopped(step, self._signal)
+
+    def _save(self, step: int, *, background: bool) -> None:
+        self._snapshots.save(step, self._state | {"run": self._run}, background=background)
+        self._saved_at = time.monotonic()
+
+    @contextlib.contextmanager
+    def stopping_on_signals(self) -> Iterator[None]:
+        """SIGTERM and Ctrl-C wait for the end of the step. A second one acts at once."""
+        if not self._job.resumable or threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        before = {number: signal.getsignal(number) for number in (signal.SIGTERM, signal.SIGINT)}
+
+        def restore_handlers() -> None:
+            for number, handler in before.items():
+                signal.signal(number, handler)
+
+        def note(number: int, frame: FrameType | None) -> None:
+            self._signal = number
+            restore_handlers()
+
+        for number in before:
+            signal.signal(number, note)
+        try:
+            yield
+        finally:
+            restore_handlers()
+
+
+def set_aside(directory: Path) -> None:
+    """Makes way for a new run. The old one's snapshots stay, as `<directory>.previous`."""
+    if directory.exists():
+        previous = directory.with_suffix(".previous")
+        with writing(directory), contextlib.closing(Store(directory)):  # not from under a run
+            shutil.rmtree(previous, ignore_errors=True)
+            directory.rename(previous)
+
+
+def digest_weights(network: torch.nn.Module) -> bytes:
+    hashed, buffer = xxhash.xxh3_64(), new_buffer(CHUNK_BYTES)
+    for name, tensor in network.state_dict().items():
+        array = describe_array(tensor, name)
+        view = View(tensor, array, access.current())
+        hashed.update(repr(array).encode())
+        for start in array.starts:
+            view.read(start, chunk := buffer[: array.span_bytes(start)])
+            hashed.update(chunk.data)
+    return hashed.digest()
+
+
+def _machine() -> dict[str, Any]:
+    return {
+        "torch's version": str(torch.__version__),
+        "the number of threads": torch.get_num_threads(),
+        "the processor's instruction set": torch.backends.cpu.get_cpu_capability(),
+    }
+
+
+def _changes(saved: dict[str, Any], now: dict[str, Any]) -> str:
+    """A digest, which is bytes, would tell the user nothing."""
+    return "; ".join(
+        f"{name} changed"
+        if isinstance(value, bytes)
+        else f"{name} was {saved.get(name)}, not {value}"
+        for name, value in now.items()
+        if saved.get(name) != value
+    )

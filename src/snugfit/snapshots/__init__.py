@@ -1,0 +1,1 @@
+"""Lossless delta snapshots. `docs/snapshot-format.md` specifies what is stored."""

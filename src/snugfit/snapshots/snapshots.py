@@ -1,0 +1,204 @@
+"""`Snapshots`: checkpoints that write only what has changed, and survive a power cut."""
+
+import contextlib
+import functools
+import numbers
+import os
+import threading
+from collections.abc import Callable, Iterable
+from pathlib import Path
+from types import TracebackType
+from typing import Any, Literal
+
+from snugfit.errors import SnapshotError, warn
+from snugfit.snapshots import access, files, loading, restoring
+from snugfit.snapshots.bases import Bases, PathLike
+from snugfit.snapshots.capture import capture
+from snugfit.snapshots.holding import Held, hold
+from snugfit.snapshots.reader import Snapshot, use_snapshot
+from snugfit.snapshots.store import Store, kept, writing
+from snugfit.snapshots.writer import Writer
+
+
+class Snapshots:
+    """A folder of snapshots of a training run.
+
+        snapshots = snugfit.Snapshots("run/snapshots", keep=3)
+        state = {"model": model, "optimizer": optimizer}
+        done = snapshots.restore(state) or 0
+        ...
+        snapshots.save(step, state)
+
+    A state nests containers, tensors, arrays, plain values and objects with `state_dict()`. The
+    random state of torch, NumPy and Python is saved and restored with it.
+
+    `keep` is how many of the latest snapshots stay, or None for all. `base` names pretrained
+    safetensors files, or their folder, to code against. `moments="bf16"` rounds the running
+    averages of optimizers, and is the only way in which a snapshot loses anything.
+    """
+
+    def __init__(
+        self,
+        directory: PathLike,
+        *,
+        keep: int | None = 3,
+        base: PathLike | Iterable[PathLike] | None = None,
+        moments: Literal["exact", "bf16"] = "exact",
+    ) -> None:
+        if moments not in ("exact", "bf16"):
+            raise _ArgumentError(f"moments must be 'exact' or 'bf16', not {moments!r}.")
+        self._keep = None if keep is None else _whole_number("keep", keep, least=1)
+        self._round_moments = moments == "bf16"
+        self._directory = Path(directory).expanduser().absolute()
+        self._bases = Bases(self._directory, base)
+        self._store: Store | None = None
+        self._background: _Background | None = None
+        self._turn = threading.RLock()
+
+    def __enter__(self) -> "Snapshots":
+        return self
+
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        self.close()
+
+    def save(self, step: int, state: Any, *, background: bool = False, pin: bool = False) -> None:
+        """Saves the state as it is now, in place of any snapshot of the same step.
+
+        It is durable on return. With `background` it is durable when `wait` returns, and inside a
+        `Runtime` training goes on meanwhile. A pinned snapshot outlives `keep`.
+        """
+        step = _whole_number("step", step, least=0)
+        with self._turn, writing(self._directory), contextlib.ExitStack() as cleanup:
+            self.wait()
+            reach = access.current()
+            draft, views = capture(step, state, reach, pin=pin, round_moments=self._round_moments)
+            store, keep = self._claim(), self._keep
+            writer = Writer(self._directory, self._bases, draft, cleanup)
+            held = hold(draft.arrays, views, reach, cleanup) if background and reach.managed else {}
+            for number, view in enumerate(views):
+                if number not in held:
+                    writer.add(number, view.read)
+            finish = functools.partial(_finish, writer, held, store, keep, cleanup.pop_all())
+            if held:
+                self._background = _Background(step, finish)
+            else:
+                finish()
+
+    def restore(self, state: Any, step: int | None = None) -> int | None:
+        """Loads a snapshot into `state`, in place, and returns its step.
+
+        With no `step` that is the last one saved which is whole, and None if none was ever saved.
+        """
+
+        def restore(snapshot: Snapshot) -> int:
+            restoring.restore(snapshot, state)
+            return snapshot.manifest.step
+
+        restored: int | None = self._use(step, restore)
+        return restored
+
+    def load(self, step: int | None = None) -> Any:
+        """A snapshot as new, plain data. An object is there as its `state_dict()`."""
+        if loaded := self._use(step, lambda snapshot: [loading.load(snapshot, snapshot.state)]):
+            return loaded[0]
+        raise SnapshotError(f"{self._directory} has no snapshots.")
+
+    def steps(self) -> list[int]:
+        """The steps that have a snapshot, in ascending order."""
+        self.wait()
+        return sorted(e.step for e in files.snapshots_among(files.list_entries(self._directory)))
+
+    def wait(self) -> None:
+        """Returns when the last save is durable, or raises its error."""
+        with self._turn:
+            if background := self._background:
+                error, self._background = background.join(), None
+                if error:
+                    raise error
+
+    def close(self) -> None:
+        """Waits, and then lets another writer have the folder."""
+        with self._turn:
+            try:
+                self.wait()
+            finally:
+                if self._store and not self._background:
+                    self._store.close()
+
+    def _claim(self) -> Store:
+        """Becomes the folder's one writer, until `close`."""
+        if not (self._store and self._store.close.alive):
+            with writing(self._directory):
+                self._store = Store(self._directory)
+        return self._store
+
+    def _use(self, step: int | None, use: Callable[[Snapshot], Any]) -> Any:
+        step = None if step is None else _whole_number("step", step, least=0)
+        self.wait()
+        return use_snapshot(self._directory, step, self._bases, use)
+
+
+class _ArgumentError(SnapshotError, ValueError):
+    pass
+
+
+class _Background:
+    """The rest of a save, on a thread that the interpreter waits for before it exits."""
+
+    def __init__(self, step: int, work: Callable[[], None]) -> None:
+        self._step = step
+        self._error: Exception | None = None
+        self._done = threading.Event()  # an interrupted `Thread.join` can take a live one for dead
+        self._process = os.getpid()
+        threading.Thread(target=self._run, args=(work,), name="snugfit-save", daemon=False).start()
+
+    def join(self) -> Exception | None:
+        if os.getpid() != self._process:  # a forked child has no such thread
+            return None
+        self._done.wait()
+        return self._error
+
+    def _run(self, work: Callable[[], None]) -> None:
+        try:
+            work()
+        except Exception as error:
+            self._error = error
+            # The next call may be hours away, or never come.
+            warn(f"The background save of step {self._step} failed. {error}")
+        finally:
+            self._done.set()
+
+
+def _finish(
+    writer: Writer,
+    held: dict[int, Held],
+    store: Store,
+    keep: int | None,
+    cleanup: contextlib.ExitStack,
+) -> None:
+    with writing(store.directory), cleanup:
+        for number in list(held):
+            array = held.pop(number)  # a tensor that training has let go is freed once it is read
+            writer.add(number, array.read)
+            array.release()
+        manifest = writer.commit()
+    store.note(manifest)
+    try:
+        store.prune(kept(files.list_entries(store.directory), keep))
+    except OSError as error:
+        warn(
+            f"Step {manifest.step} is saved, but older snapshots in {store.directory} cannot be "
+            f"removed: {error.strerror}."
+        )
+
+
+def _whole_number(name: str, value: Any, *, least: int) -> int:
+    whole = isinstance(value, numbers.Integral) and not isinstance(value, bool)
+    if not (whole and least <= value < 2**63):
+        raise _ArgumentError(f"{name} must be a whole number from {least} up, not {value!r}.")
+    return int(value)

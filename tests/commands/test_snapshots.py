@@ -1,0 +1,72 @@
+import shutil
+import sys
+
+import pytest
+
+from support.fixtures import FORMAT_1
+from support.processes import run_script
+from support.states import file_of, flip
+
+# It fails if the command imports torch.
+WITHOUT_TORCH = (
+    *(sys.executable, "-c"),
+    "import sys; sys.modules['torch'] = None; from snugfit.cli import main; main()",
+)
+
+
+@pytest.fixture
+def store(tmp_path):
+    return shutil.copytree(FORMAT_1, tmp_path / "snapshots")
+
+
+def test_list(snugfit, store):
+    fields = snugfit("snapshots", "list", store, "--json", program=WITHOUT_TORCH).fields
+    assert [(s["step"], s["pinned"]) for s in fields["snapshots"]] == [(10, True), (30, False)]
+    assert fields["snapshots"][1]["written_bytes"] == file_of(store, 30).stat().st_size
+    assert fields["totals"]["raw_bytes"] == 4 * fields["snapshots"][0]["raw_bytes"]
+    factor = fields["totals"]["raw_bytes"] / fields["totals"]["written_bytes"]
+    assert f"{factor:.1f}x that with full" in snugfit("snapshots", "list", store).stdout
+    assert f"Did you mean {store}?" in snugfit("snapshots", "list", store.parent).stderr
+
+
+def test_verify(snugfit, store):
+    assert snugfit("snapshots", "verify", store, program=WITHOUT_TORCH).returncode == 0
+    flip(file_of(store, 30), 10)
+    result = snugfit("snapshots", "verify", store, "--json", program=WITHOUT_TORCH)
+    assert result.returncode == 1
+    assert [bool(s["problem"]) for s in result.fields["snapshots"]] == [False, True]
+
+
+def test_export(snugfit, store, tmp_path):
+    def export(name, *options, **more):
+        return snugfit("snapshots", "export", store, tmp_path / name, *options, **more)
+
+    assert export("all.safetensors", program=WITHOUT_TORCH).returncode == 0
+    assert export("layer.pt", "--step", 10, "--key", "layer").returncode == 0
+    assert "--force" in export("layer.pt").stderr
+    assert "it has: weights, half" in export("other.pt", "--key", "model").stderr
+    assert "cannot be written" in export("nowhere/other.pt").stderr
+    checked = run_script(f"""
+        import torch, safetensors.torch
+        from support.fixtures import format_1_state
+        from support.states import bits
+        layer = torch.load({str(tmp_path / "layer.pt")!r}, weights_only=True)
+        assert bits(layer) == bits(format_1_state(10)["layer"])
+        state = format_1_state(30)
+        del state["plain"]
+        state["layer.kernel"] = state.pop("layer")["kernel"]
+        state["counts"] = torch.from_numpy(state["counts"])
+        tensors = safetensors.torch.load_file({str(tmp_path / "all.safetensors")!r})
+        assert bits(sorted(tensors.items())) == bits(sorted(state.items()))
+    """)
+    assert checked.returncode == 0, checked.stderr
+
+
+def test_prune(snugfit, store):
+    def prune(*options):
+        return snugfit("snapshots", "prune", store, *options, "--json").fields
+
+    assert prune("--keep", 1)["removed_steps"] == []
+    assert "no pinned snapshot of step 30" in prune("--unpin", 30)["error"]
+    assert prune("--keep", 1, "--unpin", 10)["removed_steps"] == [10]
+    assert snugfit("snapshots", "verify", store, "--json").fields["whole"]
