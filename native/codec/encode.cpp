@@ -12,7 +12,7 @@ namespace {
 constexpr size_t kLeastWordsForContexts = 4096, kLeastWordsForDrift = 16384;
 
 // About so many blocks are sampled.
-constexpr size_t kSampleBlocks = 192;
+constexpr size_t kSampleBlocks = 128;
 
 // A reference has to be read at every restore, so it must save at least this much.
 constexpr double kLeastGainFromReference = 0.005;

@@ -92,8 +92,8 @@ struct DeltaModel {
   void split(const Word* __restrict words, const Word* __restrict old, size_t count,
              uint16_t* __restrict keys, Word* __restrict codes) const {
     for (size_t i = 0; i < count; ++i) codes[i] = Word(words[i] - old[i]);
-    for (size_t i = 0; drift && i < count; ++i) codes[i] -= (*drift)[drift_index(old[i])];
     const DeltaModel self = *this;
+    for (size_t i = 0; self.drift && i < count; ++i) codes[i] -= self.drift_of(old[i]);
     for (size_t i = 0; i < count; ++i) {
       const Word change = Word(Signed(codes[i] << 1) >> 1);  // without the sign bit
       const unsigned flipped = codes[i] != change ? kFlipped : 0;
@@ -109,7 +109,8 @@ struct DeltaModel {
 
   // `words` holds the old words, and gets the new ones.
   void join(const Word* __restrict codes, size_t count, Word* __restrict words) const {
-    for (size_t i = 0; drift && i < count; ++i) words[i] += (*drift)[drift_index(words[i])];
+    const DeltaModel self = *this;
+    for (size_t i = 0; self.drift && i < count; ++i) words[i] += self.drift_of(words[i]);
     for (size_t i = 0; i < count; ++i) {
       words[i] += Word(unzigzag(codes[i] & (kSign<Word> - 1)) ^ (codes[i] & kSign<Word>));
     }
@@ -117,6 +118,8 @@ struct DeltaModel {
 
  private:
   static constexpr unsigned kFlipped = kSymbols / 2;
+
+  Word drift_of(Word old) const { return (*drift)[drift_index(old)]; }
 
   unsigned context(Word old) const {
     return static_cast<unsigned>(old >> mantissa_bits) & (mantissa_bits ? kContexts - 1 : 0);
@@ -128,12 +131,13 @@ struct DeltaModel {
       const unsigned raw = 62 - static_cast<unsigned>(__builtin_clzll(code | 2));
       return 2 * raw + static_cast<unsigned>(code >> raw);
     } else {
-      // Few vector units count bits, but all convert to float. This conversion is exact.
+      // Few vector units count bits, but all convert to float. Clearing the ninth bit from the
+      // top keeps rounding from carrying into the first two.
       const int32_t whole = static_cast<int32_t>(code);
-      const float exact = static_cast<float>(whole & (whole >= 1 << 24 ? ~0x7F : ~0));
+      const float converted = static_cast<float>(whole & ~(whole >> 8));
       int32_t bits;
-      memcpy(&bits, &exact, sizeof bits);
-      return static_cast<unsigned>(std::max((bits >> 22) - 254, std::min(whole, 1)));
+      memcpy(&bits, &converted, sizeof bits);
+      return static_cast<unsigned>(std::max((bits >> 22) - 254, 0) + (whole == 1));
     }
   }
 };

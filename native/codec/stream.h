@@ -71,7 +71,7 @@ uint8_t* encode_stream(const uint16_t* keys, const Word* codes, size_t count,
   const uint16_t* const states = table.states.data();
   BackwardBits out(end);
   const auto put = [&](size_t index, uint32_t& state) {
-    const EncodingTable::Entry entry = entries[keys[index]];
+    const EncodingTable::Entry& entry = entries[keys[index]];
     unsigned raw = entry.raw_bits;
     if constexpr (sizeof(Word) == 8) {
       out.put(codes[index] >> 32, std::max(raw, 32u) - 32);
@@ -131,30 +131,35 @@ class StreamDecoder {
   bool decode_block(const uint8_t* contexts, Word* codes, size_t count) {
     if (position_ > 8 * bytes_) return false;
     make_block_readable();
+    uint16_t tables[kBlockWords];
+    for (size_t i = 0; i < count; ++i)
+      tables[i] = static_cast<uint16_t>(contexts[i] << state_bits_);
     // Copies, which the compiler can keep in registers while it stores codes.
     const DecodingTable::Entry* const entries = table_.entries.data();
     const uint8_t* const data = data_;
-    const unsigned state_bits = state_bits_;
     size_t position = position_;
-    const auto get = [&](size_t index, uint32_t& state) {
-      const DecodingTable::Entry entry = entries[(size_t{contexts[index]} << state_bits) + state];
-      const unsigned raw = alphabet_.raw_bits[entry.symbol];
-      const uint64_t window = peek(data, position);
-      uint64_t rest = window >> entry.bits;
+    uint64_t window = 0;
+    const auto get = [&](size_t index, uint32_t& state, bool refill) {
+      const DecodingTable::Entry& entry = entries[tables[index] + state];
+      const unsigned bits = entry.bits, raw = alphabet_.raw_bits[entry.symbol];
+      if (refill || sizeof(Word) > 2) window = peek(data, position);  // it holds two short words
+      state = entry.next + static_cast<uint32_t>(low_bits(window, bits));
+      window >>= bits;
       if constexpr (sizeof(Word) == 8) {
-        rest = low_bits(rest, 32) | peek(data, position + entry.bits + std::min(raw, 32u)) << 32;
+        window = low_bits(window, 32) | peek(data, position + bits + std::min(raw, 32u)) << 32;
       }
-      state = entry.next + static_cast<uint32_t>(low_bits(window, entry.bits));
-      position += entry.bits + raw;
-      codes[index] = static_cast<Word>(alphabet_.base[entry.symbol] | low_bits(rest, raw));
+      codes[index] = static_cast<Word>(alphabet_.base[entry.symbol] | low_bits(window, raw));
+      window >>= raw;
+      position += bits + raw;
     };
     auto [a, b, c, d] = lanes_;
     size_t index = 0;
     for (; index + kLanes <= count; index += kLanes) {
-      get(index, a), get(index + 1, b), get(index + 2, c), get(index + 3, d);
+      get(index, a, true), get(index + 1, b, false);
+      get(index + 2, c, true), get(index + 3, d, false);
     }
     lanes_ = {a, b, c, d};
-    for (; index < count; ++index) get(index, lanes_[index % kLanes]);
+    for (; index < count; ++index) get(index, lanes_[index % kLanes], true);
     position_ = position;
     return true;
   }

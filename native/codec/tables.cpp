@@ -48,6 +48,7 @@ void for_each_state(const Weights& weights, Visit visit) {
         symbols[placed++ * stride & (size - 1)] = static_cast<uint8_t>(symbol);
       }
     }
+    if (!placed) continue;
     ranks.assign(own, own + kSymbols);
     for (size_t state = 0; state < placed; ++state) {
       visit(context, state, symbols[state], ranks[symbols[state]]++);
