@@ -1,6 +1,8 @@
 """The codec's speed on one core, and the memory that saving and restoring take."""
 
 import multiprocessing
+import os
+import statistics
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
@@ -20,6 +22,12 @@ from snugfit.units import MIB
 
 def codec_speeds(new: Tensors, old: Tensors) -> dict[str, float]:
     """In MB/s, against `old` where it has the tensor. The choice of a coding is included."""
+    os.sync()  # the drive is still busy with the saves
+    passes = [_codec_pass(new, old) for _ in range(7)]
+    return {way: statistics.median(speeds[way] for speeds in passes) for way in passes[0]}
+
+
+def _codec_pass(new: Tensors, old: Tensors) -> dict[str, float]:
     scratch = codec.new_buffer(codec.scratch_bytes(CHUNK_BYTES))
     out, chunk, reference = (codec.new_buffer(CHUNK_BYTES + codec.SPARE_BYTES) for _ in range(3))
     total_bytes, encoding, decoding = 0, 0.0, 0.0

@@ -26,8 +26,8 @@ constexpr auto kNap = std::chrono::milliseconds(20);
 Range Core::hold(int64_t ticket, Range range) {
   Lock lock(mutex_);
   Block* block = find(range.begin, range.bytes);
-  // A system call on lent memory would fail where code would wait.
-  if (!running_ || !block || block->loans) return {};
+  // Where others have the address, a system call might write, and would fail instead of waiting.
+  if (!running_ || !block || block->loans || block->exposed) return {};
   std::vector<VTensor*> parts;
   for (VTensor& part : block->parts) {
     if (part.range.end() <= range.begin || part.range.begin >= range.end()) continue;

@@ -6,7 +6,6 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from types import TracebackType
 
 from snugfit.errors import SnugfitError, warn
 from snugfit.memory.budget import Budget
@@ -85,12 +84,7 @@ class Runtime:
         atexit.register(self._exit_stack.close)  # the core's threads must not outlive Python
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         atexit.unregister(self._exit_stack.close)
         self._exit_stack.close()
 

@@ -58,7 +58,7 @@ def test_changes_are_named(snugfit, job, unbroken, tiny_model, colours, tmp_path
 
     shutil.copy(data / "red/1.png", data / "red/3.png")
     weights = bytearray((model / "model.safetensors").read_bytes())
-    weights[len(weights) // 2 // 4 * 4] ^= 1
+    weights[-4] ^= 1
     (model / "model.safetensors").write_bytes(weights)
     error = snugfit(*arguments, "--lr", 0.5).fields["error"]
     for change in ("--lr was 0.001, not 0.5", "(--data) changed", "weights (--model) changed"):

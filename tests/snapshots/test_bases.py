@@ -79,6 +79,9 @@ def test_a_self_contained_store(tmp_path):
     state = pretrained(base)
     Snapshots(store, base=base).save(0, state)
     prune(store, Bases(store, None), self_contained=True)
+    flip(min(store.glob("*.base")), 999)
+    assert not verify(store, Bases(store, None)).whole
+    prune(store, Bases(store, None), self_contained=True)
     for path in base.iterdir():
         path.unlink()
     with Snapshots(store, keep=1) as snapshots:

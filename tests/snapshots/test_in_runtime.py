@@ -127,6 +127,7 @@ def test_a_write_waits_for_the_background_save(tmp_path, origin):
             assert torch.equal(tensor, pattern())
             if origin == "swapped":
                 swap_out(runtime, tensor)
+                tensor[:1].sum()  # that asked for its address, which an operator takes back
             with saver_held_up() as go:
                 snapshots.save(0, [tensor, small := torch.ones(5)], background=True)
                 small.zero_()
@@ -168,6 +169,16 @@ def test_what_cannot_be_guarded_is_saved_first(tmp_path):
     assert torch.equal(stepped, pattern()[::2])
 
 
+def test_a_system_call_through_an_earlier_address(tmp_path):
+    with snugfit.Runtime(), Snapshots(tmp_path) as snapshots, open("/dev/zero", "rb", 0) as zeros:
+        tensor = pattern()
+        memory = (ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr())
+        with saver_held_up():
+            snapshots.save(0, [tensor], background=True)
+            assert zeros.readinto(memory) == tensor.nbytes
+        assert digest(*snapshots.load()) == digest(pattern())
+
+
 def test_without_a_runtime_the_save_finishes_first(tmp_path):
     snapshots = Snapshots(tmp_path)
     snapshots.save(0, [pattern()], background=True)
@@ -179,6 +190,7 @@ def test_a_fork_and_the_end_of_the_block_during_a_background_save(tmp_path):
     with saver_held_up() as go, tight() as runtime:
         tensors = [pattern(8, seed) for seed in range(2)]
         swap_out(runtime, *tensors)
+        tensors[0][:1].sum()
         tensors[1].add_(0)
         snapshots.save(0, tensors, background=True)
         assert in_child(lambda: [poke(tensor, ctypes.CDLL) for tensor in tensors])

@@ -127,11 +127,39 @@ def test_generators_of_the_user(tmp_path):
 
 def test_the_model_alone_and_a_lazy_one(tmp_path):
     model = nn.Linear(3, 2)
-    Snapshots(tmp_path).save(0, {"model": model, "optimizer": optim.AdamW(model.parameters())})
+    Snapshots(tmp_path).save(0, {"model": model, "optimizers": [optim.AdamW(model.parameters())]})
     state = {"model": nn.LazyLinear(2)}
     Snapshots(tmp_path).restore(state)
     assert list(state) == ["model"]
     assert bits(state["model"].state_dict()) == bits(model.state_dict())
+
+
+def test_one_container_in_two_places(tmp_path):
+    Snapshots(tmp_path).save(0, {"best": {"loss": 1}, "same": {"loss": 1}, "last": {"loss": 2}})
+    state = dict.fromkeys(("best", "same", "last"), shared := {"loss": None})
+    Snapshots(tmp_path).restore(state)
+    assert state == {"best": {"loss": 1}, "same": {"loss": 1}, "last": {"loss": 2}}
+    assert state["best"] is state["same"] is shared
+
+
+@pytest.mark.parametrize("stepped", [False, True])
+def test_an_optimizer_with_a_state_of_its_own(tmp_path, stepped):
+    saved, restored = (optim.SGD([torch.ones(2)]) for _ in range(2))
+    saved.state["k"] = torch.tensor([5])
+    if stepped:
+        restored.state["k"] = torch.tensor([1])
+    Snapshots(tmp_path).save(0, saved)
+    Snapshots(tmp_path).restore(restored)
+    assert restored.state["k"] == 5
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_buffers_that_get_their_shape_on_loading(tmp_path):
+    saved, restored = (torch.ao.quantization.PerChannelMinMaxObserver() for _ in range(2))
+    saved(torch.randn(4, 3))
+    Snapshots(tmp_path).save(0, saved)
+    Snapshots(tmp_path).restore(restored)
+    assert bits(restored.state_dict()) == bits(saved.state_dict())
 
 
 def test_autograd_notices_a_restore(tmp_path):

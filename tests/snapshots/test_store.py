@@ -1,11 +1,13 @@
 """Retention, chains, the lock, and readers beside a writer."""
 
+import errno
 import os
 import shutil
 import signal
 import tempfile
 import threading
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -19,6 +21,8 @@ from snugfit.snapshots.records import MOST_DELTAS, chain
 from snugfit.snapshots.survey import survey
 from snugfit.snapshots.verifying import verify
 from support.states import bits, drifting, file_of, folder_bytes
+
+pytestmark = pytest.mark.filterwarnings("error::snugfit.SnugfitWarning")
 
 
 def longest_chain(folder):
@@ -84,6 +88,39 @@ def test_one_small_survivor_does_not_keep_a_large_file_for_ever(tmp_path):
     assert bits(snapshots.load()["settled"]) == bits(settled)
 
 
+def test_a_parent_may_outlive_the_files_that_it_needed(tmp_path):
+    snapshots = Snapshots(tmp_path)
+    for step in range(16):
+        snapshots.save(step, state := [torch.full((99,), 7 if step == 8 else step)])
+        assert bits(snapshots.load()) == bits(state)
+
+
+def test_a_signal_handler_cannot_save_on_top_of_a_save(tmp_path):
+    snapshots, write = Snapshots(tmp_path, keep=1), os.write
+
+    def interrupted_write(fd, data):
+        for use in (lambda: snapshots.save(1, drifting(2)), snapshots.close):
+            with pytest.raises(SnapshotError, match="A save is under way"):
+                use()
+        return write(fd, data)
+
+    with mock.patch.object(os, "write", interrupted_write):
+        snapshots.save(1, drifting(1))
+    assert bits(snapshots.load()) == bits(drifting(1))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name", "error"),
+    [(torch, "empty", MemoryError()), (os, "open", OSError(errno.EMFILE, "Too many open files"))],
+)
+def test_a_shortage_is_not_taken_for_damage(tmp_path, owner, name, error):
+    for step in range(2):
+        Snapshots(tmp_path).save(step, drifting(step))
+    with mock.patch.object(owner, name, side_effect=error), pytest.raises(SnapshotError) as raised:
+        Snapshots(tmp_path).load()
+    assert "damaged" not in str(raised.value)
+
+
 def test_one_writer_at_a_time(tmp_path):
     first, second = Snapshots(tmp_path), Snapshots(tmp_path)
     first.save(1, [1])
@@ -112,7 +149,6 @@ def test_a_forked_worker_does_not_keep_the_lock(tmp_path):
         os.kill(child, signal.SIGKILL)
 
 
-@pytest.mark.filterwarnings("error")
 def test_readers_beside_a_writer(tmp_path):
     states = [drifting(step) for step in range(120)]
     writer = Snapshots(tmp_path, keep=1)

@@ -79,7 +79,8 @@ def train(
         try:
             show(as_json, *run_job(job, memory, swap_dir))
         except Stopped as stop:
-            advice = f"after step {stop.step}, which is saved. Run the same command to go on."
+            command = "the command without --restart" if restart else "the same command"
+            advice = f"after step {stop.step}, which is saved. Run {command} to go on."
             show(as_json, {"steps": stop.step, "stopped": True}, {"stopped": advice})
             raise typer.Exit(128 + stop.signal) from None
 

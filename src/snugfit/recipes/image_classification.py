@@ -107,7 +107,7 @@ class _Training:
             "the number of images": len(folder.train) + len(folder.held_out),
             "the images (--data)": folder.digest(),
             "the model's settings (--model)": self._model.digest_settings(),
-            "the model's first weights (--model)": digest_weights(self._model.network),
+            "the model's first weights (--model)": digest_weights(self._model.pretrained_weights()),
         }
 
     def fit(

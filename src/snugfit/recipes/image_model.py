@@ -24,6 +24,7 @@ class ImageModel:
     network: Any
     processor: Any
     shape: torch.Size  # of one prepared image
+    fresh_keys: frozenset[str]  # weights that were drawn at random, such as a new head
 
     def prepare(self, paths: Sequence[Path]) -> torch.Tensor:
         """One batch. Images are decoded one at a time, so only the tensor is large."""
@@ -32,6 +33,9 @@ class ImageModel:
             image = load_image(path, wanted_pixels=2 * max(self.shape))
             pixels[index] = _pixels(self.processor, image, self.shape[0])
         return pixels
+
+    def pretrained_weights(self) -> dict[str, torch.Tensor]:
+        return {k: v for k, v in self.network.state_dict().items() if k not in self.fresh_keys}
 
     def digest_settings(self) -> bytes:
         """Of its configuration and preprocessing, wherever it was loaded from."""
@@ -63,13 +67,14 @@ def load_image_model(name: str, classes: Sequence[str], image_pixels: int | None
     if name.startswith((".", "/", "~")) and not Path(name).is_dir():
         raise DataError(f"The model folder {name} does not exist.")
     try:
-        network = transformers.AutoModelForImageClassification.from_pretrained(
+        network, loading = transformers.AutoModelForImageClassification.from_pretrained(
             name,
             id2label=dict(enumerate(classes)),
             label2id={label: index for index, label in enumerate(classes)},
             problem_type="single_label_classification",
             ignore_mismatched_sizes=True,
             dtype=torch.float32,
+            output_loading_info=True,
         )
         processor = _load_processor(name, network.config)
     except (OSError, ValueError, ImportError, SafetensorError) as error:
@@ -90,7 +95,8 @@ def load_image_model(name: str, classes: Sequence[str], image_pixels: int | None
     except (RuntimeError, ValueError) as error:
         size = " x ".join(map(str, wide.shape[1:]))
         raise DataError(f"{name} does not take images of {size} pixels: {error}") from error
-    return ImageModel(network, processor, wide.shape)
+    fresh_keys = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
+    return ImageModel(network, processor, wide.shape, frozenset(fresh_keys))
 
 
 def _load_processor(name: str, config: Any) -> Any:

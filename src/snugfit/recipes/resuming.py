@@ -19,6 +19,7 @@ from snugfit.snapshots import access, loading
 from snugfit.snapshots.arrays import View, describe_array
 from snugfit.snapshots.bases import Bases
 from snugfit.snapshots.codec import new_buffer
+from snugfit.snapshots.files import list_entries
 from snugfit.snapshots.reader import Snapshot, use_snapshot
 from snugfit.snapshots.records import CHUNK_BYTES
 from snugfit.snapshots.snapshots import Snapshots
@@ -108,16 +109,16 @@ class Checkpoints:
 
 def set_aside(directory: Path) -> None:
     """Makes way for a new run. The old one's snapshots stay, as `<directory>.previous`."""
-    if directory.exists():
+    if list_entries(directory):
         previous = directory.with_suffix(".previous")
         with writing(directory), contextlib.closing(Store(directory)):  # not from under a run
             shutil.rmtree(previous, ignore_errors=True)
             directory.rename(previous)
 
 
-def digest_weights(network: torch.nn.Module) -> bytes:
+def digest_weights(weights: dict[str, torch.Tensor]) -> bytes:
     hashed, buffer = xxhash.xxh3_64(), new_buffer(CHUNK_BYTES)
-    for name, tensor in network.state_dict().items():
+    for name, tensor in weights.items():
         array = describe_array(tensor, name)
         view = View(tensor, array, access.current())
         hashed.update(repr(array).encode())

@@ -11,7 +11,7 @@ import torch
 
 from snugfit.snapshots.access import Access
 from snugfit.snapshots.codec import Buffer
-from snugfit.snapshots.records import CHUNK_BYTES, Array, DamagedError
+from snugfit.snapshots.records import CHUNK_BYTES, Array
 
 _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
@@ -40,7 +40,7 @@ def dtype_name(dtype: torch.dtype) -> str:
 def torch_dtype(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
-        raise DamagedError(f"torch {torch.__version__} has no type {name}")
+        raise ValueError(f"torch {torch.__version__} has no type {name}")
     return dtype
 
 
@@ -51,7 +51,7 @@ def is_plain_dtype(dtype: np.dtype[Any]) -> bool:
 
 def numpy_dtype(name: str) -> np.dtype[Any]:
     if not is_plain_dtype(dtype := np.dtype(name)):
-        raise DamagedError(f"{name} is not a plain type")
+        raise ValueError(f"{name} is not a plain type")
     return dtype
 
 
@@ -59,7 +59,7 @@ def new_array(array: Array) -> Any:
     """Empty, in the layout that was saved. Bytes are gathered in a NumPy array."""
     dtype = torch_dtype(array.dtype) if array.kind == "torch" else numpy_dtype(array.dtype)
     if dtype.itemsize != array.item_bytes or re.match("qu?int", array.dtype):
-        raise DamagedError(f"{array.name} cannot be of the type {array.dtype}")
+        raise ValueError(f"{array.name} cannot be of the type {array.dtype}")
     if isinstance(dtype, np.dtype):
         return np.empty(array.shape, dtype)
     stored = torch.empty([array.shape[axis] for axis in array.order], dtype=dtype, device="cpu")

@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -32,6 +33,8 @@ SAFETENSORS_TYPES = {
     "float8_e4m3fn": ("F8_E4M3", 1),
     "float8_e5m2": ("F8_E5M2", 1),
 }
+
+COPY_NAME = re.compile(r"[0-9a-f]{64}\.base")
 
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _SAMPLE_ITEMS = 64
@@ -94,6 +97,17 @@ class Bases:
             f"The base {problem}. The snapshots in {self._directory} need the file with SHA-256 "
             f"{base.sha256}. Put it back, or name its new place as the base."
         )
+
+    def damaged_copies(self) -> list[Path]:
+        """The store's own copies that do not match their names. `locate` would pass over them."""
+        damaged = []
+        for path in sorted(self._directory.glob("*.base")):
+            try:
+                if COPY_NAME.fullmatch(path.name) and self._sha256(path) != path.stem:
+                    damaged.append(path)
+            except OSError:
+                damaged += [path] if path.exists() else []
+        return damaged
 
     def match(self, array: Array, read: Callable[[int, Buffer], None]) -> BaseTensor | None:
         """The tensor of this shape with the nearest values. Wrappers change the names."""

@@ -2,7 +2,6 @@
 
 import os
 from pathlib import Path
-from types import TracebackType
 
 import xxhash
 
@@ -38,12 +37,7 @@ class ChunkReader:
     def __enter__(self) -> "ChunkReader":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         while self._fds:
             fd = self._fds.popitem()[1]
             uncache(fd)

@@ -1,9 +1,11 @@
 """The files of a store: one for each save, holding its new chunks, its manifest and a trailer."""
 
 import contextlib
+import errno
 import os
 import re
 import struct
+import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple, TypeVar
@@ -22,6 +24,9 @@ _MAGIC = b"snugsnap"
 _FIELDS = struct.Struct("<QQ8s")  # the manifest's length, the version and the magic
 _TRAILER_BYTES = _FIELDS.size + 8  # and a checksum of the manifest and those fields
 
+# Going back to an older snapshot for one of these would throw good work away.
+_NO_FAULT_OF_THE_FILE = {errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
+
 _NAME = re.compile(r"(\d{1,18})-step-(\d{1,19})\.(snapshot|pinned|reference)", re.ASCII)
 
 
@@ -37,6 +42,11 @@ class Entry(NamedTuple):
         return f"{self.serial:06}-step-{self.step}.{self.role}"
 
 
+def require_linux() -> None:
+    if sys.platform != "linux":
+        raise SnapshotError(f"snugfit's snapshots need Linux, and this is {sys.platform}.")
+
+
 def parse_name(name: str) -> Entry | None:
     match = _NAME.fullmatch(name)
     entry = match and Entry(int(match[1]), int(match[2]), match[3])
@@ -45,6 +55,7 @@ def parse_name(name: str) -> Entry | None:
 
 def list_entries(directory: Path) -> list[Entry]:
     """Empty only if nothing has been saved here."""
+    require_linux()
     try:
         names = os.listdir(directory)
     except OSError as error:
@@ -115,6 +126,8 @@ def reading(name: str) -> Iterator[None]:
     except DamagedError as error:
         raise DamagedError(f"{name}: {error}") from None
     except OSError as error:
+        if error.errno in _NO_FAULT_OF_THE_FILE:
+            raise SnapshotError(f"{name} cannot be read: {error.strerror}.") from error
         raise DamagedError(f"{name}: {error.strerror}") from error
 
 

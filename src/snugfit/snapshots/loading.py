@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 import torch
 
+from snugfit.errors import SnapshotError
 from snugfit.snapshots import access, tree
 from snugfit.snapshots.arrays import View, new_array, numpy_dtype, torch_dtype
 from snugfit.snapshots.reader import Sink, Snapshot
-from snugfit.snapshots.records import Array, DamagedError
+from snugfit.snapshots.records import Array
 from snugfit.snapshots.tree import Special
 
 
@@ -70,9 +71,9 @@ def _build(arrays: dict[int, Any], special: Special) -> Any:
 
 @contextlib.contextmanager
 def _making(subject: str) -> Iterator[None]:
-    """The manifest's reader knows nothing of torch and NumPy, so they are the last to object."""
+    """torch and NumPy may lack a type, or the memory. That is no damage, so nothing falls back."""
     try:
         yield
     except (RuntimeError, MemoryError, *tree.MALFORMED) as error:
         reason = str(error).partition("\n")[0][:200]
-        raise DamagedError(f"{subject} cannot be made: {reason}") from error
+        raise SnapshotError(f"Loading {subject} failed: {reason}") from error

@@ -60,6 +60,7 @@ class _Plan:
         self.loaded: dict[int, Any] = {}
         self.first: list[_Finish] = []
         self._arrays = arrays
+        self._containers: dict[int, Any] = {}  # what was saved for each, by its `id`
 
     def new(self, saved: Any) -> _Finish:
         self.wanted.update(array_numbers(saved))
@@ -72,6 +73,11 @@ class _Plan:
             saved = saved.value  # a model, into its `state_dict()`
         if _is_array(target):
             return self._array(target, saved, keys)
+        if isinstance(target, MutableMapping | list | deque | set) and not _is_live(target):
+            # One container in two places, as after `best = last = {}`, can take one content.
+            first = self._containers.setdefault(id(target), saved)
+            if first is not saved and repr(first) != repr(saved):
+                return self.new(saved)
         if isinstance(target, Mapping) and isinstance(saved, dict):
             return self._mapping(target, saved, keys)
         if isinstance(target, list | tuple | deque) and isinstance(saved, list | tuple | deque):
@@ -108,7 +114,7 @@ class _Plan:
         items = {
             key: self.match(target[key], item, (*keys, key)) if key in target else self.new(item)
             for key, item in saved.items()
-            if key in target or not (isinstance(item, Special) and item.tag == "object")
+            if key in target or all(special.tag != "object" for _, special in tree.specials(item))
         }
 
         def finish() -> Any:
@@ -147,7 +153,7 @@ class _Plan:
         if owner.set is None:
             raise _mismatch(keys, "has no load_state_dict()")
         if isinstance(target, torch.nn.Module):
-            state = self._module(owner.get(), saved, keys)
+            state = self._module(target, saved, keys)
         elif isinstance(target, torch.optim.Optimizer):
             state = self._optimizer(owner.get(), saved, keys)
         else:  # nothing says that the tensors in its state are its own to overwrite
@@ -161,17 +167,19 @@ class _Plan:
 
         return finish
 
-    def _module(self, own: Any, saved: Any, keys: Keys) -> _Finish:
+    def _module(self, module: torch.nn.Module, saved: Any, keys: Keys) -> _Finish:
+        own = module.state_dict()
+        # Extra state is for the module itself to take in.
+        placeholders = _placeholders(module) | {k for k in own if k.endswith("_extra_state")}
         if not isinstance(saved, dict):
             raise _mismatch(keys, "is a module, but was saved as something else")
         for key in (*own, *saved):
             if (key in own) != (key in saved):
                 place = "snapshot" if key in own else "module"
                 raise _mismatch((*keys, key), f"is not in the {place}")
-        # Extra state belongs to the module, which is handed a new value.
         items = {
             key: self._array(own[key], item, (*keys, key))
-            if _is_array(own[key]) and not str(key).endswith("_extra_state")
+            if _is_array(own[key]) and key not in placeholders
             else self.new(item)
             for key, item in saved.items()
         }
@@ -186,29 +194,23 @@ class _Plan:
         return finish
 
     def _optimizer(self, own: Any, saved: Any, keys: Keys) -> _Finish:
-        if not (isinstance(own, dict) and isinstance(own.get("state"), dict)):
+        if (sizes := _group_sizes(own)) is None:
             return self.new(saved)  # a wrapper, with a state of its own making
-        if (sizes := _group_sizes(own)) != (saved_sizes := _group_sizes(saved)):
+        if sizes != (saved_sizes := _group_sizes(saved)):
             raise _mismatch(
                 keys, f"has groups of {sizes} parameters, but was saved with {saved_sizes}"
             )
 
-        def slot(index: Any, name: Any, item: Any) -> _Finish:
-            target, array = own["state"].get(index, {}).get(name), self._saved_array(item)
+        def part(target: Any, item: Any, keys: Keys) -> _Finish:
+            if isinstance(target, dict) and type(item) is dict:
+                parts = {k: part(target.get(k), v, (*keys, k)) for k, v in item.items()}
+                return lambda: {build(key, {}): finish() for key, finish in parts.items()}
             # Counters are small, and may be shared among parameters.
-            if array and array.shape and _is_array(target):
-                return self._array(target, item, (*keys, "state", index, name))
+            if (array := self._saved_array(item)) and array.shape and _is_array(target):
+                return self._array(target, item, keys)
             return self.new(item)
 
-        slots = {
-            index: {name: slot(index, name, item) for name, item in items.items()}
-            for index, items in saved["state"].items()
-        }
-        rest = self.new({key: item for key, item in saved.items() if key != "state"})
-        return lambda: {
-            "state": {i: {name: item() for name, item in own.items()} for i, own in slots.items()},
-            **rest(),
-        }
+        return part(own, saved, keys)
 
     def _saved_array(self, saved: Any) -> Array | None:
         is_array = isinstance(saved, Special) and saved.tag == "array"
@@ -235,12 +237,21 @@ def _can_change(state: Any) -> bool:
     return mutable or bool(stateful(state)) or (_is_array(state) and is_writable(state))
 
 
+def _placeholders(module: torch.nn.Module) -> set[str]:
+    """Buffers that their layers may resize on loading, as quantization's observers do."""
+    return {
+        name
+        for prefix, layer in module.named_modules()
+        if type(layer)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
+        for name, buffer in layer.named_buffers(prefix, recurse=False)
+        if not torch.nn.parameter.is_lazy(buffer) and buffer.numel() <= 1
+    }
+
+
 def _group_sizes(state: Any) -> list[int] | None:
     match state:
-        case {"state": dict(slots), "param_groups": list(groups)} if all(
-            isinstance(item, dict) for item in (*slots.values(), *groups)
-        ):
-            return [len(group.get("params", ())) for group in groups]
+        case {"state": dict(), "param_groups": list(groups)}:
+            return [len(g.get("params", ())) if isinstance(g, dict) else 0 for g in groups]
     return None
 
 

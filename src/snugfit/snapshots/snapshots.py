@@ -5,9 +5,8 @@ import functools
 import numbers
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from types import TracebackType
 from typing import Any, Literal
 
 from snugfit.errors import SnapshotError, warn
@@ -45,6 +44,7 @@ class Snapshots:
         base: PathLike | Iterable[PathLike] | None = None,
         moments: Literal["exact", "bf16"] = "exact",
     ) -> None:
+        files.require_linux()
         if moments not in ("exact", "bf16"):
             raise _ArgumentError(f"moments must be 'exact' or 'bf16', not {moments!r}.")
         self._keep = None if keep is None else _whole_number("keep", keep, least=1)
@@ -53,17 +53,13 @@ class Snapshots:
         self._bases = Bases(self._directory, base)
         self._store: Store | None = None
         self._background: _Background | None = None
-        self._turn = threading.RLock()
+        self._lock = threading.RLock()
+        self._changing = False
 
     def __enter__(self) -> "Snapshots":
         return self
 
-    def __exit__(
-        self,
-        kind: type[BaseException] | None,
-        error: BaseException | None,
-        traceback: TracebackType | None,
-    ) -> None:
+    def __exit__(self, *exception: object) -> None:
         self.close()
 
     def save(self, step: int, state: Any, *, background: bool = False, pin: bool = False) -> None:
@@ -73,7 +69,7 @@ class Snapshots:
         `Runtime` training goes on meanwhile. A pinned snapshot outlives `keep`.
         """
         step = _whole_number("step", step, least=0)
-        with self._turn, writing(self._directory), contextlib.ExitStack() as cleanup:
+        with self._turn(), writing(self._directory), contextlib.ExitStack() as cleanup:
             self.wait()
             reach = access.current()
             draft, views = capture(step, state, reach, pin=pin, round_moments=self._round_moments)
@@ -115,7 +111,7 @@ class Snapshots:
 
     def wait(self) -> None:
         """Returns when the last save is durable, or raises its error."""
-        with self._turn:
+        with self._lock:
             if background := self._background:
                 error, self._background = background.join(), None
                 if error:
@@ -123,12 +119,27 @@ class Snapshots:
 
     def close(self) -> None:
         """Waits, and then lets another writer have the folder."""
-        with self._turn:
+        with self._turn():
             try:
                 self.wait()
             finally:
                 if self._store and not self._background:
                     self._store.close()
+
+    @contextlib.contextmanager
+    def _turn(self) -> Iterator[None]:
+        """Other threads wait for it. A signal handler cannot, since it runs on top of the save."""
+        with self._lock:
+            if self._changing:
+                raise SnapshotError(
+                    "A save is under way on this thread. In a signal handler, set a flag, and save "
+                    "between steps."
+                )
+            try:
+                self._changing = True
+                yield
+            finally:
+                self._changing = False
 
     def _claim(self) -> Store:
         """Becomes the folder's one writer, until `close`."""

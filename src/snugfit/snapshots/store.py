@@ -1,21 +1,17 @@
 """Changing a store: the writer's lock, retention, and taking the bases in."""
 
 import contextlib
-import fcntl
 import os
-import re
 import weakref
 from collections.abc import Iterator
 from pathlib import Path
 
 from snugfit.errors import SnapshotError, SnapshotStorageError
 from snugfit.snapshots import files, lineage
-from snugfit.snapshots.bases import Bases, copy_name, read_blocks
+from snugfit.snapshots.bases import COPY_NAME, Bases, copy_name, read_blocks
 from snugfit.snapshots.files import Entry
 from snugfit.snapshots.records import Base, DamagedError, Manifest
 from snugfit.system import durable
-
-_BASE_COPY = re.compile(r"[0-9a-f]{64}\.base")
 
 _open_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
@@ -42,6 +38,8 @@ class Store:
     """The right to write to a folder, until `close`. The kernel takes it back from a dead owner."""
 
     def __init__(self, directory: Path) -> None:
+        import fcntl  # not on every system, and those must get as far as a clear error
+
         self.directory = directory
         self._needs: dict[int, tuple[set[int], set[Base]]] = {}  # by serial; files never change
         self._successors_need: dict[int, tuple[int, ...]] = {}
@@ -59,7 +57,7 @@ class Store:
         _open_stores.add(self)
         for name in os.listdir(directory):  # what a crash left
             stem = name.removesuffix(durable.PARTIAL_SUFFIX)
-            if stem != name and (files.parse_name(stem) or _BASE_COPY.fullmatch(stem)):
+            if stem != name and (files.parse_name(stem) or COPY_NAME.fullmatch(stem)):
                 os.unlink(directory / name)
 
     def note(self, manifest: Manifest) -> None:
@@ -82,7 +80,7 @@ class Store:
                 os.unlink(self.directory / entry._replace(role="reference").name)
         copies = {copy_name(base) for base in bases}
         for name in os.listdir(self.directory):
-            if _BASE_COPY.fullmatch(name) and name not in copies and not unknown_below:
+            if COPY_NAME.fullmatch(name) and name not in copies and not unknown_below:
                 os.unlink(self.directory / name)
 
     def rename(self, entry: Entry, role: str) -> None:
@@ -124,4 +122,5 @@ def _leave_locks_to_parent() -> None:
         store.close()
 
 
-os.register_at_fork(after_in_child=_leave_locks_to_parent)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_locks_to_parent)

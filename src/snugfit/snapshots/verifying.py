@@ -32,7 +32,8 @@ def _verify(
     directory: Path, bases: Bases, whole: set[int], decoded: set[Chunk], entries: list[Entry]
 ) -> Verdict:
     snapshots = require_snapshots(directory, entries)
-    verdict = Verdict(dict.fromkeys(entry.step for entry in snapshots), [])
+    copies = [f"{path.name} does not have that hash" for path in bases.damaged_copies()]
+    verdict = Verdict(dict.fromkeys(entry.step for entry in snapshots), copies)
     for entry in reversed(entries):
         try:
             if entry.serial in whole:
