@@ -51,7 +51,7 @@ def plot(results: Results, path: Path) -> None:
             [legend["snugfit"]] = panel.plot(*zip(*sorted(ours), strict=True), "o-", color="C0")
         panel.axhline(1, color="0.8", zorder=0)
         panel.set(title=title, xlabel="peak memory (MiB)", xlim=(0, None))
-    panels[0].set(ylabel="step time against plain PyTorch", ylim=(0, None))
+    panels[0].set(ylabel="step time against plain PyTorch", ylim=(0, 1.1 * panels[0].get_ylim()[1]))
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False)
     figure.savefig(path, dpi=110)
 

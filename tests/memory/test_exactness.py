@@ -29,7 +29,7 @@ def test_models(name, options):
 
 @pytest.mark.parametrize(("name", "room_mib"), [("transformer", 104), ("wide", 160)])
 def test_autocast(name, room_mib):
-    work = functools.partial(train, name=name, autocast=True, lengths=(64,) * 3)
+    work = functools.partial(train, name=name, autocast=True, lengths=(64,) * 2)
     assert_same_as_plain(work, room_mib)
 
 

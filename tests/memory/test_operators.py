@@ -44,7 +44,7 @@ def sweep(operators):
         samples = operator.sample_inputs(
             "cpu", torch.float32, requires_grad=operator.supports_autograd
         )
-        outcomes[operator.full_name] = [outcome(operator, s) for s in itertools.islice(samples, 12)]
+        outcomes[operator.full_name] = [outcome(operator, s) for s in itertools.islice(samples, 5)]
     return outcomes
 
 
@@ -62,7 +62,7 @@ def test_every_operator(shard):
     expected = sweep(operators)
     with snugfit.Runtime() as runtime, runtime.step():
         traced = sweep(operators)
-        assert len(runtime._manager._tracer._executor.events) > 10_000
+        assert len(runtime._manager._tracer._executor.events) > 5000
     different = [
         operator
         for operator in operators

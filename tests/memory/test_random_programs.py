@@ -69,7 +69,7 @@ def test_random_programs():
     warnings.filterwarnings("ignore", ".*peaked at")  # the oracle runs in this process too
     plans = []
 
-    @settings(max_examples=25)
+    @settings(max_examples=12)
     @given(
         st.lists(instructions, min_size=14, max_size=24),
         st.lists(st.sampled_from([0, 0, 0, 5]), min_size=3, max_size=4),

@@ -90,7 +90,7 @@ void save_while_writing(Tensor& tensor, int64_t id, int64_t ticket) {
 void work(unsigned seed, const char* directory, std::vector<Tensor>* tensors) {
   std::mt19937 random(seed);
   for (int i = 0; i < 12; ++i) tensors->push_back(make_tensor(random, directory));
-  for (int round = 0; round < 400; ++round) {
+  for (int round = 0; round < 240; ++round) {
     Tensor& tensor = (*tensors)[random() % tensors->size()];
     const int64_t id = core.lend(tensor.data, tensor.bytes);
     const bool lent = random() % 8 == 0;

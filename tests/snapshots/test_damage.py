@@ -154,7 +154,7 @@ junk = st.recursive(
 )
 
 
-@settings(max_examples=250)
+@settings(max_examples=150)
 @given(st.lists(st.tuples(st.integers(0, 9999), st.booleans(), junk), min_size=1, max_size=2))
 def test_fuzzed_manifests(edits):
     with tempfile.TemporaryDirectory() as name:

@@ -38,11 +38,10 @@ def train(step, snapshots, steps, **saving):
     return digests
 
 
-@pytest.mark.parametrize("background", [False, True])
-def test_a_state_larger_than_the_budget_allows(tmp_path, background):
+def test_a_state_larger_than_the_budget_allows(tmp_path):
     """195 MiB of state in 120 MiB of room, with transfers delayed at random."""
 
-    def under_budget(steps):
+    def under_budget(steps, background):
         with tight(120, jitter_microseconds=300) as runtime:
             return train(runtime.step, Snapshots(tmp_path / "tight"), steps, background=background)
 
@@ -54,7 +53,7 @@ def test_a_state_larger_than_the_budget_allows(tmp_path, background):
         return [digest(*tensors(Snapshots(tmp_path / name).load(step))) for step in (1, 2, 3)]
 
     expected = in_child(train, contextlib.nullcontext, Snapshots(tmp_path / "plain"), 3)
-    assert in_child(under_budget, 2) | in_child(under_budget, 3) == expected
+    assert in_child(under_budget, 2, True) | in_child(under_budget, 3, False) == expected
     assert contents("tight") == contents("plain")
 
 

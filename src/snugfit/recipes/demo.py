@@ -14,7 +14,7 @@ from snugfit.system.limits import peak_bytes
 PRETRAINED = "microsoft/resnet-50"
 PLAIN_STEPS = 3  # the peak comes once the optimizer has its state
 
-_MOST_STEPS = 39  # three epochs
+_STEPS_PER_EPOCH = 13
 _PLANNED_SECONDS, _MOST_SECONDS = 130, 160
 
 
@@ -39,8 +39,9 @@ def measure_plain(job: Job) -> PlainRun | None:
 
 def fit_to_time(job: Job, plain: PlainRun | None) -> Job:
     """Fewer steps on a slow machine, so that the learning rate still winds down in time."""
-    steps = int(_PLANNED_SECONDS / plain.step_seconds) if plain else _MOST_STEPS
-    steps = min(max(steps, PLAIN_STEPS), _MOST_STEPS)
+    steps = job.max_steps
+    if plain and steps:
+        steps = min(max(int(_PLANNED_SECONDS / plain.step_seconds), PLAIN_STEPS), steps)
     return dataclasses.replace(job, max_steps=steps, max_seconds=_MOST_SECONDS)
 
 
@@ -54,6 +55,7 @@ def _prepare(out: Path) -> Job:
         model=PRETRAINED,
         data=out / "digits",
         out=out,
+        max_steps=3 * _STEPS_PER_EPOCH,
         batch_size=128,
         learning_rate=3e-3,
         image_pixels=64,
@@ -62,7 +64,11 @@ def _prepare(out: Path) -> Job:
         return job
     _write_small_network(out / "small-network")
     return dataclasses.replace(
-        job, model=str(out / "small-network"), image_pixels=96, learning_rate=5e-3
+        job,
+        model=str(out / "small-network"),
+        max_steps=2 * _STEPS_PER_EPOCH,
+        image_pixels=96,
+        learning_rate=5e-3,
     )
 
 
@@ -93,7 +99,9 @@ def _write_small_network(folder: Path) -> None:
     from transformers import ResNetConfig, ResNetForImageClassification
 
     torch.manual_seed(0)
-    config = ResNetConfig(embedding_size=32, hidden_sizes=[96, 128, 192], depths=[3, 2, 2])
+    config = ResNetConfig(
+        embedding_size=32, hidden_sizes=[32, 32, 64, 128], depths=[12, 1, 1, 1], layer_type="basic"
+    )
     ResNetForImageClassification(config).save_pretrained(folder)
 
 

@@ -26,6 +26,9 @@ _DEFAULT_EPOCHS = 3
 _WARM_UP_SHARE = 0.1
 _KEPT_SNAPSHOTS = 2
 
+# In a run of fewer steps, batch norm's running statistics trail far behind the weights.
+_LEAST_STEPS_TO_SETTLE, _MOST_SETTLING_BATCHES = 100, 4
+
 
 def train(job: Job, step: StepScope, report: Callable[[Progress], None]) -> Result:
     """Trains, evaluates and saves. `step` is `Runtime.step`, or `nullcontext` for plain PyTorch."""
@@ -118,7 +121,7 @@ class _Training:
         between_steps: Callable[[int], None],
     ) -> int:
         """Goes on after the steps that are done. Returns how many are done then."""
-        network, steps = self._model.network.train(), self._steps
+        network, steps, started_at = self._model.network.train(), self._steps, done
         report(Progress(step=done, steps=steps, loss=None, examples_per_second=0))
         batches = itertools.islice(_epochs(self._examples, self._job), done, steps)
         started = previous = time.monotonic()
@@ -140,7 +143,21 @@ class _Training:
                 break
             between_steps(done)
             previous = now
+        if started_at < done < _LEAST_STEPS_TO_SETTLE:
+            self._settle_batch_norm(min(done, _MOST_SETTLING_BATCHES), step)
         return done
+
+    def _settle_batch_norm(self, batches: int, step: StepScope) -> None:
+        """Measures the statistics afresh, with the final weights."""
+        network = self._model.network
+        layers = _batch_norms(network)
+        for layer in layers:
+            layer.reset_running_stats()
+            layer.momentum = None  # a plain average
+        chosen = itertools.islice(_epochs(self._examples, self._job), batches if layers else 0)
+        for pixels, _ in _load(self._model, chosen):
+            with step(), torch.no_grad():
+                network(pixel_values=pixels)
 
 
 def _evaluate(
@@ -159,8 +176,11 @@ def _evaluate(
 
 def _learning_rate(network: torch.nn.Module) -> float:
     """Networks with batch norm fine-tune best at about ten times the rate that transformers do."""
-    normalised = any(isinstance(module, torch.nn.BatchNorm2d) for module in network.modules())
-    return 1e-3 if normalised else 1e-4
+    return 1e-3 if _batch_norms(network) else 1e-4
+
+
+def _batch_norms(network: torch.nn.Module) -> list[torch.nn.BatchNorm2d]:
+    return [layer for layer in network.modules() if isinstance(layer, torch.nn.BatchNorm2d)]
 
 
 def _epochs(examples: Sequence[Example], job: Job) -> Iterator[Sequence[Example]]:

@@ -16,7 +16,6 @@ from snugfit.snapshots.records import (
     CodedChunk,
     DamagedError,
     Manifest,
-    Totals,
     chain,
 )
 
@@ -39,7 +38,7 @@ class History:
         self._file_bytes = {e.serial: (directory / e.name).stat().st_size for e in entries}
 
         previous = self._first_whole(entries[::-1])
-        self.totals: Totals | None = previous and previous.totals(self._file_bytes[previous.serial])
+        self.totals = previous.totals(self._file_bytes[previous.serial]) if previous else None
         self.position, self.ancestors = lineage.after(previous)
         manifests = [previous] if previous else []
         if not self.ancestors:
