@@ -35,10 +35,11 @@ struct Settings {
 
 struct Counters {
   int64_t written_bytes, read_bytes, evicted_bytes;
-  int64_t live_bytes;       // of all blocks, wherever they are
-  int64_t peak_live_bytes;  // since the step began
-  int64_t fixed_bytes;      // resident memory outside blocks and the pool
-  int64_t transfers;        // writes that are queued, and transfers that are running
+  int64_t live_bytes;              // of all blocks, wherever they are
+  int64_t peak_live_bytes;         // since the step began
+  int64_t fixed_bytes;             // resident memory outside blocks and the pool
+  int64_t transfers;               // writes that are queued, and transfers that are running
+  int64_t largest_operator_bytes;  // its operands and what it allocated
   double write_seconds, read_seconds, stall_seconds;
 };
 
@@ -254,7 +255,7 @@ class Core {
     std::vector<int64_t> pinned;  // operands first, then what it allocated
     size_t operands = 0;
     int64_t first_id = 0;
-    int64_t allocated_bytes = 0, peak_allocated_bytes = 0;
+    int64_t operand_bytes = 0, allocated_bytes = 0, peak_allocated_bytes = 0;
     int64_t headroom_bytes = 0, fixed_at_start = 0, peak_fixed_bytes = 0;
     double stalled_before = 0;
   } operator_;

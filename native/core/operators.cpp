@@ -45,6 +45,7 @@ void Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
   claim_faults();
 
   std::vector<VTensor*> absent, written;
+  operator_.operand_bytes = 0;
   for (size_t i = 0; i < count; ++i) {
     const Operand& operand = operands[i];
     Block* block = find(operand.begin, static_cast<size_t>(operand.bytes));
@@ -61,6 +62,7 @@ void Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
       if (!part.pinned && (part.place != Place::Memory || part.move != Move::None)) {
         absent.push_back(&part);
       }
+      if (!part.pinned) operator_.operand_bytes += static_cast<int64_t>(part.range.bytes);
       part.pinned = true;
     }
   }
@@ -105,6 +107,9 @@ Outcome Core::end_operator(int64_t* created_ids, size_t capacity) {
   const Outcome outcome{operator_.peak_allocated_bytes - operator_.allocated_bytes,
                         std::max<int64_t>(hidden_bytes, 0), static_cast<int64_t>(created),
                         counters_.stall_seconds - operator_.stalled_before};
+  counters_.largest_operator_bytes =
+      std::max(counters_.largest_operator_bytes,
+               operator_.operand_bytes + operator_.peak_allocated_bytes + outcome.hidden_bytes);
   ++step_.layers;
   unpin_all();
   return outcome;

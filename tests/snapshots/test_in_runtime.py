@@ -178,6 +178,16 @@ def test_a_system_call_through_an_earlier_address(tmp_path):
         assert digest(*snapshots.load()) == digest(pattern())
 
 
+def test_a_background_save_never_takes_the_room_that_a_step_needs(tmp_path):
+    with tight(100) as runtime, Snapshots(tmp_path) as snapshots, saver_held_up():
+        state = [pattern(8, seed) for seed in range(10)]
+        for step in range(2):
+            with runtime.step():
+                assert torch.ones(19 * MIB).max() == 1
+            snapshots.save(step, state, background=True)
+            assert list(tmp_path.glob(f"*-step-{step}.snapshot"))
+
+
 def test_without_a_runtime_the_save_finishes_first(tmp_path):
     snapshots = Snapshots(tmp_path)
     snapshots.save(0, [pattern()], background=True)

@@ -38,6 +38,7 @@ class Counters(ctypes.Structure):
         ("peak_live_bytes", c_int64),
         ("fixed_bytes", c_int64),
         ("transfers", c_int64),
+        ("largest_operator_bytes", c_int64),
         ("write_seconds", c_double),
         ("read_seconds", c_double),
         ("stall_seconds", c_double),

@@ -5,6 +5,10 @@ import torch
 from snugfit.memory.budget import Budget
 from snugfit.memory.core import RefusedError, load_core
 from snugfit.memory.torch_internals import tensor_address
+from snugfit.units import MIB
+
+# For a background save's copies of small tensors, and its manifest.
+_OVERLAP_MARGIN_BYTES = 16 * MIB
 
 
 class CoreAccess:
@@ -26,6 +30,11 @@ class CoreAccess:
 
     def copy(self, to: int, address: int, size_bytes: int, ticket: int = 0) -> bool:
         return bool(self._core.copy_out(to, address, size_bytes, ticket))
+
+    def can_overlap(self) -> bool:
+        counters = self._core.counters()
+        needed_bytes: int = counters.fixed_bytes + counters.largest_operator_bytes
+        return needed_bytes + _OVERLAP_MARGIN_BYTES <= self._budget.limit_bytes
 
     def hold(self, ticket: int, address: int, size_bytes: int) -> range:
         return self._core.hold(ticket, address, size_bytes)

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
 
 
 class Access(Protocol):
-    managed: bool  # tensors may be swapped out, and writers can be made to wait
+    managed: bool  # tensors may be swapped out
     exact: bool  # cleared when values that were rounded have been restored
 
     def address(self, tensor: "torch.Tensor") -> int: ...
@@ -21,6 +21,9 @@ class Access(Protocol):
 
     def copy(self, to: int, address: int, size_bytes: int, ticket: int = 0) -> bool:
         """With a ticket, copies the bytes as they were when held. False if those are lost."""
+
+    def can_overlap(self) -> bool:
+        """Whether writers can be made to wait, and a step fits beside what the save has taken."""
 
     def hold(self, ticket: int, address: int, size_bytes: int) -> range:
         """Makes writers wait until `release`. Returns the addresses for which it can do that."""
@@ -43,6 +46,9 @@ class PlainAccess:
     def copy(self, to: int, address: int, size_bytes: int, ticket: int = 0) -> bool:
         ctypes.memmove(to, address, size_bytes)
         return True
+
+    def can_overlap(self) -> bool:
+        return False
 
     def hold(self, ticket: int, address: int, size_bytes: int) -> range:
         return range(0)

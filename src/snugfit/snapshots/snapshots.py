@@ -75,7 +75,8 @@ class Snapshots:
             draft, views = capture(step, state, reach, pin=pin, round_moments=self._round_moments)
             store, keep = self._claim(), self._keep
             writer = Writer(self._directory, self._bases, draft, cleanup)
-            held = hold(draft.arrays, views, reach, cleanup) if background and reach.managed else {}
+            overlaps = background and reach.can_overlap()
+            held = hold(draft.arrays, views, reach, cleanup) if overlaps else {}
             for number, view in enumerate(views):
                 if number not in held:
                     writer.add(number, view.read)
