@@ -1,8 +1,10 @@
 """Tracing changes no operator's result or gradient, over torch's own list of samples."""
 
 import itertools
+import random
 import warnings
 
+import numpy as np
 import pytest
 import torch
 from torch.utils._pytree import tree_leaves
@@ -40,11 +42,13 @@ def outcome(operator, sample):
 def sweep(operators):
     outcomes = {}
     for operator in operators:
-        torch.manual_seed(0)
-        samples = operator.sample_inputs(
-            "cpu", torch.float32, requires_grad=operator.supports_autograd
+        for seed in (torch.manual_seed, random.seed, np.random.seed):
+            seed(0)
+        # `sample_inputs` would inspect the call stack, which takes longer than the operators do.
+        samples = operator.sample_inputs_func(
+            operator, "cpu", torch.float32, operator.supports_autograd
         )
-        outcomes[operator.full_name] = [outcome(operator, s) for s in itertools.islice(samples, 5)]
+        outcomes[operator.full_name] = [outcome(operator, s) for s in itertools.islice(samples, 12)]
     return outcomes
 
 
@@ -62,7 +66,7 @@ def test_every_operator(shard):
     expected = sweep(operators)
     with snugfit.Runtime() as runtime, runtime.step():
         traced = sweep(operators)
-        assert len(runtime._manager._tracer._executor.events) > 5000
+        assert len(runtime._manager._tracer._executor.events) > 10_000
     different = [
         operator
         for operator in operators
