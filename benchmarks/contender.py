@@ -29,6 +29,7 @@ class Contender:
     huge_pages: bool = True
     recompute: bool = False
     write_limit: str = "unlimited"
+    training: bool = True  # if not, there is no dropout and batch norm keeps its statistics
 
 
 def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_path: Path) -> None:
@@ -45,6 +46,7 @@ def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_p
     runtime = _runtime(contender, trace_path) if contender.method == "snugfit" else None
     with runtime or contextlib.nullcontext():
         workload = WORKLOADS[workload_name]()
+        workload.model.train(contender.training)
         around = runtime.step if runtime else contextlib.nullcontext
         if contender.method == "checkpoint":
             for block in workload.blocks:

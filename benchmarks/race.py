@@ -14,9 +14,8 @@ from benchmarks.bounds import least_written_bytes, smallest_room_bytes
 from benchmarks.contender import Contender
 from snugfit.units import MIB
 
-WARM_UP_TURNS = (
-    2  # the optimizer's state appears in the first step, and is planned for after the next
-)
+# The optimizer's state appears in the first step, and is planned for after the next.
+WARM_UP_TURNS = 2
 
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 _NO_PAGE_FAULTS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
@@ -27,7 +26,11 @@ class ContenderFailedError(Exception):
 
 
 def race(
-    workload: str, contenders: list[Contender], turns: int, steps_per_turn: int = 1
+    workload: str,
+    contenders: list[Contender],
+    turns: int,
+    steps_per_turn: int = 1,
+    warm_up_turns: int = WARM_UP_TURNS,
 ) -> list[dict]:
     """One record per contender, with the time and the writes of each steady turn."""
     with tempfile.TemporaryDirectory() as folder:
@@ -38,10 +41,10 @@ def race(
                     _Runner(workload, contender, steps_per_turn, Path(folder, str(index)))
                 )
                 runners[-1].pause()
-            for turn in range(WARM_UP_TURNS + turns):
+            for turn in range(warm_up_turns + turns):
                 for runner in runners if turn % 2 else reversed(runners):
                     runner.take_turn()
-            return [runner.finish() for runner in runners]
+            return [runner.finish(warm_up_turns) for runner in runners]
         finally:
             for runner in runners:
                 runner.process.kill()
@@ -79,12 +82,12 @@ class _Runner:
         self._turns.append(self._receive())
         self.pause()
 
-    def finish(self) -> dict:
+    def finish(self, warm_up_turns: int) -> dict:
         self.process.send_signal(signal.SIGCONT)
         self.process.stdin.close()
         record = dataclasses.asdict(self._contender) | self._receive()
         self.process.wait()
-        steady = self._turns[WARM_UP_TURNS:]
+        steady = self._turns[warm_up_turns:]
         record |= {key: [turn[key] for turn in steady] for key in ("seconds", "written_bytes")}
         if self._trace_path.exists() and not self._contender.recompute:
             trace, machine = pickle.loads(self._trace_path.read_bytes())

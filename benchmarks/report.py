@@ -96,15 +96,18 @@ def _speedups(results: Results, suite: str, label: str, reference_label: str) ->
 
 
 def _compiled(results: Results) -> Iterator[str]:
-    yield from header("Workload", "Peak (MiB)", "Step (s)", "Against plain", "Gradient error")
-    for case, (plain, compiled) in _cases(results, "compiled"):
-        error = math.dist(plain["gradients"], compiled["gradients"]) / math.hypot(
-            *plain["gradients"]
-        )
+    def error(records: list[dict]) -> str:
+        plain, compiled = (record["gradients"] for record in records)
+        return f"{math.dist(plain, compiled) / math.hypot(*plain):.0e}"
+
+    yield from header(
+        "Workload", "Peak (MiB)", "Step (s)", "Against plain", "Gradient error", "In evaluation"
+    )  # fmt: skip
+    for case, records in _cases(results, "compiled"):
+        (plain, compiled), checked = records, results.get(("compiled-gradients", case))
         peak_mib, seconds = round(compiled["peak_bytes"] / MIB), median(compiled["seconds"])
-        yield row(
-            case, peak_mib, f"{seconds:.3g}", _spread(_ratios(compiled, plain)), f"{error:.0e}"
-        )
+        errors = error(records), error(checked) if checked else ""
+        yield row(case, peak_mib, f"{seconds:.3g}", _spread(_ratios(compiled, plain)), *errors)
 
 
 def _forecasts(results: Results) -> Iterator[str]:

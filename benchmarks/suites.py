@@ -45,12 +45,20 @@ def compiled(workload: str, turns: int) -> list[dict]:
     return race(workload, [PLAIN, Contender("torch.compile", "compile")], turns)
 
 
+def compiled_gradients(workload: str, turns: int) -> list[dict]:
+    """In evaluation mode, where no dropout can draw other numbers."""
+    contenders = [Contender(method, method, training=False) for method in ("plain", "compile")]
+    return race(workload, contenders, turns, warm_up_turns=0)
+
+
 def throttled(workload: str, turns: int) -> list[dict]:
+    """On a slow drive, a plan's first step still pays for the step before it."""
     budget_mib, speed = BUDGETS_MIB[workload], SLOW_DRIVE_MB_PER_SECOND
-    whole = Contender("whole-tensor swapping", "snugfit", budget_mib, speed, whole_tensors=True)
-    return race(
-        workload, [whole, _planned("snugfit", budget_mib, drive_mb_per_second=speed)], turns
-    )
+    contenders = [
+        Contender("whole-tensor swapping", "snugfit", budget_mib, speed, whole_tensors=True),
+        _planned("snugfit", budget_mib, drive_mb_per_second=speed),
+    ]
+    return race(workload, contenders, turns, warm_up_turns=3)
 
 
 def peers(workload: str, turns: int) -> list[dict]:
@@ -114,8 +122,9 @@ def planning(operators: str, turns: int) -> list[dict]:
 # Each suite's function, the cases that it runs, and its number of steady turns.
 SUITES = {
     "budgets": (budgets, ("R", "D", "S", "B"), 3),
-    "throttled": (throttled, ("R", "D", "S"), 2),
+    "throttled": (throttled, ("R", "D", "S"), 3),
     "compiled": (compiled, ("R", "D", "S"), 2),
+    "compiled-gradients": (compiled_gradients, ("R", "D"), 1),
     "forecast": (lambda _, turns: forecast_errors("microsoft/resnet-50", turns), ("R",), 3),
     "peers": (peers, ("R", "D", "S", "H"), 5),
     "offloading": (offloading, ("R", "D", "S"), 3),

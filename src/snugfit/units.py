@@ -8,6 +8,7 @@ from fractions import Fraction
 from snugfit.errors import SizeError
 
 KIB, MIB, GIB, TIB = 2**10, 2**20, 2**30, 2**40
+FRAME_BYTES = 2 * MIB  # the most that one vTensor holds
 SECONDS_PER_DAY, DAYS_PER_YEAR = 86_400, 365
 
 # A bare letter is binary, as in `docker run --memory 2g`.

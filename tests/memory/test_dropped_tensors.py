@@ -13,7 +13,7 @@ import torch
 
 import snugfit
 from snugfit.memory.recompute.calls import Call
-from snugfit.memory.torch_internals import tensor_address
+from snugfit.torch_internals import tensor_address
 from support.budgets import digest, is_dropped, pattern, runtime_with_room
 from support.chains import (
     ROOM_MIB,

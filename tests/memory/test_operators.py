@@ -10,7 +10,7 @@ import torch
 from torch.utils._pytree import tree_leaves
 
 import snugfit
-from snugfit.memory.torch_internals import interceptor
+from snugfit.torch_internals import interceptor
 from support.budgets import digest
 from support.second_runs import SecondRuns
 

@@ -12,8 +12,8 @@ import torch._dynamo  # optimizers import it on first use; here it is imported o
 
 import snugfit
 from snugfit.memory.manager import Tuning
-from snugfit.memory.torch_internals import interceptor
 from snugfit.system.limits import resident_bytes
+from snugfit.torch_internals import interceptor
 from snugfit.units import MIB
 
 warnings.filterwarnings("ignore", "Swapping writes")

@@ -4,7 +4,7 @@ import contextlib
 
 import torch
 
-from snugfit.memory.torch_internals import tensor_address
+from snugfit.torch_internals import tensor_address
 from support.budgets import digest, is_dropped, kernel_peak_bytes, pattern, runtime_with_room
 from support.processes import in_child
 

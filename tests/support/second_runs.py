@@ -10,7 +10,7 @@ from snugfit.memory.recompute.calls import Call, produced
 from snugfit.memory.recompute.replayable import is_replayable
 from snugfit.memory.tiling.rules import rule_for
 from snugfit.memory.tiling.work import TiledWork
-from snugfit.memory.torch_internals import bare_kernels
+from snugfit.torch_internals import bare_kernels
 from support.budgets import digest
 
 MOST_SHAPES = 20  # for each operator

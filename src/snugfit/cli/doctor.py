@@ -35,7 +35,7 @@ def _software() -> _Section:
     import torch
 
     from snugfit.memory.manager import hook_allocator
-    from snugfit.memory.torch_internals import interceptor
+    from snugfit.torch_internals import interceptor
 
     try:
         interceptor()

@@ -5,8 +5,8 @@ from collections.abc import Iterable
 import torch
 
 from snugfit.memory.core import Core, Origin
-from snugfit.memory.torch_internals import is_pinned, storage_address
 from snugfit.system.mappings import Backing, Mappings
+from snugfit.torch_internals import is_pinned, storage_address
 
 _ORIGINS = {Backing.ANONYMOUS: Origin.FOREIGN, Backing.PRIVATE_FILE: Origin.FILE}
 

@@ -58,7 +58,7 @@ class Executor:
                     self._replayer.forget(line.operator, block, may_drop=block in loose)
                 else:
                     self._replayer.replay(line.operator, consumes=line.consumes)
-        return layer in play.recorded or any(layer in other.recorded for other in self._candidates)
+        return any(layer in other.recorded for other in self._candidates)
 
     def advance(self, event: Event) -> None:
         layer = len(self.events)
@@ -71,7 +71,7 @@ class Executor:
             if layer < len(play.names) and play.names[layer] == event.name
         ]
         if len(matching) > 1 and matching[0].total_bytes[layer] != event.total_bytes:
-            matching.sort(key=lambda play: play.size_error(layer, event.total_bytes))
+            matching.sort(key=lambda play: play.misfit(layer, event.total_bytes))
         self._issue()
 
     def _issue(self) -> None:

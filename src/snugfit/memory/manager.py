@@ -21,13 +21,13 @@ from snugfit.memory.recompute.keeper import Keeper
 from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.review import Reviewer, Verdict
 from snugfit.memory.tiling.tiler import Tiler
-from snugfit.memory.torch_internals import existing_tensors, interceptor
 from snugfit.memory.tracer import Tracer
 from snugfit.memory.tripwires import tripwires
 from snugfit.memory.write_limit import WriteAccount, WriteLimit
 from snugfit.plan.planner import make_plan
 from snugfit.plan.records import Machine, Plan
 from snugfit.system.limits import most_mappings
+from snugfit.torch_internals import existing_tensors, interceptor
 from snugfit.trace.recording import Event, Recording
 from snugfit.trace.records import Trace
 from snugfit.units import KIB, MIB

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from snugfit.memory.torch_internals import (
+from snugfit.torch_internals import (
     COMMON_TYPES,
     Kernel,
     is_ordinary,

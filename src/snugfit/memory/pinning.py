@@ -10,7 +10,7 @@ from snugfit.memory.budget import AllocationRefusedError
 from snugfit.memory.core import Core, RefusedError
 from snugfit.memory.headroom import Headroom
 from snugfit.memory.operands import find_operands
-from snugfit.memory.torch_internals import Kernel
+from snugfit.torch_internals import Kernel
 
 Refusals = (RefusedError, AllocationRefusedError)
 

@@ -5,7 +5,7 @@ import functools
 from collections import OrderedDict
 from collections.abc import Callable
 
-from snugfit.memory.plays import Play
+from snugfit.memory.plays import Misfit, Play
 from snugfit.plan.planner import Planner, is_within_limit
 from snugfit.plan.records import Machine, Plan
 from snugfit.plan.simulator import simulate
@@ -49,14 +49,14 @@ class Playbook:
         names = [event.name for event in events]
         self._credit = min(self._credit + 1 / _STEPS_PER_PLAN, _FREE_PLANS)
 
-        def size_error(play: Play) -> float:
-            return play.size_error(-1, events[-1].total_bytes)
+        def misfit(play: Play) -> Misfit:
+            return play.misfit(-1, events[-1].total_bytes)
 
-        play = min((p for p in self.plays if p.names == names), key=size_error, default=None)
-        fits = play is not None and size_error(play) <= _SIZE_TOLERANCE
-        if play and fits:
+        play = min((p for p in self.plays if p.names == names), key=misfit, default=None)
+        outgrown, error = misfit(play) if play else (False, 0)
+        if play and not outgrown and error <= _SIZE_TOLERANCE:
             play = self._revise(play, recording, machine, wrote_too_much)
-        elif self._may_plan(names, known=bool(play), urgent=bool(play and size_error(play) > 1)):
+        elif self._may_plan(names, known=bool(play), urgent=outgrown):
             play = self._plan(recording, machine, play.margin_bytes if play else 0)
         elif play:
             play.served += 1
@@ -79,15 +79,14 @@ class Playbook:
         margin_bytes = play.margin_bytes
         if play.served and wrote_too_much and not play.find_room_bytes:
             margin_bytes = min(max(2 * margin_bytes, _LEAST_MARGIN_BYTES), _MOST_MARGIN_BYTES)
-        # A first step is not like the rest, so one that is over the limit gets a second look.
-        is_doubtful = bool(play.find_room_bytes and not play.served)
+        is_doubtful = bool(play.find_room_bytes) and not play.is_surely_over_limit
         is_stale = is_doubtful or margin_bytes != play.margin_bytes or _outdated(play, machine)
         if not (is_stale and self._may_plan(play.names, known=True, urgent=is_doubtful)):
             play.served += 1
             return play
         self.plays.remove(play)
         revised = self._plan(recording, machine, margin_bytes)
-        revised.served = int(bool(play.find_room_bytes and revised.find_room_bytes))
+        revised.is_second_look = bool(play.find_room_bytes)
         return revised
 
     def _may_plan(self, names: list[str], known: bool, urgent: bool) -> bool:
@@ -109,13 +108,14 @@ class Playbook:
         trace, anchors = recording.to_trace()
         tighter = dataclasses.replace(machine, room_bytes=machine.room_bytes - margin_bytes)
         plan = self._planner(trace, tighter)
-        if margin_bytes and not is_within_limit(simulate(trace, plan, tighter), machine):
-            plan, tighter = self._planner(trace, machine), machine  # a margin is not worth that
-            margin_bytes = _MOST_MARGIN_BYTES
+        predicted = simulate(trace, plan, tighter)
+        if margin_bytes and not is_within_limit(predicted, machine):
+            plan = self._planner(trace, machine)  # a margin is not worth that
+            predicted, margin_bytes = simulate(trace, plan, machine), _MOST_MARGIN_BYTES
         self.plans_made += 1
         names = [event.name for event in recording.events]
         totals = [event.total_bytes for event in recording.events]
-        play = Play(names, totals, machine, simulate(trace, plan, tighter), recording.events)
+        play = Play(names, totals, machine, predicted, recording.events)
         play.margin_bytes = margin_bytes
         play.take(plan, trace, anchors)
         if not is_within_limit(play.predicted, machine):

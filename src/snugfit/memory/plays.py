@@ -31,6 +31,13 @@ class Drop(NamedTuple):
     anchor: Anchor
 
 
+class Misfit(NamedTuple):
+    """How far a step's size is from a play's. The least is the best."""
+
+    outgrown: bool  # the step would write more than the limit lets it
+    error: float
+
+
 @dataclass(eq=False)
 class Play:
     """A plan for one sequence of operators at one size."""
@@ -46,6 +53,7 @@ class Play:
     recorded: frozenset[int] = frozenset()  # the layers that a replay may need
     follower: "Play | None" = None  # what came after the last step
     served: int = 0  # steps
+    is_second_look: bool = False  # at a step that was over the write limit
     margin_bytes: int = 0  # of room that it left unused, since an earlier plan wrote too much
     # Only if it is over the write limit: finds the room in which it would not be, which is slow.
     find_room_bytes: Callable[[], int] | None = None
@@ -55,17 +63,20 @@ class Play:
         return self.machine.allowed_bytes_per_second < math.inf
 
     @property
+    def is_surely_over_limit(self) -> bool:
+        """A first step is not like the rest, so its plan alone does not settle that."""
+        return bool(self.find_room_bytes and (self.served or self.is_second_look))
+
+    @property
     def is_thrifty(self) -> bool:
         """Whether the core should go to some lengths to write nothing, as the plan does."""
         return self.is_limited and not self.predicted.written_bytes
 
-    def size_error(self, layer: int, total_bytes: int) -> float:
-        """A larger step than the planned one would write, so under a limit it is always far off."""
+    def misfit(self, layer: int, total_bytes: int) -> Misfit:
         planned_bytes = self.total_bytes[layer]
         error = abs(planned_bytes - total_bytes) / max(planned_bytes, total_bytes, 1)
-        return error + (
-            self.is_limited and total_bytes > planned_bytes and error > _HARMLESS_GROWTH
-        )
+        is_larger = total_bytes > planned_bytes and error > _HARMLESS_GROWTH
+        return Misfit(self.is_limited and is_larger, error)
 
     def take(self, plan: Plan, trace: Trace, anchors: Sequence[Anchor]) -> None:
         rewritten = plan.recomputation

@@ -58,7 +58,7 @@ class Reviewer:
             play = self._playbook.learn(recording, self._machine(after), wrote_too_much)
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), after.written_bytes
 
-        find_room_bytes = play.find_room_bytes if play and play.served else None
+        find_room_bytes = play.find_room_bytes if play and play.is_surely_over_limit else None
         # A plan's first step may still write what then stays on the drive for good.
         is_learning = bool(play and play.served < 2 and not find_room_bytes)
         is_missed = account.note_step(written_bytes, seconds, learning=is_learning)

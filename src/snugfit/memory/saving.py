@@ -4,8 +4,8 @@ import torch
 
 from snugfit.memory.budget import Budget
 from snugfit.memory.core import RefusedError, load_core
-from snugfit.memory.torch_internals import tensor_address
 from snugfit.memory.write_limit import WriteAccount
+from snugfit.torch_internals import tensor_address
 from snugfit.units import MIB
 
 # For a background save's copies of small tensors, and its manifest.

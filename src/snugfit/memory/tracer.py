@@ -19,7 +19,7 @@ from snugfit.memory.recompute.replayable import is_replayable
 from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.tiling.rules import has_rule
 from snugfit.memory.tiling.tiler import Tiler
-from snugfit.memory.torch_internals import (
+from snugfit.torch_internals import (
     Kernel,
     has_dispatch_modes,
     in_backward,
@@ -29,8 +29,24 @@ from snugfit.memory.torch_internals import (
 )
 from snugfit.trace.recording import Event
 
-_Arguments = tuple[Any, ...]
-_Keywords = dict[str, Any]
+
+class _Operator:
+    """One intercepted call, and its operands as `find_operands` gives them."""
+
+    __slots__ = ("args", "extents", "kernel", "kwargs", "operand_bytes", "tensors", "written")
+
+    def __init__(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.kernel, self.args, self.kwargs = kernel, args, kwargs
+        self.tensors, self.extents = find_operands(kernel, args, kwargs)
+        self.operand_bytes, self.written = sum(self.extents[1::3]), self.extents[2::3]
+
+    def __str__(self) -> str:
+        """Such as "The operator log_softmax on 1024 x 49152"."""
+        shape = self.args[0] if self.args else ()
+        if self.tensors:
+            shape = max(self.tensors, key=lambda tensor: tensor.nbytes).shape
+        sizes = " x ".join(map(str, shape)) if isinstance(shape, list | tuple) else ""
+        return f"The operator {self.kernel.name.lstrip('_')}" + (f" on {sizes}" if sizes else "")
 
 
 class _Run(NamedTuple):
@@ -69,25 +85,18 @@ class Tracer:
         self._clock = perf_counter()
         self._total_bytes = 0
 
-    def __call__(self, kernel: Kernel, args: _Arguments, kwargs: _Keywords) -> Any:
+    def __call__(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() != self._pinner.thread:
             return kernel.run(*args, **kwargs)
-        tensors, extents = find_operands(kernel, args, kwargs)
+        operator = _Operator(kernel, args, kwargs)
         try:
-            return self._trace(kernel, args, kwargs, tensors, extents)
+            return self._trace(operator)
         except Refusals as error:
-            subject = _subject(kernel, tensors, args)
             refusal = refusal_of(error)
-        raise self._budget.explain(refusal, subject, " or use a smaller batch")
+        raise self._budget.explain(refusal, str(operator), " or use a smaller batch")
 
-    def _trace(
-        self,
-        kernel: Kernel,
-        args: _Arguments,
-        kwargs: _Keywords,
-        tensors: list[torch.Tensor],
-        extents: list[int],
-    ) -> Any:
+    def _trace(self, operator: _Operator) -> Any:
+        kernel = operator.kernel
         executor, holders, is_wanted = self._executor, self._holders, False
         if executor and holders:
             holders.look(len(executor.events))
@@ -98,19 +107,19 @@ class Tracer:
                 holders = None  # nothing that it makes is saved
 
         run = None
-        if not self._tiler.known_need(kernel, args):
-            run = self._run_whole(kernel, args, kwargs, tensors, extents, bool(holders), is_wanted)
-        run = run or self._run_tiled(kernel, args, kwargs, tensors, extents)
+        if not self._tiler.known_need(kernel, operator.args):
+            run = self._run_whole(operator, bool(holders), is_wanted)
+        run = run or self._run_tiled(operator)
         if executor:
             layer = len(executor.events)
-            results = self._follow(kernel, args, run, holders, layer) if holders else ()
-            self._total_bytes += sum(extents[1::3])
+            results = self._follow(operator, run, holders, layer) if holders else ()
+            self._total_bytes += operator.operand_bytes
             started, self._clock = self._clock, perf_counter()
             executor.advance(
                 Event(
                     kernel.name,
                     run.blocks,
-                    extents[2::3],
+                    operator.written,
                     run.workspace_bytes,
                     max(self._clock - started - run.stall_seconds, 0.0),
                     self._total_bytes,
@@ -122,27 +131,19 @@ class Tracer:
             )
         return run.result
 
-    def _run_whole(
-        self,
-        kernel: Kernel,
-        args: _Arguments,
-        kwargs: _Keywords,
-        tensors: list[torch.Tensor],
-        extents: list[int],
-        may_replay: bool,
-        is_wanted: bool,
-    ) -> _Run | None:
+    def _run_whole(self, operator: _Operator, may_replay: bool, is_wanted: bool) -> _Run | None:
         """None if it has been refused, and tiles may fit. `is_wanted` puts it on the tape."""
-        headroom, sizes, written = self._pinner.headroom, extents[1::3], extents[2::3]
-        operand_bytes, call, is_refused = sum(sizes), None, False
+        kernel, args, kwargs = operator.kernel, operator.args, operator.kwargs
+        headroom, operand_bytes = self._pinner.headroom, operator.operand_bytes
+        call, is_refused = None, False
         try:
             headroom_bytes = headroom.predict(kernel.name, operand_bytes)
-            blocks, overwritten = self._pin(tensors, extents, headroom_bytes)
+            blocks, overwritten = self._pin(operator.tensors, operator.extents, headroom_bytes)
             if kernel.resizes and not self._owns_allocator:
-                self._disown_written(tensors, written)
-            replayable = may_replay and self._can_replay(kernel, args, kwargs, blocks, sizes)
+                self._disown_written(operator)
+            replayable = may_replay and self._can_replay(operator, blocks)
             if replayable and is_wanted:
-                operands = zip(tensors, blocks, written, strict=True)
+                operands = zip(operator.tensors, blocks, operator.written, strict=True)
                 call = self._tape.begin_call(kernel, args, kwargs, operands, overwritten)
             result = (
                 self._tape.run_first(call, args, kwargs) if call else kernel.run(*args, **kwargs)
@@ -168,7 +169,7 @@ class Tracer:
         return _Run(result, blocks, created, workspace_bytes, stall_seconds, replayable, call)
 
     def _follow(
-        self, kernel: Kernel, args: _Arguments, run: _Run, holders: Holders, layer: int
+        self, operator: _Operator, run: _Run, holders: Holders, layer: int
     ) -> tuple[int, ...]:
         """Notes what autograd has saved. Returns the blocks that a replay would give again."""
         returned = tensors_in(run.result)
@@ -176,9 +177,9 @@ class Tracer:
         holders.created |= run.created
         results = {}
         if run.replayable:
-            copies_self = node and run.created and returned[0] is args[0]
+            copies_self = node and run.created and returned[0] is operator.args[0]
             original = saved_self(node) if copies_self else None
-            made = produced(kernel, args, run.result, original)
+            made = produced(operator.kernel, operator.args, run.result, original)
             results = _results(made, run.blocks, holders)
             if run.call and results:
                 run.call.keeps_original = original is not None
@@ -203,14 +204,8 @@ class Tracer:
                     overwritten[block] = value
             self._clock += perf_counter() - started
 
-    def _run_tiled(
-        self,
-        kernel: Kernel,
-        args: _Arguments,
-        kwargs: _Keywords,
-        tensors: list[torch.Tensor],
-        extents: list[int],
-    ) -> _Run:
+    def _run_tiled(self, operator: _Operator) -> _Run:
+        kernel, tensors, extents = operator.kernel, operator.tensors, operator.extents
         # Pinning one byte of each operand clears its fences, and names its block.
         self._adopter.adopt(tensors)
         middles = list(extents)
@@ -224,7 +219,7 @@ class Tracer:
                 blocks, _ = self._pin(tensors, middles, 0)
             finally:
                 self._core.end_operator(False)
-            result = self._tiler.run_below_autograd(kernel, args, kwargs)
+            result = self._tiler.run_below_autograd(kernel, operator.args, operator.kwargs)
             storages = [tensor.untyped_storage() for tensor in tensors_in(result)]
             addresses = [storage_address(storage) for storage in storages]
             found = self._core.begin_operator([n for at in addresses for n in (at, 1, 0)], 0)
@@ -233,33 +228,27 @@ class Tracer:
         created = {at: b for at, b in zip(addresses, found, strict=True) if b and b not in blocks}
         # The planner is told what the whole operator would take, to know the room for that.
         workspace_bytes = int(
-            self._pinner.workspace_shares.get(kernel.name, 0) * sum(extents[1::3])
+            self._pinner.workspace_shares.get(kernel.name, 0) * operator.operand_bytes
         )
         stall_seconds = self._pinner.stall_seconds - stalled_seconds
         blocks += created.values()
         return _Run(result, blocks, created, workspace_bytes, stall_seconds, tiled=True)
 
-    def _can_replay(
-        self,
-        kernel: Kernel,
-        args: _Arguments,
-        kwargs: _Keywords,
-        blocks: list[int],
-        sizes: list[int],
-    ) -> bool:
+    def _can_replay(self, operator: _Operator, blocks: list[int]) -> bool:
+        kernel = operator.kernel
         if not is_replayable(kernel) or has_dispatch_modes():
             return False
         if kernel.autocasts and torch.is_autocast_enabled("cpu"):
             return False
         smallest_bytes = self._adopter.smallest_bytes
-        for block, size_bytes in zip(blocks, sizes, strict=True):
+        for block, size_bytes in zip(blocks, operator.extents[1::3], strict=True):
             if not block and size_bytes >= smallest_bytes:  # it can be neither sealed nor copied
                 return False
-        return are_ordinary((*args, *kwargs.values()))
+        return are_ordinary((*operator.args, *operator.kwargs.values()))
 
-    def _disown_written(self, tensors: list[torch.Tensor], written: list[int]) -> None:
+    def _disown_written(self, operator: _Operator) -> None:
         """Without the allocator, the core would not hear that a resize has freed their memory."""
-        for tensor, is_written in zip(tensors, written, strict=True):
+        for tensor, is_written in zip(operator.tensors, operator.written, strict=True):
             if is_written:
                 self._adopter.disown(tensor.untyped_storage(), for_good=False)
 
@@ -273,12 +262,3 @@ def _results(made: list[torch.Tensor], blocks: list[int], holders: Holders) -> d
             if (block := holders.created.get(address)) and block in blocks:
                 results[address] = block
     return results
-
-
-def _subject(kernel: Kernel, tensors: list[torch.Tensor], args: _Arguments) -> str:
-    """Such as "The operator log_softmax on 1024 x 49152"."""
-    shape = (
-        max(tensors, key=lambda tensor: tensor.nbytes).shape if tensors else args[0] if args else ()
-    )
-    sizes = " x ".join(map(str, shape)) if isinstance(shape, list | tuple) else ""
-    return f"The operator {kernel.name.lstrip('_')}" + (f" on {sizes}" if sizes else "")

@@ -14,7 +14,7 @@ import torch.utils.dlpack
 
 from snugfit.memory.adoption import Adopter
 from snugfit.memory.core import Core
-from snugfit.memory.torch_internals import STORAGE_REPLACERS, plain_tensors, storage_address
+from snugfit.torch_internals import STORAGE_REPLACERS, plain_tensors, storage_address
 
 _Method = Callable[..., Any]
 

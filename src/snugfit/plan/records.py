@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from snugfit.trace.records import Trace
-from snugfit.units import MIB
+from snugfit.units import FRAME_BYTES
 
 
 @dataclass(frozen=True, slots=True)
@@ -14,7 +14,7 @@ class Machine:
     room_bytes: int  # what the budget leaves for tensors and workspaces
     write_bytes_per_second: float
     read_bytes_per_second: float
-    frame_bytes: int = 2 * MIB  # storages are cut at multiples of this
+    frame_bytes: int = FRAME_BYTES  # storages are cut at multiples of this
     reservation_bytes: int = 0  # held back whenever a layer is short, so that moves are not tiny
     allowed_bytes_per_second: float = math.inf  # of writes, over a whole step
     # What the kernel's work on a move takes from the operators, where they use every core.

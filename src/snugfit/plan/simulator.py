@@ -131,6 +131,9 @@ class _State:
         if operator.tileable:  # tiles need little workspace
             excess_bytes -= operator.workspace_bytes
         written_bytes = max(excess_bytes - sum(self._on_drive_bytes[i] for i in operator.reads), 0)
+        if operator.tiled:  # each tile pushes out the results of those before it
+            result_bytes = sum(self._trace.storages[i].size_bytes for i in operator.writes)
+            written_bytes = max(written_bytes, result_bytes)
         self._written_bytes += written_bytes
         self._read_bytes += written_bytes
         machine = self._machine

@@ -14,7 +14,7 @@ from snugfit.system.limits import peak_bytes
 PRETRAINED = "microsoft/resnet-50"
 PLAIN_STEPS = 3  # the peak comes once the optimizer has its state
 
-_STEPS_PER_EPOCH = 13
+_BATCH_SIZE, _STEPS_PER_EPOCH = 180, 9
 _PLANNED_SECONDS, _MOST_SECONDS = 130, 160
 
 
@@ -56,7 +56,7 @@ def _prepare(out: Path) -> Job:
         data=out / "digits",
         out=out,
         max_steps=3 * _STEPS_PER_EPOCH,
-        batch_size=128,
+        batch_size=_BATCH_SIZE,
         learning_rate=3e-3,
         image_pixels=64,
     )
@@ -66,7 +66,8 @@ def _prepare(out: Path) -> Job:
     return dataclasses.replace(
         job,
         model=str(out / "small-network"),
-        max_steps=2 * _STEPS_PER_EPOCH,
+        max_steps=26,  # two epochs
+        batch_size=128,
         image_pixels=96,
         learning_rate=5e-3,
     )

@@ -1,18 +1,23 @@
 """The folder that swap goes to, and the drive under it."""
 
 import contextlib
+import ctypes
 import mmap
 import os
 import tempfile
 import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.errors import StorageError
 from snugfit.system.mounts import mount_of
-from snugfit.units import MIB
+from snugfit.units import FRAME_BYTES, MIB
 
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs", "hugetlbfs"}
+
+_TRANSFER_THREADS = 2  # as in the core
 
 
 @dataclass(frozen=True)
@@ -37,39 +42,49 @@ def choose_swap_directory(requested: str | os.PathLike[str] | None) -> Path:
 
 
 def measure_speed(directory: Path, most_bytes: int = 64 * MIB) -> DriveSpeed:
-    """Writes up to `most_bytes` of noise twice and reads it back, in about a second each time."""
+    """Writes up to `most_bytes` of noise twice and reads it back, in about a second each time.
+
+    It does as swapping does, since each difference can cost a drive most of its speed: whole frames
+    in huge pages, from two threads, to blocks that the file has already, and with no flush.
+    """
     import fcntl  # not on every system, and `--help` must work on all
 
-    block_bytes = 2 * MIB
+    frame, threads = _noisy_frame(), ThreadPoolExecutor(_TRANSFER_THREADS)
+
+    def bytes_per_second(transfer: Callable[[int, list[memoryview], int], int]) -> float:
+        started = time.perf_counter()
+        moved_bytes = sum(threads.map(lambda at: transfer(fd, [frame], at), offsets))
+        if not direct_io:
+            os.fdatasync(fd)
+            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        return moved_bytes / (time.perf_counter() - started)
+
     try:
-        with tempfile.TemporaryFile(dir=directory) as file, mmap.mmap(-1, block_bytes) as block:
+        with threads, tempfile.TemporaryFile(dir=directory) as file:
             fd = file.fileno()
             with contextlib.suppress(OSError):
                 fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
-            block.write(os.urandom(block_bytes))
+            direct_io = bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
             written_bytes, started = 0, time.perf_counter()
             while written_bytes < most_bytes and time.perf_counter() < started + 1:
-                written_bytes += os.pwrite(fd, block, written_bytes)
+                written_bytes += os.pwrite(fd, frame, written_bytes)
             os.fdatasync(fd)
-            # Swapping writes the same slots again and again. New blocks can be far slower.
-            started = time.perf_counter()
-            for at in range(0, written_bytes, block_bytes):
-                os.pwrite(fd, block, at)
-            os.fdatasync(fd)
-            write_seconds = time.perf_counter() - started
-
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
-            started = time.perf_counter()
-            read_bytes = sum(
-                os.preadv(fd, [block], at) for at in range(0, written_bytes, block_bytes)
-            )
-            read_seconds = time.perf_counter() - started
-            direct_io = bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
+            offsets = range(0, written_bytes, FRAME_BYTES)
+            return DriveSpeed(bytes_per_second(os.pwritev), bytes_per_second(os.preadv), direct_io)
     except OSError as error:
         raise StorageError(
             f"The swap folder {directory} failed a test: {error.strerror}."
         ) from error
-    return DriveSpeed(written_bytes / write_seconds, read_bytes / read_seconds, direct_io)
+
+
+def _noisy_frame() -> memoryview:
+    memory = mmap.mmap(-1, 2 * FRAME_BYTES, mmap.MAP_PRIVATE)
+    with contextlib.suppress(OSError):  # the kernel may have no huge pages
+        memory.madvise(mmap.MADV_HUGEPAGE)
+    start = -ctypes.addressof(ctypes.c_char.from_buffer(memory)) % FRAME_BYTES
+    frame = memoryview(memory)[start : start + FRAME_BYTES]
+    frame[:] = os.urandom(FRAME_BYTES)
+    return frame
 
 
 def _prepare(directory: Path) -> Path:

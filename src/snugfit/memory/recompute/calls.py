@@ -14,7 +14,7 @@ import torch
 from snugfit.memory.operands import span_bytes, tensors_in
 from snugfit.memory.recompute import masks
 from snugfit.memory.recompute.replayable import UNMARKED_WRITES
-from snugfit.memory.torch_internals import (
+from snugfit.torch_internals import (
     Handler,
     Kernel,
     kernel_named,

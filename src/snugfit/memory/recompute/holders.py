@@ -11,7 +11,7 @@ from typing import Any
 
 import torch
 
-from snugfit.memory.torch_internals import (
+from snugfit.torch_internals import (
     is_ordinary,
     references,
     saved_tensors,

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from snugfit.memory.operands import span_bytes
-from snugfit.memory.torch_internals import Kernel, tensor_address
+from snugfit.torch_internals import Kernel, tensor_address
 
 # Elements are packed so many at a time, which keeps NumPy's temporaries in the cache.
 _BATCH = 2**17

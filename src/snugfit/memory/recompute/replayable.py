@@ -5,7 +5,7 @@ Whatever is not known to be one of them is never replayed.
 
 import functools
 
-from snugfit.memory.torch_internals import Kernel
+from snugfit.torch_internals import Kernel
 
 # Besides those that torch tags as pointwise. Each stands for its in-place form too.
 _PURE = """

@@ -26,7 +26,7 @@ from snugfit.memory.core import Core, RefusedError
 from snugfit.memory.recompute.calls import Call, Value, aligned_storage, bytes_of
 from snugfit.memory.recompute.replayable import UNMARKED_WRITES
 from snugfit.memory.tiling.tiler import Tiler
-from snugfit.memory.torch_internals import Kernel, bare_kernels, storage_address
+from snugfit.torch_internals import Kernel, bare_kernels, storage_address
 
 
 class Tape:

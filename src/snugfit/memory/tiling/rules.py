@@ -10,7 +10,7 @@ import torch
 
 from snugfit.memory.tiling.cuts import Cut, Join, Rule, Work, even_bounds
 from snugfit.memory.tiling.elementwise import UNTAGGED, elementwise
-from snugfit.memory.torch_internals import Kernel
+from snugfit.torch_internals import Kernel
 
 _SUM, _FIRST = Join.SUM, Join.FIRST
 _NO_REDUCTION, _MEAN = 0, 1

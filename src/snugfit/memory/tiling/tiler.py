@@ -16,15 +16,15 @@ from snugfit.memory.core import Core, RefusedError
 from snugfit.memory.operands import are_ordinary, find_operands, span_bytes
 from snugfit.memory.pinning import Pinner, Refusals, refusal_of
 from snugfit.memory.tiling.rules import rule_for
-from snugfit.memory.tiling.work import FRAME_BYTES, TiledWork
-from snugfit.memory.torch_internals import (
+from snugfit.memory.tiling.work import TiledWork
+from snugfit.torch_internals import (
     BelowAutograd,
     Kernel,
     is_ordinary,
     kernel_named,
     tensor_address,
 )
-from snugfit.units import KIB, MIB
+from snugfit.units import FRAME_BYTES, KIB, MIB
 
 # An operator that needs less than this is refused because there is no room for anything.
 _SMALLEST_TILE_BYTES = 8 * MIB

@@ -11,13 +11,11 @@ from snugfit.memory.core import RefusedError
 from snugfit.memory.operands import span_bytes
 from snugfit.memory.tiling.cuts import Arguments, Cut, Join, even_bounds
 from snugfit.memory.tiling.rules import rule_for
-from snugfit.memory.torch_internals import Kernel, bare_kernels, kernel_named
-from snugfit.units import MIB
+from snugfit.torch_internals import Kernel, bare_kernels, kernel_named
+from snugfit.units import FRAME_BYTES, MIB
 
 if TYPE_CHECKING:
     from snugfit.memory.tiling.tiler import Tiler
-
-FRAME_BYTES = 2 * MIB
 
 # A tile takes about this share of the room, so that the drive can work on those around it.
 _TILE_SHARE = 1 / 4

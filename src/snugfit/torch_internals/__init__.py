@@ -1,13 +1,13 @@
 """Every private interface of torch that snugfit uses is in this package."""
 
-from snugfit.memory.torch_internals.autograd import (
+from snugfit.torch_internals.autograd import (
     in_backward,
     references,
     saved_self,
     saved_tensors,
     storage_users,
 )
-from snugfit.memory.torch_internals.dispatch import (
+from snugfit.torch_internals.dispatch import (
     BelowAutograd,
     Handler,
     Kernel,
@@ -16,8 +16,8 @@ from snugfit.memory.torch_internals.dispatch import (
     interceptor,
     kernel_named,
 )
-from snugfit.memory.torch_internals.switches import read_switches, switched
-from snugfit.memory.torch_internals.tensors import (
+from snugfit.torch_internals.switches import read_switches, switched
+from snugfit.torch_internals.tensors import (
     COMMON_TYPES,
     STORAGE_REPLACERS,
     existing_tensors,
