@@ -29,6 +29,8 @@ class Contender:
     huge_pages: bool = True
     recompute: bool = False
     write_limit: str = "unlimited"
+    compute: str = "cpu"
+    one_thread: bool = False  # for torch, and one for PoCL
     training: bool = True  # if not, there is no dropout and batch norm keeps its statistics
 
 
@@ -89,6 +91,9 @@ def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_p
             digest.update(tensor.contiguous().reshape(-1).numpy())
         fixed_bytes = runtime._manager.counters().fixed_bytes if runtime else 0
     outcome = {"digest": digest.hexdigest(), "gradients": gradients}
+    if runtime and (sharing := runtime._compute.sharing):
+        share = sharing.device_flops / sharing.flops
+        outcome |= {"device_share": share, "copied_bytes": sharing.moved_bytes}
     _reply(outcome | {"peak_bytes": peak_bytes(), "fixed_bytes": fixed_bytes})
 
 
@@ -101,8 +106,10 @@ def _runtime(contender: Contender, trace_path: Path):
         trace_path.write_bytes(pickle.dumps((trace, machine)))
         return make_plan(trace, machine, whole_tensors=contender.whole_tensors)
 
-    warnings.filterwarnings("ignore", "Swapping writes|.*runs in tiles")
-    runtime = snugfit.Runtime(f"{contender.budget_mib}MiB", write_limit=contender.write_limit)
+    warnings.filterwarnings("ignore", "Swapping writes|.*runs in tiles|Heavy operators")
+    runtime = snugfit.Runtime(
+        f"{contender.budget_mib}MiB", write_limit=contender.write_limit, compute=contender.compute
+    )
     speed = contender.drive_mb_per_second * 10**6
     runtime._tuning = Tuning(
         planner=planner, drive_bytes_per_second=speed, recompute=contender.recompute

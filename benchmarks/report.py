@@ -27,6 +27,9 @@ def tables(results: Results) -> str:
         "At 250 MB/s": _races(results, "throttled", "whole-tensor swapping"),
         "torch.compile": _compiled(results),
         "Forecasts": _forecasts(results),
+        "OpenCL kernels": _kernels(results),
+        "With a device, one thread each": _shared(results, "together"),
+        "With a device that does not help": _shared(results, "no-help"),
         "Swapping alone": _races(results, "peers", "plain"),
         "Against offloading": _races(results, "offloading", "whole-tensor offload"),
         "Against offloading, at 250 MB/s": _races(results, "slow-drive", "whole-tensor offload"),
@@ -119,6 +122,29 @@ def _forecasts(results: Results) -> Iterator[str]:
             yield row(
                 *sizes, f"{predicted:.3g}", f"{measured:.3g}", f"{predicted / measured - 1:+.0%}"
             )
+
+
+def _kernels(results: Results) -> Iterator[str]:
+    yield from header("Operator", "torch (GFLOP/s)", "Device alone", "Together", "Copied (bytes)")
+    for _, records in _cases(results, "kernels"):
+        for record in records:
+            speeds = [
+                _spread([a / b for a, b in zip(record["torch"], record[way], strict=True)])
+                for way in ("device", "together")
+            ]
+            gigaflops = round(record["flops"] / median(record["torch"]) / 1e9)
+            yield row(record["label"], gigaflops, *speeds, record["copied_bytes"])
+
+
+def _shared(results: Results, suite: str) -> Iterator[str]:
+    yield from header(
+        "Workload", "Against", "Its step (s)", "With OpenCL", "Device's share", "Copied (bytes)"
+    )  # fmt: skip
+    for case, (*others, shared) in _cases(results, suite):
+        for other in others:
+            times = f"{median(other['seconds']):.3g}", _spread(_ratios(other, shared))
+            share = f"{shared['device_share']:.0%}"
+            yield row(case, other["label"], *times, share, shared["copied_bytes"])
 
 
 def _ample(results: Results) -> Iterator[str]:

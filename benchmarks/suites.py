@@ -5,6 +5,7 @@ import math
 
 from benchmarks.contender import Contender
 from benchmarks.forecasts import forecast_errors
+from benchmarks.kernels import kernel_seconds
 from benchmarks.planning import planning_seconds
 from benchmarks.race import ContenderFailedError, race
 from snugfit.units import MIB
@@ -59,6 +60,25 @@ def throttled(workload: str, turns: int) -> list[dict]:
         _planned("snugfit", budget_mib, drive_mb_per_second=speed),
     ]
     return race(workload, contenders, turns, warm_up_turns=3)
+
+
+def together(workload: str, turns: int) -> list[dict]:
+    """The tuner needs five calls of each shape, and some come once a step."""
+    contenders = [
+        Contender("plain", "plain", one_thread=True),
+        Contender("snugfit, CPU", "snugfit", AMPLE_MIB, one_thread=True),
+        Contender("snugfit, OpenCL", "snugfit", AMPLE_MIB, compute="opencl", one_thread=True),
+    ]
+    return race(workload, contenders, turns, warm_up_turns=5)
+
+
+def no_help(workload: str, turns: int) -> list[dict]:
+    """torch has both cores, so PoCL can only take them from it."""
+    contenders = [
+        Contender("snugfit, CPU", "snugfit", AMPLE_MIB),
+        Contender("snugfit, OpenCL", "snugfit", AMPLE_MIB, compute="opencl"),
+    ]
+    return race(workload, contenders, turns, warm_up_turns=5)
 
 
 def peers(workload: str, turns: int) -> list[dict]:
@@ -126,6 +146,9 @@ SUITES = {
     "compiled": (compiled, ("R", "D", "S"), 2),
     "compiled-gradients": (compiled_gradients, ("R", "D"), 1),
     "forecast": (lambda _, turns: forecast_errors("microsoft/resnet-50", turns), ("R",), 3),
+    "kernels": (lambda _, turns: kernel_seconds(turns), ("all",), 15),
+    "together": (together, ("D", "R"), 3),
+    "no-help": (no_help, ("D", "R"), 7),
     "peers": (peers, ("R", "D", "S", "H"), 5),
     "offloading": (offloading, ("R", "D", "S"), 3),
     "slow-drive": (slow_drive, ("R", "D", "S"), 2),

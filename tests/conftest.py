@@ -19,15 +19,21 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("support")
+pytest_plugins = ["support.opencl"]
+
+
+def pytest_addoption(parser):
+    help = "fail, and do not skip, the tests that lack an OpenCL device or Oclgrind"
+    parser.addoption("--require-opencl", action="store_true", help=help)
 
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
-    """Runs each test under `memory/` and `snapshots/` in a forked process, with a peak of its own.
+    """Runs each test that uses torch in a forked process, with a peak of its own.
 
     OpenMP does not survive a fork, so no other test may run a torch operator in this process.
     """
-    if pyfuncitem.path.parent.name not in ("memory", "snapshots"):
+    if pyfuncitem.path.parent.name not in ("memory", "snapshots", "compute"):
         return None
     from support.processes import in_child
 

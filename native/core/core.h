@@ -107,6 +107,8 @@ class Core {
   std::vector<BlockRecord> end_step();
   bool begin_operator(const Operand* operands, size_t count, int64_t headroom_bytes, int64_t* ids);
   Outcome end_operator(Created* created, size_t capacity, bool is_layer);
+  bool is_calling_from_operator();
+  void reserve(size_t bytes);
 
   // transfers.cpp. Both start moving the part of a block between two fractions of its length.
   void split(int64_t id, double from, double to);
@@ -325,7 +327,7 @@ class Core {
     size_t operands = 0;
     int64_t first_id = 0;
     int64_t operand_bytes = 0, allocated_bytes = 0, peak_allocated_bytes = 0;
-    int64_t headroom_bytes = 0, fixed_at_start = 0, peak_fixed_bytes = 0;
+    int64_t headroom_bytes = 0, reserved_bytes = 0, fixed_at_start = 0, peak_fixed_bytes = 0;
     double stalled_before = 0;
   } operator_;
 };

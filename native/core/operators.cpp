@@ -103,7 +103,7 @@ bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
   operator_.thread = pthread_self();
   operator_.operands = operator_.pinned.size();
   operator_.first_id = newest_id_ + 1;
-  operator_.allocated_bytes = operator_.peak_allocated_bytes = 0;
+  operator_.allocated_bytes = operator_.peak_allocated_bytes = operator_.reserved_bytes = 0;
   operator_.fixed_at_start = operator_.peak_fixed_bytes = fixed_bytes(gauge_.read());
   counters_.peak_fixed_bytes = std::max(counters_.peak_fixed_bytes, operator_.fixed_at_start);
   operator_.headroom_bytes = headroom_bytes;
@@ -143,7 +143,9 @@ Outcome Core::end_operator(Created* created, size_t capacity, bool is_layer) {
   if (hidden_bytes > 0) {  // what stayed is no workspace
     hidden_bytes = std::min(hidden_bytes, operator_.peak_fixed_bytes - fixed_bytes(gauge_.read()));
   }
-  const Outcome outcome{operator_.peak_allocated_bytes - operator_.allocated_bytes,
+  hidden_bytes -= operator_.reserved_bytes;  // it is known, and will be reserved again
+  const int64_t workspace_bytes = operator_.peak_allocated_bytes - operator_.allocated_bytes;
+  const Outcome outcome{workspace_bytes + operator_.reserved_bytes,
                         std::max<int64_t>(hidden_bytes, 0), count, operator_.lent,
                         counters_.stall_seconds - operator_.stalled_before};
   counters_.largest_operator_bytes =
@@ -151,6 +153,22 @@ Outcome Core::end_operator(Created* created, size_t capacity, bool is_layer) {
                operator_.operand_bytes + operator_.peak_allocated_bytes + outcome.hidden_bytes);
   unpin_all();
   return outcome;
+}
+
+bool Core::is_calling_from_operator() {
+  Lock lock(mutex_);
+  return is_in_operator();
+}
+
+// Makes room for memory that a driver is about to take. An operator keeps it until its end.
+void Core::reserve(size_t bytes) {
+  Lock lock(mutex_);
+  if (!running_) return;
+  require_fit(bytes);
+  make_room(lock, bytes);
+  if (!is_in_operator()) return;
+  operator_.headroom_bytes += static_cast<int64_t>(bytes);
+  operator_.reserved_bytes += static_cast<int64_t>(bytes);
 }
 
 void Core::unpin_all() {

@@ -40,6 +40,10 @@ class SizeError(SnugfitError, ValueError):
     """A size cannot be parsed, or is ambiguous."""
 
 
+class OptionError(SnugfitError, ValueError):
+    """An argument is none of the values that it may have."""
+
+
 class SnugfitWarning(UserWarning):
     """The run goes on, but something about it needs to be known."""
 

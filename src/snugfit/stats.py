@@ -21,7 +21,11 @@ class Stats:
     reread_bytes: int = 0  # of unchanged weights, from the model's own files
     recomputed_ops: int = 0
     tiled_ops: int = 0
-    device_ops: int = 0
+    device: str = ""  # the OpenCL device and how it reaches memory, if one was opened
+    device_ops: int = 0  # operators that it took a share of
+    device_copied_bytes: int = 0  # of tensors, to it and back
+    joules: float | None = None  # measured during steps, or None if no sensor could
+    joules_per_step: float | None = None
     exact: bool = True  # results equal plain PyTorch's bit for bit
 
     def __str__(self) -> str:
@@ -40,6 +44,12 @@ class Stats:
             "limit": self.write_limit,
             "instead": f"{self.recomputed_ops} operators recomputed, {self.tiled_ops} tiled, "
             f"{format_size(self.reread_bytes)} read again from model files",
+            "device": self.device
+            and f"{self.device}: {self.device_ops} operators shared, "
+            f"{format_size(self.device_copied_bytes)} copied",
+            "energy": f"{self.joules_per_step:.4g} J a step"
+            if self.joules_per_step
+            else "unavailable",
             "results": "exact" if self.exact else "not bit-identical to plain PyTorch",
         }
         return "\n".join(f"{name:<8} {value}" for name, value in rows.items() if value)

@@ -3,6 +3,7 @@
 import typer
 
 from snugfit.cli import snapshots
+from snugfit.cli.bench import bench
 from snugfit.cli.demo import demo
 from snugfit.cli.doctor import doctor
 from snugfit.cli.plan import plan
@@ -15,7 +16,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, plan, demo, doctor):
+for command in (train, plan, demo, doctor, bench):
     app.command()(command)
 app.add_typer(snapshots.app, name="snapshots")
 

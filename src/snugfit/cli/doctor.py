@@ -13,19 +13,21 @@ from snugfit.system import limits
 from snugfit.system.drive import choose_swap_directory, measure_speed
 from snugfit.system.endurance import endurance_of
 from snugfit.system.mounts import mount_of
+from snugfit.system.sensors import find_sensors
 from snugfit.units import format_size
 
 _Section = tuple[dict[str, Any], dict[str, str]]  # as `show` takes it
 
 
 def doctor(swap_dir: SwapDirOption = None, as_json: JsonFlag = False) -> None:
-    """Show the memory, the swap drive and its speed, and whether the fast path is on."""
+    """Show the memory, the swap drive, the OpenCL devices and the energy sensors."""
     with reporting_problems(as_json):
         if platform.system() != "Linux":
             raise SnugfitError(f"snugfit needs Linux, and this is {platform.system()}.")
         fields: dict[str, Any] = {}
         rows: dict[str, str] = {}
-        for more_fields, more_rows in (_software(), _memory(), _drive(swap_dir)):
+        sections = _software(), _memory(), _drive(swap_dir), _devices(), _sensors()
+        for more_fields, more_rows in sections:
             fields |= more_fields
             rows |= more_rows
         show(as_json, fields, rows)
@@ -96,3 +98,36 @@ def _drive(requested: Path | None) -> _Section:
         f"reads {speed.read_bytes_per_second / 1e6:.0f} MB/s, "
         + ("direct I/O" if speed.direct_io else "no direct I/O (slower)"),
     }
+
+
+def _devices() -> _Section:
+    from snugfit.compute.survey import survey
+
+    devices, problem = survey()
+    rows = {"OpenCL": f"unavailable: {problem}"} if problem else {}
+    for number, device in enumerate(devices, 1):
+        verdict = f"{device.sharing} memory" if device.sharing else f"unusable: {device.problem}"
+        if device.speedup:
+            verdict += f", {device.speedup:.2f}x the CPU alone on a large product"
+        rows[f"device {number}"] = f"{device.name} ({device.kind}, {device.driver}), {verdict}"
+    pays = any(device.pays for device in devices)
+    rows["compute"] = (
+        'use "auto": a GPU makes training faster, and changes its last bits'
+        if pays
+        else 'keep "cpu": no GPU here makes training faster'
+    )
+    return {
+        "devices": [dataclasses.asdict(device) for device in devices],
+        "opencl_problem": problem,
+        "recommended_compute": "auto" if pays else "cpu",
+    }, rows
+
+
+def _sensors() -> _Section:
+    sensors = [{"name": s.name, "covers": s.covers, "problem": s.problem} for s in find_sensors()]
+    rows = {
+        f"sensor {number}": "{name}, for {covers}".format_map(sensor)
+        + (f", unusable. {sensor['problem']}" if sensor["problem"] else "")
+        for number, sensor in enumerate(sensors, 1)
+    }
+    return {"sensors": sensors}, rows or {"energy": "unavailable: no sensor was found"}

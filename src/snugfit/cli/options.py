@@ -36,3 +36,9 @@ ImageSize = Annotated[
 SaveMinutes = Annotated[float, typer.Option(callback=_positive, help="Save a snapshot this often.")]
 SaveSteps = Annotated[int | None, typer.Option(min=1, help="Save every so many too.")]
 Restart = Annotated[bool, typer.Option("--restart", help="Start over, though DIR has snapshots.")]
+Compute = Annotated[
+    str, typer.Option(metavar="WHERE", help="cpu, auto, opencl, opencl:NAME or opencl@40%.")
+]
+Optimize = Annotated[
+    str, typer.Option(metavar="GOAL", help="Tune a device's share for speed or for energy.")
+]

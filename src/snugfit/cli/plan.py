@@ -28,6 +28,8 @@ def plan(
     out: Annotated[Path, typer.Option(metavar="DIR", help="Ignored.", show_default=False)] = Path(),
     memory: options.Memory = "auto",
     write_limit: options.WriteLimit = "auto",
+    compute: options.Compute = "cpu",
+    optimize: options.Optimize = "speed",
     epochs: options.Epochs = None,
     max_steps: options.MaxSteps = None,
     batch_size: options.BatchSize = 16,
@@ -64,7 +66,9 @@ def plan(
         from snugfit.recipes.forecasting import forecast
         from snugfit.runtime import Runtime
 
-        runtime = Runtime(memory, swap_dir=swap_dir, write_limit=write_limit)
+        runtime = Runtime(
+            memory, swap_dir=swap_dir, write_limit=write_limit, compute=compute, optimize=optimize
+        )
         result = forecast(job, runtime, lambda: say("Timing a few steps, with no training."))
     show(as_json, dataclasses.asdict(result), _summary(result))
     if not as_json:

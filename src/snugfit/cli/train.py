@@ -9,7 +9,7 @@ import typer
 from snugfit.cli import options
 from snugfit.cli.output import JsonFlag, SwapDirOption, prepare_recipes, reporting_problems, show
 from snugfit.cli.progress import progress_display
-from snugfit.recipes.job import Job, Stopped
+from snugfit.recipes.job import Job, Progress, Stopped
 from snugfit.units import format_size
 
 
@@ -19,6 +19,8 @@ def train(
     out: Annotated[Path, typer.Option(metavar="DIR", help="The model is saved in DIR/model.")],
     memory: options.Memory = "auto",
     write_limit: options.WriteLimit = "auto",
+    compute: options.Compute = "cpu",
+    optimize: options.Optimize = "speed",
     epochs: options.Epochs = None,
     max_steps: options.MaxSteps = None,
     batch_size: options.BatchSize = 16,
@@ -57,7 +59,8 @@ def train(
     with reporting_problems(as_json):
         prepare_recipes()
         try:
-            show(as_json, *run_job(job, memory, swap_dir, write_limit))
+            settings = {"write_limit": write_limit, "compute": compute, "optimize": optimize}
+            show(as_json, *run_job(job, memory, swap_dir, **settings))
         except Stopped as stop:
             command = "the command without --restart" if restart else "the same command"
             advice = f"after step {stop.step}, which is saved. Run {command} to go on."
@@ -66,16 +69,28 @@ def train(
 
 
 def run_job(
-    job: Job, memory: int | str, swap_dir: Path | None, write_limit: str = "auto"
+    job: Job, memory: int | str, swap_dir: Path | None, **settings: str
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """Trains with a progress display. Returns the outcome as `show` takes it."""
+    """Trains with a progress display. Returns the outcome as `show` takes it.
+
+    `settings` go to the `Runtime`.
+    """
     from snugfit.runtime import Runtime
 
     # A bad size is refused before the slow import.
-    runtime = Runtime(memory, swap_dir=swap_dir, write_limit=write_limit)
+    runtime = Runtime(memory, swap_dir=swap_dir, **settings)
     from snugfit.recipes import image_classification
 
-    with runtime, progress_display(runtime.stats) as report:
+    energy: dict[str, float | None] = {"joules_per_step": None, "joules_per_example": None}
+
+    def report(progress: Progress) -> None:
+        """Evaluation makes steps too, so the energy is taken while training is all there is."""
+        display(progress)
+        now = runtime.stats()
+        per_example = now.joules / progress.examples if now.joules and progress.examples else None
+        energy.update(joules_per_step=now.joules_per_step, joules_per_example=per_example)
+
+    with runtime, progress_display(runtime.stats) as display:
         result = image_classification.train(job, runtime.step, report)
     stats = runtime.stats()
     rows = {
@@ -83,8 +98,15 @@ def run_job(
         f"{len(result.classes)} classes, in {result.train_seconds:.0f} s",
         "accuracy": f"{result.eval_accuracy:.1%} on {result.eval_examples} held-out images",
         "model": result.model_dir,
+        "energy": "{joules_per_step:.4g} J a step, {joules_per_example:.3g} J an image".format_map(
+            energy
+        )
+        if energy["joules_per_example"]
+        else "unavailable",
         "swap": f"{format_size(stats.swap_written_bytes)} written, "
         f"{format_size(stats.learning_written_bytes)} of it one-off",
         "memory": f"peak {format_size(stats.peak_bytes)}, budget {format_size(stats.budget_bytes)}",
     }
-    return dataclasses.asdict(stats) | dataclasses.asdict(result), rows
+    if stats.device:
+        rows["device"] = f"{stats.device}, {stats.device_ops} operators shared"
+    return dataclasses.asdict(stats) | dataclasses.asdict(result) | energy, rows

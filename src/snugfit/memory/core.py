@@ -104,6 +104,8 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "set_limit": (None, c_int64),
     "demote": (None, c_void_p, c_size_t),
     "make_room": (c_int64, c_size_t),
+    "reserve": (c_int64, c_size_t),
+    "is_in_operator": (c_int64,),
     "set_alarm": (None, py_object, c_int64),
     "adopt": (c_int64, c_void_p, c_size_t, c_int64),
     "set_source": (None, c_int64, c_int64, c_int64),
@@ -169,6 +171,7 @@ class Core:
         self.dismiss_keeper: Callable[[], None] = library.sf_dismiss_keeper
         self.split: Callable[[int, float, float], None] = library.sf_split
         self.merge: Callable[[int, float, float], None] = library.sf_merge
+        self.is_in_operator: Callable[[], int] = library.sf_is_in_operator
         self.begin_step: Callable[[], int] = library.sf_begin_step
 
         # This one keeps the GIL, so that its answer is still fresh at the next line.
@@ -206,6 +209,11 @@ class Core:
     def make_room(self, size_bytes: int = 0) -> None:
         """Evicts until the process may grow by this much."""
         if status := self._library.sf_make_room(size_bytes):
+            raise _refusal(status)
+
+    def reserve(self, size_bytes: int) -> None:
+        """The same, and the running operator's allocations then leave that much alone."""
+        if status := self._library.sf_reserve(size_bytes):
             raise _refusal(status)
 
     def hold(self, ticket: int, address: int, size_bytes: int) -> range:

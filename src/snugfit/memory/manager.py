@@ -14,6 +14,7 @@ from snugfit.memory.adoption import Adopter
 from snugfit.memory.budget import AllocationRefusedError, Budget
 from snugfit.memory.core import Counters, RefusedError, Settings, load_core
 from snugfit.memory.executor import Executor
+from snugfit.memory.lending import DeviceHost
 from snugfit.memory.pinning import Pinner
 from snugfit.memory.playbook import Playbook
 from snugfit.memory.recompute.holders import Holders
@@ -74,6 +75,7 @@ class Manager:
         self._interceptor = interceptor()
         self._adopter = Adopter(self._core, max(tuning.smallest_bytes, tuning.page_bytes))
         self._pinner = Pinner(core, self._adopter)
+        self.device_host = DeviceHost(core, self._pinner)
         self.tiler = Tiler(core, self._pinner, budget.limit_bytes)
         self.tape = Tape(core, self.tiler, tuning.page_bytes)
         self._keeper = Keeper(core, self.tape, self._pinner, budget.limit_bytes)
@@ -126,7 +128,7 @@ class Manager:
         home_thread, pinner.thread = pinner.thread, threading.get_ident()
         executor = holders = None
         try:
-            self._keeper.restore_all()  # what an exception left dropped, if it is still there
+            self.restore_dropped()
             before = core.counters()
             core.begin_step()
             if not self._ample:
@@ -161,6 +163,11 @@ class Manager:
             self._tuning.dry_run(recording.to_trace()[0])
         else:
             self.verdict = self._reviewer.review(recording, before, counters)
+
+    def restore_dropped(self) -> None:
+        """What an exception in a step has left dropped."""
+        if os.getpid() == self._process:
+            self._keeper.restore_all()
 
     def counters(self) -> Counters:
         return self._core.counters()

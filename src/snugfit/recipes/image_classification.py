@@ -135,7 +135,7 @@ class _Training:
     ) -> int:
         """Goes on after the steps that are done. Returns how many are done then."""
         self._model.network.train()
-        steps, started_at = self.steps, done
+        steps, started_at, examples = self.steps, done, 0
         report(Progress(step=done, steps=steps, loss=None, examples_per_second=0))
         batches = itertools.islice(_epochs(self._examples, self._job), done, steps)
         started = previous = time.monotonic()
@@ -148,8 +148,12 @@ class _Training:
             if not math.isfinite(value):
                 raise SnugfitError(f"The loss is {value} at step {done}. Lower --lr.")
             now = time.monotonic()
-            speed = len(labels) / (now - previous)
-            report(Progress(step=done, steps=steps, loss=value, examples_per_second=speed))
+            speed, examples = len(labels) / (now - previous), examples + len(labels)
+            report(
+                Progress(
+                    step=done, steps=steps, loss=value, examples_per_second=speed, examples=examples
+                )
+            )
             if done == steps or now + (now - previous) > started + self._job.max_seconds:
                 break
             between_steps(done)

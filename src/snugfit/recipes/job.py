@@ -40,6 +40,7 @@ class Progress:
     steps: int
     loss: float | None  # None before this process's first step
     examples_per_second: float
+    examples: int = 0  # that this process has trained on
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -27,13 +27,16 @@ class DriveSpeed:
     direct_io: bool
 
 
+def cache_directory() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), "snugfit")
+
+
 def choose_swap_directory(requested: str | os.PathLike[str] | None) -> Path:
     """The requested folder, or else the first usable one of the defaults. It is made if need be."""
     if requested is not None:
         return _prepare(Path(requested).expanduser().absolute())
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     problems = []
-    for candidate in (cache / "snugfit", Path("/var/tmp"), Path.cwd()):
+    for candidate in (cache_directory(), Path("/var/tmp"), Path.cwd()):
         try:
             return _prepare(candidate)
         except StorageError as error:

@@ -16,6 +16,7 @@ from snugfit.torch_internals.dispatch import (
     interceptor,
     kernel_named,
 )
+from snugfit.torch_internals.overrides import convolution_format, overriding
 from snugfit.torch_internals.switches import read_switches, switched
 from snugfit.torch_internals.tensors import (
     COMMON_TYPES,
@@ -35,6 +36,7 @@ __all__ = [
     "Handler",
     "Kernel",
     "bare_kernels",
+    "convolution_format",
     "existing_tensors",
     "has_dispatch_modes",
     "in_backward",
@@ -42,6 +44,7 @@ __all__ = [
     "is_ordinary",
     "is_pinned",
     "kernel_named",
+    "overriding",
     "plain_tensors",
     "read_switches",
     "references",

@@ -29,6 +29,7 @@ _SKIPPED_KEYS = (
     .add(_C.DispatchKey.AutogradOther)
     .add(_C.DispatchKey.ADInplaceOrView)
     .add(_C.DispatchKey.AutocastCPU)
+    .add(_C._parse_dispatch_key(_KEY_NAME))  # the core may turn the tracer on at any moment
 )
 
 # They look at their first argument's shape and type alone, or alias it without saying so.
@@ -122,7 +123,7 @@ class Interceptor:
                     return None
                 return self.handler(kernel, args, kwargs)
 
-        _hide_from_compiler(entry)
+        hide_from_compiler(entry)
         return entry
 
     def _let_higher_order_operators_through(self) -> None:
@@ -264,7 +265,7 @@ def _run_with_tensors(
     return run(*args, **kwargs)
 
 
-def _hide_from_compiler(function: Callable[..., Any]) -> None:
+def hide_from_compiler(function: Callable[..., Any]) -> None:
     """`torch.compile` would otherwise try to compile this function and those that it calls."""
     frames = _C._dynamo.eval_frame
     skip = frames._FrameAction.SKIP

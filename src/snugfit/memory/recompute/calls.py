@@ -23,6 +23,7 @@ from snugfit.torch_internals import (
     switched,
     tensor_address,
 )
+from snugfit.trace.choices import Choices, run_with_choices
 
 # Kernels choose their path by alignment, up to this, so a copy keeps its address modulo this.
 _ALIGNMENT_BYTES = 64
@@ -61,6 +62,7 @@ class Call:
     __slots__ = (
         "__weakref__",
         "_args",
+        "_choices",
         "_kernel",
         "_kwargs",
         "_random_state",
@@ -93,6 +95,7 @@ class Call:
         if kernel.shape_only:
             self._kwargs["device"] = "cpu"
         self._switches = read_switches()
+        self._choices: Choices = {}
         self._random_state: torch.Tensor | None = None
         self.order = order
         self.keeps_original = False  # autograd has saved a copy of what it overwrites
@@ -111,7 +114,7 @@ class Call:
         """
         kernel = self._kernel
         if kernel.generator is None:
-            return kernel.run(*args, **kwargs)
+            return run_with_choices(self._choices, lambda: kernel.run(*args, **kwargs))
         if args and masks.is_mask(kernel, args[0]):
             result = kernel.run(*args, **kwargs)
             self._kernel, self._kwargs = masks.UNPACK, {}
@@ -141,7 +144,8 @@ class Call:
             original = (
                 run(kernel_named("aten::clone"), args[:1], {}) if self.keeps_original else None
             )
-            return produced(self._kernel, args, run(self._kernel, args, kwargs), original)
+            result = run_with_choices(self._choices, lambda: run(self._kernel, args, kwargs))
+            return produced(self._kernel, args, result, original)
 
     def _with_own_generator(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]

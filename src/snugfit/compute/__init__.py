@@ -1,0 +1,1 @@
+"""Shares heavy operators between the CPU and an OpenCL device, on the same memory."""

@@ -1,0 +1,1 @@
+"""The device: its kernels, its view of host memory, and the probe that vouches for both."""

@@ -1,0 +1,113 @@
+"""Says when a run passes its budget or its write limit."""
+
+import math
+import time
+
+from snugfit.errors import BudgetError, warn
+from snugfit.memory.manager import Manager
+from snugfit.system import limits
+from snugfit.units import MIB, SECONDS_PER_DAY, format_size
+
+# The first steps load and learn, so the rate of writing is taken from a later one.
+_FIRST_STEADY_STEP = 3
+
+# Reading `/proc` after every step would slow short steps down.
+_CHECK_SECONDS = 0.25
+_WORKER_CHECK_SECONDS = 5.0
+
+
+class Alerts:
+    def __init__(self, manager: Manager) -> None:
+        self.worker_bytes = 0  # the most seen in child processes
+        self._manager, self._budget, self._account = manager, manager.budget, manager.account
+        self._reported_peak_bytes = 0
+        self._checked_at = self._workers_checked_at = -math.inf
+        self._reported_writes = self._reported_snapshots = False
+        self._entered_at = time.monotonic()
+
+    def after_step(self, steps: int) -> None:
+        if time.monotonic() > self._checked_at + _CHECK_SECONDS:
+            self._check_memory()
+        self._check_snapshots()
+        self._check_writes(steps)
+
+    def at_exit(self, steps: int) -> None:
+        self._check_memory()
+        self._check_snapshots()
+        unlimited = self._account.limit.bytes_per_day == math.inf
+        if steps < (_FIRST_STEADY_STEP if unlimited else 1):
+            # The whole run is all there is to go by.
+            days = (time.monotonic() - self._entered_at) / SECONDS_PER_DAY
+            self._report_writes(self._manager.counters().written_bytes / days)
+
+    def at_entry(self, usable_bytes: int) -> None:
+        budget_bytes = self._budget.total_bytes
+        if (peak_bytes := limits.peak_bytes()) > budget_bytes:
+            self._reported_peak_bytes = peak_bytes
+            warn(
+                f"This process peaked at {format_size(peak_bytes)} before the Runtime began, over "
+                f"the budget of {format_size(budget_bytes)}. Load the model inside the block."
+            )
+        if budget_bytes > usable_bytes:
+            warn(
+                f"The budget is {format_size(budget_bytes)}, but only {format_size(usable_bytes)} "
+                "is available. The kernel may kill this process before it reaches the budget."
+            )
+        if not self._manager.owns_allocator:
+            warn(
+                "This build of torch does not let snugfit allocate its tensors. Training is "
+                "correct, but slower, and the budget is less strict: a new tensor can pass it."
+            )
+
+    def _check_memory(self) -> None:
+        self._checked_at = now = time.monotonic()
+        budget_bytes, peak_bytes = self._budget.total_bytes, limits.peak_bytes()
+        if peak_bytes > max(budget_bytes, self._reported_peak_bytes):
+            self._reported_peak_bytes = peak_bytes + 16 * MIB  # a creeping peak is not news
+            warn(
+                f"Memory peaked at {format_size(peak_bytes)}, over the budget of "
+                f"{format_size(budget_bytes)}. Something other than a tensor grew faster than "
+                "tensors could be moved out, such as an array, a decoded file or a workspace."
+            )
+        if now > self._workers_checked_at + _WORKER_CHECK_SECONDS:
+            self._workers_checked_at = now
+            self.worker_bytes = max(self.worker_bytes, limits.children_bytes())
+
+    def _check_writes(self, steps: int) -> None:
+        limit, (bytes_per_day, find_budget_bytes) = self._account.limit, self._manager.verdict
+        if limit.bytes_per_day == math.inf and steps >= _FIRST_STEADY_STEP:
+            self._report_writes(bytes_per_day)
+        if not find_budget_bytes or (limit.automatic and self._reported_writes):
+            return
+        minimum_bytes = max(find_budget_bytes(), self._budget.total_bytes + 16 * MIB)
+        if limit.automatic:
+            self._report_writes(bytes_per_day, minimum_bytes)
+            return
+        raise BudgetError(
+            f"This step needs {format_size(minimum_bytes)} to keep to its write limit ({limit}), "
+            f"but the budget is {format_size(self._budget.total_bytes)}, where swapping writes "
+            f"{format_size(bytes_per_day)} a day. The step itself has finished. Raise memory or "
+            "write_limit, or use a smaller batch.",
+            minimum_bytes,
+        )
+
+    def _report_writes(self, bytes_per_day: float, enough_bytes: int = 0) -> None:
+        if bytes_per_day and not self._reported_writes:
+            self._reported_writes = True
+            enough = f" to {format_size(enough_bytes)}" if enough_bytes else ""
+            warn(
+                f"Swapping writes {self._account.limit.describe_wear(bytes_per_day)}. The swap "
+                f"folder is {self._budget.swap_directory}. For a long run, raise memory{enough} "
+                "or shrink the batch."
+            )
+
+    def _check_snapshots(self) -> None:
+        """No memory would help, and to skip a save is not snugfit's choice, so this only warns."""
+        limit = self._account.limit
+        bytes_per_day = self._account.snapshot_bytes_per_second * SECONDS_PER_DAY
+        if 0 < limit.bytes_per_day < bytes_per_day and not self._reported_snapshots:
+            self._reported_snapshots = True
+            warn(
+                f"Snapshots alone write {format_size(bytes_per_day)} a day at this pace, over the "
+                f"write limit ({limit}). Save less often."
+            )

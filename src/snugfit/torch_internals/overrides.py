@@ -1,0 +1,55 @@
+"""Standing in for the CPU's kernels.
+
+The stand-ins sit at `BackendSelect`, the last key before the backends, which torch uses only for
+operators without tensors. So they see each call after autograd, autocast, modes and subclasses, and
+torch's own kernels stay registered.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from snugfit.torch_internals.dispatch import hide_from_compiler
+
+_C: Any = torch._C
+
+# Takes an operator's name and arguments, and a function that runs torch's own kernel on them.
+Override = Callable[[str, tuple[Any, ...], dict[str, Any], Callable[[], Any]], Any]
+
+
+@contextlib.contextmanager
+def overriding(names: Iterable[str], override: Override) -> Iterator[None]:
+    """On every thread."""
+    library: Any = torch.library.Library("aten", "IMPL")
+    try:
+        for name in names:
+            library.impl(name, _entry(name, override), "BackendSelect", with_keyset=True)
+        yield
+    finally:
+        library._destroy()
+
+
+def convolution_format(
+    images: torch.Tensor, weight: torch.Tensor, settings: Sequence[Any]
+) -> torch.memory_format:
+    """The one that torch gives this convolution's output and gradients."""
+    if images.dim() != 4:
+        return torch.contiguous_format
+    backend = _C._select_conv_backend(images, weight, None, *settings)
+    form: torch.memory_format = _C._conv_determine_backend_memory_format(images, weight, backend)
+    return form
+
+
+def _entry(name: str, override: Override) -> Callable[..., Any]:
+    redispatch = getattr(torch.ops.aten, name).default.redispatch
+    own_key = _C.DispatchKey.BackendSelect
+
+    def entry(keys: Any, *args: Any, **kwargs: Any) -> Any:
+        with _C.DisableTorchFunction():
+            below = keys.remove(own_key)
+            return override(name, args, kwargs, lambda: redispatch(below, *args, **kwargs))
+
+    hide_from_compiler(entry)
+    return entry

@@ -1,0 +1,178 @@
+"""Shared operators against float64, and all else against plain PyTorch."""
+
+import copy
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+
+from snugfit.compute.opencl.buffers import Route
+from snugfit.compute.sharing import Sharing, Unmanaged
+from support.budgets import digest
+from support.devices import (
+    assert_as_close_as_torch,
+    check_random_cases,
+    open_device,
+    random_convolution,
+    random_product,
+    sharing,
+    variants_of,
+    with_gradients,
+)
+
+pytestmark = pytest.mark.usefixtures("opencl")
+
+CPU, GPU = variants_of("cpu")[0], variants_of("gpu")[0]
+
+
+@pytest.mark.parametrize("variant", [CPU, GPU])
+def test_random_shapes_strides_and_shares(variant):
+    device = open_device(variant)
+    assert check_random_cases(device, random_product, range(80)) > 20
+    assert check_random_cases(device, random_convolution, range(120)) > 25
+
+
+@pytest.mark.parametrize("family", ["cpu", "gpu"])
+def test_results_span_many_tiles_and_no_variant_changes_a_bit(family):
+    torch.manual_seed(0)
+    cases = [
+        (functional.linear, [torch.randn(1200, 270), torch.randn(530, 270), torch.randn(530)]),
+        (
+            lambda x, w: functional.conv2d(x, w, padding=1),
+            [torch.randn(4, 32, 30, 30), torch.randn(100, 32, 3, 3)],
+        ),
+    ]
+    digests = set()
+    for variant in variants_of(family):
+        device = open_device(variant)
+        if not digests:
+            assert all(assert_as_close_as_torch(device, 1.0, *case).device_ops for case in cases)
+        with sharing(device, 1.0):
+            digests.add(digest(*(result for case in cases for result in with_gradients(*case))))
+    assert len(digests) == 1
+
+
+def test_a_long_sum_stays_accurate():
+    torch.manual_seed(0)
+    operands = [torch.rand(16, 200_000), torch.rand(200_000, 16)]
+    assert assert_as_close_as_torch(open_device(CPU), 1.0, torch.mm, operands).device_ops == 3
+
+
+def test_copies_give_the_same_bits_and_are_counted():
+    left, right, outcomes = torch.randn(64, 50), torch.randn(50, 30), []
+    for route in (Route.HOST_POINTER, Route.COPY):
+        with sharing(open_device(CPU, route), 0.5) as shared:
+            outcomes.append((digest(left @ right), shared.moved_bytes))
+    result_bytes = 32 * 30 * 4
+    assert outcomes[0][1] == 0
+    assert outcomes[1] == (outcomes[0][0], left.nbytes // 2 + right.nbytes + 2 * result_bytes)
+
+
+@pytest.mark.parametrize("variant", [CPU, GPU])
+def test_a_nan_reaches_only_the_results_that_depend_on_it(variant):
+    images, weight = torch.randn(2, 4, 12, 12), torch.randn(8, 4, 3, 3)
+    images[0, 1, 3, 11], images[1, 0, 0, 0] = torch.nan, torch.inf
+    expected = functional.conv2d(images.double(), weight.double(), padding=1)
+    with sharing(open_device(variant), 1.0) as shared:
+        torch.testing.assert_close(
+            functional.conv2d(images, weight, padding=1), expected.float(), equal_nan=True
+        )
+    assert shared.device_ops == 1
+
+
+def test_anything_else_passes_through_untouched():
+    x, images = torch.randn(32, 32), torch.randn(2, 4, 6, 6, 6)
+    nans, sparse = torch.full((32, 32), torch.nan), x.to_sparse()
+
+    def under_autocast():
+        with torch.autocast("cpu"):
+            return x @ x
+
+    calls = [
+        lambda: x.double() @ x.double(),
+        lambda: x.long() @ x.long(),
+        lambda: x.cfloat() @ x.cfloat().conj(),
+        lambda: torch.mm(sparse, x),
+        lambda: torch.mm(x[:, :0], x[:0]),
+        lambda: torch.mm(x, x, out=torch.empty(0)),
+        lambda: torch.addmm(nans, x, x, beta=0),
+        lambda: torch.addmm(x, nans, x, alpha=0),
+        lambda: torch.tensor(torch.mm(x.to("meta"), x.to("meta")).shape),
+        lambda: functional.conv3d(images, images[:, :, :3, :3, :3]),
+        lambda: functional.conv_transpose2d(images[..., 0], images[0, :, :2, :3, :3]),
+        under_autocast,
+    ]
+    expected = [digest(call()) for call in calls]
+    with sharing(open_device(CPU), 1.0) as shared:
+        assert [digest(call()) for call in calls] == expected
+    assert shared.device_ops == 0
+
+
+def test_torch_raises_its_own_errors():
+    x, images = torch.randn(32, 20), torch.randn(2, 4, 6, 6)
+    calls = [
+        lambda: x @ x,
+        lambda: x @ x.T.double(),
+        lambda: torch.mm(x[0], x.T),
+        lambda: torch.addmm(x, x, x.T),
+        lambda: torch.bmm(x[None], x.T.expand(2, -1, -1)),
+        lambda: functional.conv2d(images, torch.randn(4, 3, 3, 3)),
+        lambda: functional.conv2d(images, torch.randn(4, 4, 9, 9)),
+        lambda: functional.conv2d(images, images, torch.randn(3)),
+        lambda: functional.conv2d(images, images, stride=0),
+    ]
+
+    def message(call):
+        with pytest.raises(RuntimeError) as raised:
+            call()
+        return str(raised.value)
+
+    expected = list(map(message, calls))
+    with sharing(open_device(CPU), 1.0):
+        assert list(map(message, calls)) == expected
+
+
+def test_small_operators_are_left_alone_and_so_is_all_after_the_block():
+    small, large = torch.randn(200, 200), torch.randn(300, 300)
+    shared = Sharing(open_device(CPU), Unmanaged(), 0.5)
+    with shared.running():
+        small @ small
+        assert shared.device_ops == 0
+        large @ large
+    large @ large
+    assert shared.device_ops == 1
+
+
+def test_second_gradients_transforms_and_inference_mode():
+    torch.manual_seed(0)
+    model = nn.Sequential(nn.Conv2d(4, 8, 3), nn.Tanh(), nn.Flatten(), nn.Linear(128, 32))
+    images = torch.randn(32, 4, 6, 6)
+
+    def work(model):
+        inputs = images.clone().requires_grad_()
+        [slope] = torch.autograd.grad(model(inputs).square().sum(), inputs, create_graph=True)
+        slope.square().sum().backward()
+        mapped = torch.func.vmap(model)(images.view(2, 16, 4, 6, 6))
+        with torch.inference_mode():
+            return [model(images), mapped, *(p.grad for p in model.parameters())]
+
+    expected = work(copy.deepcopy(model))
+    with sharing(open_device(CPU), 0.5) as shared:
+        torch.testing.assert_close(work(model), expected, rtol=1e-4, atol=1e-4)
+    assert shared.device_ops > 8
+
+
+def test_an_interrupt_waits_for_the_device(monkeypatch):
+    """Otherwise it would go on writing to memory that has been freed."""
+    results = []
+
+    def interrupt(*_, out):
+        results.append(torch.empty(0).set_(out.untyped_storage()))
+        raise KeyboardInterrupt
+
+    x = torch.ones(1024, 1024)
+    monkeypatch.setattr(torch, "mm", interrupt)
+    with sharing(open_device(CPU), 0.75), pytest.raises(KeyboardInterrupt):
+        x @ x
+    assert results[0][768 * 1024 - 1] == 1024

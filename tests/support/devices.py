@@ -1,0 +1,126 @@
+"""Opening devices without the probe, and judging operators against float64."""
+
+import contextlib
+import random
+
+import torch
+from torch.nn import functional
+
+from snugfit.compute.opencl.buffers import Route
+from snugfit.compute.opencl.device import Device, Program
+from snugfit.compute.opencl.driver import identities
+from snugfit.compute.opencl.variants import VARIANTS
+from snugfit.compute.sharing import Sharing, Unmanaged
+
+# A shared result may be this many times as far from float64 as torch's own is.
+ERROR_FACTOR = 4
+
+
+def variants_of(family):
+    return [name for name, variant in VARIANTS.items() if variant.family == family]
+
+
+def open_device(variant, route=Route.HOST_POINTER):
+    return Device(identities()[0], route, Program(variant), Program(variant))
+
+
+@contextlib.contextmanager
+def sharing(device, share):
+    """Even of the smallest operators."""
+    shared = Sharing(device, Unmanaged(), share, least_flops=0)
+    with shared.running():
+        yield shared
+    assert shared.device, "the device was dropped"
+
+
+def strided(rng, *shape):
+    """Random floats, in a random order of dimensions, with gaps and an offset at times."""
+    order = rng.sample(range(len(shape)), len(shape))
+    if len(shape) == 4 and rng.random() < 0.8:
+        order = rng.choice([[0, 1, 2, 3], [0, 2, 3, 1]])
+    steps = [rng.choice([1] * 6 + [2]) for _ in shape]
+    leads = [rng.choice([0] * 6 + [1, 3]) for _ in shape]
+    whole = torch.empty_permuted(
+        [lead + n * step for lead, n, step in zip(leads, shape, steps, strict=True)], order
+    ).normal_()
+    return whole[tuple(slice(lead, None, step) for lead, step in zip(leads, steps, strict=True))]
+
+
+def random_product(rng, most=70):
+    rows, depth, columns = (rng.choice([1, 16, *rng.sample(range(2, most), 6)]) for _ in range(3))
+    depth *= rng.choice([1, 1, most // 8])
+    kind = rng.choice(["mm", "addmm", "bmm", "gram"])
+    if kind == "gram":  # both operands are the same memory
+        return lambda x: x @ x.T, [strided(rng, rows, depth)]
+    if kind == "bmm":
+        batches, rows = rng.choice([1, 2, 5]), rng.choice([rows, 16])
+        right = strided(rng, rng.choice([1, batches]), depth, columns)
+        left = strided(rng, batches, rows, depth)
+        return lambda a, b: torch.bmm(a, b.expand(batches, -1, -1)), [left, right]
+    operands = [strided(rng, rows, depth), strided(rng, depth, columns)]
+    if kind == "mm":
+        return torch.mm, operands
+    bias = strided(rng, *rng.choice([(columns,), (rows, 1), (rows, columns), (1,)]))
+    alpha, beta = rng.choice([(1, 1), (0.5, -2)])
+    return lambda *tensors: torch.addmm(*tensors, alpha=alpha, beta=beta), [bias, *operands]
+
+
+def random_convolution(rng, most=20):
+    sides = rng.choice([2, 2, 2, 1])
+    groups, inputs, outputs = rng.choice([(1, 3, 8), (1, 16, 16), (2, 8, 4), (16, 1, 1), (4, 1, 2)])
+    kernel, stride, dilation, padding = (
+        [rng.choice(choices) for _ in range(sides)]
+        for choices in ([1, 2, 3, 3, 5], [1, 1, 2, 3], [1, 1, 2], [0, 1, 1, 3])
+    )
+    size = [d * (k - 1) + rng.randrange(1, most) for k, d in zip(kernel, dilation, strict=True)]
+    operands = [
+        strided(rng, rng.choice([1, 2, 3, 4]), groups * inputs, *size),
+        strided(rng, groups * outputs, inputs, *kernel),
+        *([strided(rng, groups * outputs)] * rng.randrange(2)),
+    ]
+    if sides == 1:
+        operands[:2] = (operand.contiguous() for operand in operands[:2])
+    convolve = functional.conv2d if sides == 2 else functional.conv1d
+    settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
+    return lambda *tensors: convolve(*tensors, **settings), operands
+
+
+def with_gradients(function, operands, seed=0):
+    leaves = [operand.detach().requires_grad_() for operand in operands]
+    output = function(*leaves)
+    weights = torch.randn(output.shape, generator=torch.Generator().manual_seed(seed))
+    return [output.detach(), *torch.autograd.grad(output, leaves, weights.to(output.dtype))]
+
+
+def assert_as_close_as_torch(device, share, function, operands):
+    """In the output and every gradient. Returns the `Sharing`."""
+    exact = with_gradients(function, [operand.double() for operand in operands])
+    own = with_gradients(function, operands)
+    with sharing(device, share) as shared:
+        results = with_gradients(function, operands)
+    for result, plain, truth in zip(results, own, exact, strict=True):
+        assert _significant_strides(result) == _significant_strides(plain)
+        # A few elements can come out right by luck, so torch is granted some rounding too.
+        rounding = 2 * torch.finfo().eps * (truth.norm() + 1)
+        assert (result - truth).norm() <= ERROR_FACTOR * max((plain - truth).norm(), rounding)
+    return shared
+
+
+def check_random_cases(device, make, seeds, **sizes):
+    """Returns how many of the cases both sides had a part in."""
+    split = 0
+    for seed in seeds:
+        torch.manual_seed(seed)
+        rng = random.Random(seed)
+        share = rng.choice([1.0, rng.random(), rng.random()])
+        try:
+            shared = assert_as_close_as_torch(device, share, *make(rng, **sizes))
+        except AssertionError as error:
+            raise AssertionError(f"with seed {seed}") from error
+        assert shared.device_ops or share < 1
+        split += 0 < shared.device_flops < shared.flops
+    return split
+
+
+def _significant_strides(tensor):
+    return [(n, stride) for n, stride in zip(tensor.shape, tensor.stride(), strict=True) if n > 1]
