@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import hashlib
 import json
+import os
 import pickle
 import statistics
 import sys
@@ -34,9 +35,18 @@ class Contender:
     training: bool = True  # if not, there is no dropout and batch norm keeps its statistics
 
 
+def take_one_core_each() -> None:
+    """For torch and for PoCL, before either is loaded. Linux would often wake both on one core."""
+    os.environ.update(dict.fromkeys(("OMP_NUM_THREADS", "POCL_MAX_PTHREAD_COUNT"), "1"))
+    os.environ["POCL_AFFINITY"] = "1"  # which takes the first core
+    os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
+
+
 def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_path: Path) -> None:
     if not contender.huge_pages:
         ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
+    if contender.one_thread:
+        take_one_core_each()
     import torch
     from torch.utils.checkpoint import checkpoint
 

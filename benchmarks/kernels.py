@@ -6,7 +6,8 @@ import subprocess
 import sys
 import time
 
-from benchmarks.race import NO_PAGE_FAULTS, ONE_THREAD_EACH
+from benchmarks.contender import take_one_core_each
+from benchmarks.race import NO_PAGE_FAULTS
 
 _SETTLING_CALLS = 10
 
@@ -14,7 +15,7 @@ _SETTLING_CALLS = 10
 def kernel_seconds(turns: int) -> list[dict]:
     """One record for each operator, with the seconds of each way in each turn."""
     command = [sys.executable, "-m", __name__, str(turns)]
-    environment = os.environ | ONE_THREAD_EACH | NO_PAGE_FAULTS
+    environment = os.environ | NO_PAGE_FAULTS
     ended = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
     return json.loads(ended.stdout)
 
@@ -85,4 +86,5 @@ def _time(operator) -> float:
 
 
 if __name__ == "__main__":
+    take_one_core_each()
     print(json.dumps(_measure(int(sys.argv[1]))))

@@ -19,7 +19,6 @@ WARM_UP_TURNS = 2
 
 _QUIET = {"TRANSFORMERS_VERBOSITY": "error", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
 NO_PAGE_FAULTS = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**40)}
-ONE_THREAD_EACH = {"OMP_NUM_THREADS": "1", "MKL_NUM_THREADS": "1", "POCL_MAX_PTHREAD_COUNT": "1"}
 
 
 class ContenderFailedError(Exception):
@@ -66,10 +65,7 @@ class _Runner:
                 str(steps),
                 trace_path,
             ],
-            env=os.environ
-            | _QUIET
-            | (NO_PAGE_FAULTS if contender.method == "tuned" else {})
-            | (ONE_THREAD_EACH if contender.one_thread else {}),
+            env=os.environ | _QUIET | (NO_PAGE_FAULTS if contender.method == "tuned" else {}),
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,

@@ -133,6 +133,17 @@ def test_torch_raises_its_own_errors():
         assert list(map(message, calls)) == expected
 
 
+def test_a_part_that_torch_refuses_is_redone_whole(monkeypatch):
+    def refuse(*_, out):
+        raise RuntimeError("grad_weight must be contiguous")
+
+    x = torch.randn(64, 64)
+    expected = x @ x
+    monkeypatch.setattr(torch, "mm", refuse)
+    with sharing(open_device(CPU), 0.5):
+        assert torch.equal(x @ x, expected)
+
+
 def test_small_operators_are_left_alone_and_so_is_all_after_the_block():
     small, large = torch.randn(200, 200), torch.randn(300, 300)
     shared = Sharing(open_device(CPU), Unmanaged(), 0.5)

@@ -79,7 +79,7 @@ def random_convolution(rng, most=20):
         *([strided(rng, groups * outputs)] * rng.randrange(2)),
     ]
     if sides == 1:
-        operands[:2] = (operand.contiguous() for operand in operands[:2])
+        operands[0] = operands[0].contiguous()
     convolve = functional.conv2d if sides == 2 else functional.conv1d
     settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     return lambda *tensors: convolve(*tensors, **settings), operands

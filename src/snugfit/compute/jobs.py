@@ -4,6 +4,7 @@ Each function takes an operator's arguments. It returns None for whatever it is 
 included, which torch then runs or refuses as ever.
 """
 
+import dataclasses
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Sequence
@@ -14,7 +15,7 @@ from torch import Tensor
 
 from snugfit.compute.convolutions import Convolution
 from snugfit.compute.products import FLOAT_BYTES, Layout, Product, matrix_product
-from snugfit.torch_internals import convolution_format, is_ordinary, tensor_address
+from snugfit.torch_internals import gives_channels_last, is_ordinary, tensor_address
 
 # The two sides never write the same line of a cache, which not every device could merge.
 _LINE_FLOATS = 64 // FLOAT_BYTES
@@ -88,7 +89,7 @@ class _MatrixProduct(Job):
         self._alpha, self._beta = alpha, beta
 
     def begin(self, count: int) -> list[Product]:
-        whole = self._results["product"] = _empty(self._whole_shape)
+        whole = self._results["product"] = self._left.new_empty(self._whole_shape)
         left, right = layout_of(self._left).first(count), layout_of(self._right)
         right = right.first(count) if self._right.dim() == 3 else right
         result = layout_of(whole.view(self._shape)).first(count)
@@ -135,7 +136,13 @@ class _Convolving(Job):
         super().__init__((images, weight, *others), cut_shape, flops, (convolution, wanted))
 
     def _empty(self, shape: Sequence[int]) -> Tensor:
-        return _empty(shape, convolution_format(self._images, self._weight, self._arguments))
+        """Laid out as torch's own result would be."""
+        images, weight = (t.unsqueeze(2) if t.dim() == 3 else t for t in self.operands[:2])
+        stride, padding, dilation, groups = dataclasses.astuple(self._convolution)
+        order = list(range(len(shape)))
+        if gives_channels_last(images, weight, (stride, padding, dilation, False, (0, 0), groups)):
+            order.append(order.pop(1))
+        return torch.empty_permuted(shape, order, dtype=torch.float32, device="cpu")
 
 
 class _Forward(_Convolving):
@@ -260,8 +267,8 @@ def _can_convolve(
         return False
     if images.dim() not in (3, 4) or weight.dim() != images.dim():
         return False
-    if images.dim() == 3 and not (images.is_contiguous() and weight.is_contiguous()):
-        return False  # torch's results then have layouts that follow no one rule
+    if images.dim() == 3 and not images.is_contiguous():
+        return False  # torch lays its output out by one rule, and its gradients by another
     if any(len(sizes) not in (1, images.dim() - 2) for sizes in (stride, padding, dilation)):
         return False
     if min(*stride, *dilation, groups) < 1 or min(padding) < 0:
@@ -286,7 +293,3 @@ def _output_shape(convolution: Convolution, images: Tensor, weight: Tensor) -> t
         for d, taps in enumerate(weight.shape[2:], 2 - weight.dim())
     ]
     return len(images), len(weight), *sides
-
-
-def _empty(shape: Sequence[int], form: torch.memory_format = torch.contiguous_format) -> Tensor:
-    return torch.empty(shape, dtype=torch.float32, device="cpu", memory_format=form)

@@ -123,9 +123,10 @@ class Sharing:
     def _split(
         self, job: Job, device: Device, count: int, *, copy: bool
     ) -> tuple[Any, float, float] | None:
-        """The result, and the CPU's and the device's seconds. None if there is no room.
+        """The result, and the CPU's and the device's seconds. None if torch must do it all.
 
-        Sharing takes more memory than torch alone: for copies, and for torch's part of a result.
+        Sharing takes more memory, for copies and for torch's part of a result. And torch may refuse
+        a part where it takes the whole, since it picks its kernel by the number of images.
         """
         try:
             with device.running(job.begin(count), self._host.reserve, copy=copy) as launch:
@@ -133,7 +134,7 @@ class Sharing:
                 if count < job.units:
                     job.run_rest(count)
                 cpu_seconds = perf_counter() - started
-        except (NoRoomError, BudgetError):
+        except (NoRoomError, BudgetError, RuntimeError):
             job.discard()
             return None
         self.device_ops += 1

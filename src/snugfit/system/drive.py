@@ -44,8 +44,8 @@ def choose_swap_directory(requested: str | os.PathLike[str] | None) -> Path:
     raise StorageError("No default swap folder is usable.\n" + "\n".join(problems))
 
 
-def measure_speed(directory: Path, most_bytes: int = 64 * MIB) -> DriveSpeed:
-    """Writes up to `most_bytes` of noise twice and reads it back, in about a second each time.
+def measure_speed(directory: Path, most_bytes: int = 32 * MIB) -> DriveSpeed:
+    """Writes up to `most_bytes` of noise four times and reads it back, in about a second each.
 
     It does as swapping does, since each difference can cost a drive most of its speed: whole frames
     in huge pages, from two threads, to blocks that the file has already, and with no flush.
@@ -73,7 +73,9 @@ def measure_speed(directory: Path, most_bytes: int = 64 * MIB) -> DriveSpeed:
                 written_bytes += os.pwrite(fd, frame, written_bytes)
             os.fdatasync(fd)
             offsets = range(0, written_bytes, FRAME_BYTES)
-            return DriveSpeed(bytes_per_second(os.pwritev), bytes_per_second(os.preadv), direct_io)
+            # The first pass can wait behind the drive's work on the new blocks.
+            write_speed = max(bytes_per_second(os.pwritev) for _ in range(3))
+            return DriveSpeed(write_speed, bytes_per_second(os.preadv), direct_io)
     except OSError as error:
         raise StorageError(
             f"The swap folder {directory} failed a test: {error.strerror}."

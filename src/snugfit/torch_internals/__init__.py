@@ -16,7 +16,7 @@ from snugfit.torch_internals.dispatch import (
     interceptor,
     kernel_named,
 )
-from snugfit.torch_internals.overrides import convolution_format, overriding
+from snugfit.torch_internals.overrides import gives_channels_last, overriding
 from snugfit.torch_internals.switches import read_switches, switched
 from snugfit.torch_internals.tensors import (
     COMMON_TYPES,
@@ -36,8 +36,8 @@ __all__ = [
     "Handler",
     "Kernel",
     "bare_kernels",
-    "convolution_format",
     "existing_tensors",
+    "gives_channels_last",
     "has_dispatch_modes",
     "in_backward",
     "interceptor",

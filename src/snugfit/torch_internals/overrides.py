@@ -31,15 +31,13 @@ def overriding(names: Iterable[str], override: Override) -> Iterator[None]:
         library._destroy()
 
 
-def convolution_format(
+def gives_channels_last(
     images: torch.Tensor, weight: torch.Tensor, settings: Sequence[Any]
-) -> torch.memory_format:
-    """The one that torch gives this convolution's output and gradients."""
-    if images.dim() != 4:
-        return torch.contiguous_format
+) -> bool:
+    """Whether torch lays out so the output and the gradients of this convolution, which is 2-D."""
     backend = _C._select_conv_backend(images, weight, None, *settings)
-    form: torch.memory_format = _C._conv_determine_backend_memory_format(images, weight, backend)
-    return form
+    form = _C._conv_determine_backend_memory_format(images, weight, backend)
+    return bool(form == torch.channels_last)
 
 
 def _entry(name: str, override: Override) -> Callable[..., Any]:
