@@ -123,7 +123,7 @@ class Runtime:
         budget_bytes = manager.budget.total_bytes if manager else self._budget_bytes()
         peak_bytes = limits.peak_bytes()
         compute, sharing = self._compute, self._compute.sharing
-        device_ops = sharing.device_ops if sharing else 0
+        device_ops, joules = sharing.device_ops if sharing else 0, compute.joules or None
         is_exact = not (manager and self._access) or (self._access.exact and manager.tiler.exact)
         return Stats(
             steps=self._steps,
@@ -143,10 +143,8 @@ class Runtime:
             device=compute.device,
             device_ops=device_ops,
             device_copied_bytes=sharing.moved_bytes if sharing else 0,
-            joules=compute.joules or None,
-            joules_per_step=compute.joules / self._steps
-            if compute.joules and self._steps
-            else None,
+            joules=joules,
+            joules_per_step=joules / self._steps if joules and self._steps else None,
             exact=is_exact and not device_ops,
         )
 

@@ -53,6 +53,24 @@ def test_results_span_many_tiles_and_no_variant_changes_a_bit(family):
     assert len(digests) == 1
 
 
+@pytest.mark.parametrize("variant", [CPU, GPU])
+@pytest.mark.parametrize("route", [Route.HOST_POINTER, Route.COPY])
+def test_weights_at_odd_addresses(variant, route):
+    """As `from_pretrained` leaves them."""
+
+    def odd(skew_bytes, *shape):
+        values = torch.randn(shape)
+        memory = bytearray(skew_bytes) + values.numpy().tobytes()
+        return torch.frombuffer(memory, dtype=torch.float32, offset=skew_bytes).view(shape)
+
+    device = open_device(variant, route)
+    for function, operands, shared_ops in (
+        (functional.linear, [torch.randn(32, 40), odd(1, 48, 40), odd(2, 48)], 3),
+        (functional.conv2d, [torch.randn(2, 16, 9, 9), odd(3, 16, 16, 3, 3), odd(1, 16)], 2),
+    ):
+        assert assert_as_close_as_torch(device, 0.5, function, operands).device_ops == shared_ops
+
+
 def test_a_long_sum_stays_accurate():
     torch.manual_seed(0)
     operands = [torch.rand(16, 200_000), torch.rand(200_000, 16)]

@@ -12,6 +12,8 @@ from snugfit.cli.progress import progress_display
 from snugfit.recipes.job import Job, Progress, Stopped
 from snugfit.units import format_size
 
+_ENERGY = "{joules_per_step:.4g} J a step, {joules_per_example:.3g} J an image"
+
 
 def train(
     model: options.Model,
@@ -98,11 +100,7 @@ def run_job(
         f"{len(result.classes)} classes, in {result.train_seconds:.0f} s",
         "accuracy": f"{result.eval_accuracy:.1%} on {result.eval_examples} held-out images",
         "model": result.model_dir,
-        "energy": "{joules_per_step:.4g} J a step, {joules_per_example:.3g} J an image".format_map(
-            energy
-        )
-        if energy["joules_per_example"]
-        else "unavailable",
+        "energy": _ENERGY.format_map(energy) if energy["joules_per_example"] else "unavailable",
         "swap": f"{format_size(stats.swap_written_bytes)} written, "
         f"{format_size(stats.learning_written_bytes)} of it one-off",
         "memory": f"peak {format_size(stats.peak_bytes)}, budget {format_size(stats.budget_bytes)}",

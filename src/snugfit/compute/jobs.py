@@ -244,13 +244,7 @@ def layout_of(tensor: Tensor) -> Layout:
 
 
 def _are_floats(*tensors: Tensor) -> bool:
-    return all(
-        t.dtype is torch.float32
-        and is_ordinary(t)
-        and t.numel()
-        and tensor_address(t) % FLOAT_BYTES == 0
-        for t in tensors
-    )
+    return all(t.dtype is torch.float32 and is_ordinary(t) and t.numel() for t in tensors)
 
 
 def _can_multiply(left: Tensor, right: Tensor, dims: int) -> bool:

@@ -10,7 +10,7 @@ from typing import NamedTuple
 _CURIOSITY = 0.01
 
 # A look is charged at least this share of a call, so that close rivals do not take turns for ever.
-_LEAST_CHARGE = 0.15
+_LEAST_CHARGE = 0.05
 
 # The device must win by this much. Noise should not cost the last bits.
 _MARGIN = 1.03
@@ -92,7 +92,7 @@ class Tuner:
         # A shape's first run sets kernels up, and the first shared ones find the balance.
         trials = {Way.CPU: 2, Way.TOGETHER: _REMEMBERED} if can_split else {Way.CPU: 2}
         if not can_split or balance > 1 / 2:
-            trials[Way.DEVICE] = 2
+            trials[Way.DEVICE] = 1
         return {Way.CPU: 0.0, Way.TOGETHER: balance, Way.DEVICE: 1.0}[shape.contest.pick(trials)]
 
     def learn(self, key: Hashable, timing: Timing) -> None:

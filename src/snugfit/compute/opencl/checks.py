@@ -70,7 +70,8 @@ def check_results(device: Device) -> None:
     left, right, result = _array(300, 37).T, _array(300, 45), _array(37, 45)
     _write_protect(right)  # as the budget does to what is also on the drive
     cut = 16  # in the middle of a page, as in a real operator
-    images, weight, output = _array(2, 3, 9, 11), _array(5, 3, 3, 3), _array(2, 5, 9, 11)
+    images, output = _array(2, 3, 9, 11), _array(2, 5, 9, 11)
+    weight = _array(5, 3, 3, 3, skew_bytes=1)
     padded = Convolution((1, 1), (1, 1), (1, 1), groups=1)
     products = [
         matrix_product(_layout(left[:cut]), _layout(right), _layout(result[:cut])),
@@ -109,10 +110,10 @@ def _seconds(device: Device, product: Product) -> float:
         return min(once() for _ in range(_TIMINGS))
 
 
-def _array(*shape: int) -> _Array:
+def _array(*shape: int, skew_bytes: int = 0) -> _Array:
     """On pages of its own, as large tensors are."""
-    memory: Any = mmap.mmap(-1, math.prod(shape) * FLOAT_BYTES, mmap.MAP_PRIVATE)
-    array = np.frombuffer(memory, np.float32).reshape(shape)
+    memory: Any = mmap.mmap(-1, math.prod(shape) * FLOAT_BYTES + skew_bytes, mmap.MAP_PRIVATE)
+    array = np.frombuffer(memory, np.float32, offset=skew_bytes).reshape(shape)
     array[...] = np.random.default_rng().integers(-4, 5, shape)
     return array
 

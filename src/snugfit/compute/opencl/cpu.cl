@@ -11,11 +11,14 @@
 
 #define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
 
-// A tensor need not be aligned for a vector. `vload8` allows for that too, but PoCL does not inline
-// it, which costs a sixth of the speed.
+// A tensor need not be aligned for a vector, or even for a float. `vload8` would allow for the
+// first, but PoCL does not inline it, which costs a sixth of the speed.
 typedef struct __attribute__((packed)) {
   float8 floats;
 } Unaligned;
+typedef struct __attribute__((packed)) {
+  float value;
+} UnalignedFloat;
 
 #define EIGHT(pointer) (((global Unaligned*)(pointer))->floats)
 #define READ_EIGHT(pointer) (((global const Unaligned*)(pointer))->floats)
@@ -62,8 +65,13 @@ static void tabulate(Table* table, constant Axis* axis, int first, int count) {
 }
 
 INLINE float8 gather(global const float* data, int8 at) {
-  return (float8)(data[at.s0], data[at.s1], data[at.s2], data[at.s3], data[at.s4], data[at.s5],
-                  data[at.s6], data[at.s7]);
+  global const UnalignedFloat* f = (global const UnalignedFloat*)data;
+  return (float8)(f[at.s0].value, f[at.s1].value, f[at.s2].value, f[at.s3].value, f[at.s4].value,
+                  f[at.s5].value, f[at.s6].value, f[at.s7].value);
+}
+
+INLINE global const float* tensor_in(global const float* buffer, constant Matrix* matrix) {
+  return (global const float*)((global const uchar*)(buffer + matrix->start) + matrix->skew);
 }
 
 // In three rounds, each of which is one shuffle a vector on AVX.
@@ -123,15 +131,16 @@ INLINE void read_square(float8 v[8], global const float* data, const Matrix* mat
 
 // Puts the element at (u, v) in `to[u * u_floats + v / PANEL * panel_floats + v % PANEL]`. It is
 // read along whichever of the two lies closer together.
-static void pack(float* to, int u_floats, int panel_floats, global const float* data,
+static void pack(float* to, int u_floats, int panel_floats, global const float* buffer,
                  constant Matrix* source, const Table* us, const Table* vs, bool along_u) {
   const Matrix matrix = *source;
+  global const float* data = tensor_in(buffer, source);
   const int origin = first_offset(source);
   const Table *lines = along_u ? vs : us, *lanes = along_u ? us : vs;
   for (int line = 0; line < lines->count; line += 8) {
     for (int lane = 0; lane < lanes->count; lane += 8) {
       float8 square[8];
-      read_square(square, data + matrix.start, &matrix, origin, lines, line, lanes, lane);
+      read_square(square, data, &matrix, origin, lines, line, lanes, lane);
       if (along_u) transpose(square);
       const uint u = along_u ? lane : line, v = along_u ? line : lane;
       float* corner = to + u * u_floats + v / PANEL * panel_floats + v % PANEL;
@@ -216,7 +225,7 @@ kernel __attribute__((reqd_work_group_size(1, 1, 1))) void multiply(
   Table left_rows, left_terms, right_rows, right_terms;
   Target target;
   target.result = result + p->result.start + first_offset(&p->result);
-  target.bias = p->has_bias ? bias + p->bias.start + first_offset(&p->bias) : 0;
+  target.bias = p->has_bias ? tensor_in(bias, &p->bias) + first_offset(&p->bias) : 0;
   target.alpha = p->alpha;
   target.beta = p->beta;
 

@@ -18,6 +18,11 @@ INLINE void tabulate(local Place* places, int count, constant Axis* axis, int fi
   }
 }
 
+INLINE float read(global const float* data, constant Matrix* matrix, int index) {
+  if (matrix->skew == 0) return data[index];
+  return as_float(vload4(index, (global const uchar*)data + matrix->skew));
+}
+
 // Neighbouring work-items read neighbouring floats, whichever way the matrix lies.
 INLINE void stage(local float* slice, global const float* data, constant Matrix* matrix,
                   local const Place* rows, int count, local const Place* terms, int depth) {
@@ -29,7 +34,7 @@ INLINE void stage(local float* slice, global const float* data, constant Matrix*
     const bool is_inside = !matrix->is_padded || ((uint)(matrix->y + a.y + b.y) < matrix->height &&
                                                   (uint)(matrix->x + a.x + b.x) < matrix->width);
     float value = 0;
-    if (is_inside && term < depth) value = data[first + a.offset + b.offset];
+    if (is_inside && term < depth) value = read(data, matrix, first + a.offset + b.offset);
     slice[term * LINE(count) + row] = value;
   }
 }
@@ -85,7 +90,8 @@ kernel __attribute__((reqd_work_group_size(GROUP_COLUMNS, GROUP_ROWS, 1))) void 
     if (row >= p->rows || column >= p->columns) continue;
     float total = 0;  // picked with constant indexes, so that the array can stay in registers
     EACH_SUM total = i == r * ITEM_COLUMNS + c ? totals[r][c] : total;
-    const float added = p->has_bias ? p->beta * bias[index_of(&p->bias, row, column)] : 0;
+    float added = 0;
+    if (p->has_bias) added = p->beta * read(bias, &p->bias, index_of(&p->bias, row, column));
     result[index_of(&p->result, row, column)] = p->alpha * total + added;
   }
 }

@@ -16,7 +16,9 @@ typedef struct {
 } Axis;
 
 typedef struct {
-  int start, extent;  // of the tensor, in its buffer
+  // The tensor is `start` floats and `skew` bytes into its buffer. Weights that are mapped from a
+  // file can be at any address. Results never are.
+  int start, skew, extent;
   int offset, batch_stride;
   int is_column_major;
   int is_padded, y, x, height, width;

@@ -77,7 +77,7 @@ def encode(product: Product, buffer_address: Callable[[range], int]) -> bytes:
     for matrix in matrices(product):
         memory, is_padded = matrix.memory, matrix.window is not None
         numbers += (
-            (memory.start - buffer_address(memory)) // FLOAT_BYTES,
+            *divmod(memory.start - buffer_address(memory), FLOAT_BYTES),
             len(memory) // FLOAT_BYTES,
             matrix.offset,
             matrix.batch_stride,
