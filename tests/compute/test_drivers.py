@@ -1,14 +1,15 @@
 """Drivers that copy, import, crash or lie. All are stand-ins around the real one."""
 
-import json
 import os
 import shutil
+import sys
 
 import pytest
 
 from snugfit.compute.opencl.buffers import Route
 from snugfit.compute.probe import list_devices, probe
 from snugfit.system.drive import cache_directory
+from support.devices import train_with_device
 from support.processes import run_script
 
 pytestmark = pytest.mark.usefixtures("opencl")
@@ -21,38 +22,14 @@ PROBE = """
         print(error)
 """
 
-TRAIN = """
-    import dataclasses, json, warnings, torch, snugfit
-    {prelude}
 
-    def train():
-        torch.manual_seed(0)
-        model, batch = torch.nn.Linear(300, 300), torch.randn(300, 300)
-        for _ in range(6):
-            model(batch).square().mean().backward()
-        return model.weight.grad
-
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        with snugfit.Runtime(compute={compute!r}) as runtime:
-            result = train()
-    torch.testing.assert_close(result, train())
-    messages = [str(warning.message) for warning in caught]
-    print(json.dumps(dataclasses.asdict(runtime.stats()) | {{"warnings": messages}}))
-"""
-
-
-def train(compute, prelude="", **environment):
-    ended = run_script(TRAIN.format(compute=compute, prelude=prelude), **environment)
-    assert (ended.returncode, ended.stderr) == (0, "")
-    return json.loads(ended.stdout)
-
-
-def assert_on_the_cpu(stats, reason):
-    [message] = stats["warnings"]
+def assert_on_the_cpu(reason, **environment):
+    """The environment reaches the probe's processes."""
+    os.environ.update(environment)
+    stats, [message] = train_with_device("opencl")
     assert message.startswith("Training on the CPU alone")
     assert reason in message
-    assert (stats["device_ops"], stats["exact"], stats["device"]) == (0, True, "")
+    assert (stats.device_ops, stats.exact, stats.device) == (0, True, "")
 
 
 def test_the_real_device_shares_memory():
@@ -92,38 +69,44 @@ def test_operators_keep_the_rules_of_a_route(stand_in, traits, route):
 
 @pytest.mark.parametrize("traits", ["fail", "silent"])
 def test_a_device_that_fails_in_mid_run_is_dropped(stand_in, traits):
-    # The probe's processes get a sound driver.
-    prelude = "import os; os.environ['GOOD_LAUNCHES'] = '999'; " + (
-        "from snugfit.compute import engine; choose = engine.choose; "
-        "engine.choose = lambda r: (choose(r), os.environ.update(GOOD_LAUNCHES='3'))[0]"
-    )
-    stats = train("opencl@50%", prelude, **stand_in(traits))
-    assert stats["device_ops"] == 3
-    assert ["redone on the CPU" in message for message in stats["warnings"]] == [False, True]
+    script = """
+        import os
+        from snugfit.compute import engine
+        from support.devices import train_with_device
+
+        def choose(request, choose=engine.choose):
+            profile = choose(request)
+            os.environ["GOOD_LAUNCHES"] = "3"
+            return profile
+
+        engine.choose = choose
+        stats, messages = train_with_device("opencl@50%")
+        print(stats.device_ops, ["redone on the CPU" in message for message in messages])
+    """
+    ended = run_script(script, **stand_in(traits, good_launches=999))
+    assert (ended.stdout, ended.stderr) == ("3 [False, True]\n", "")
 
 
 def test_a_crashing_driver(stand_in):
-    assert_on_the_cpu(train("opencl", **stand_in("crash")), "the driver crashed (Aborted)")
+    assert_on_the_cpu("the driver crashed (Aborted)", **stand_in("crash"))
 
 
 def test_no_pyopencl(tmp_path):
     (tmp_path / "pyopencl.py").write_text("raise ImportError('not installed')")
-    prelude = f"import sys; sys.path.insert(0, {str(tmp_path)!r})"
-    assert_on_the_cpu(train("opencl", prelude), "`opencl` extra")
+    sys.path.insert(0, str(tmp_path))
+    assert_on_the_cpu("`opencl` extra")
 
 
 def test_no_driver(tmp_path):
-    environment = {"OCL_ICD_VENDORS": str(tmp_path / "none.icd")}
-    assert_on_the_cpu(train("opencl", **environment), "no OpenCL driver")
+    assert_on_the_cpu("no OpenCL driver", OCL_ICD_VENDORS=str(tmp_path / "none.icd"))
 
 
-def test_a_corrupt_cache(tmp_path, monkeypatch):
+def test_a_corrupt_cache(tmp_path):
     [device, *_] = list_devices()
     probe(device)
     shutil.copytree(cache_directory() / "opencl", tmp_path / "snugfit/opencl")
     for path in (tmp_path / "snugfit/opencl").iterdir():
         os.truncate(path, path.stat().st_size // 2)
-    monkeypatch.setenv("POCL_CACHE_DIR", str(cache_directory().parent / "pocl/kcache"))
-    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
-    assert_on_the_cpu(train("opencl"), "is damaged")
+    drivers_cache = str(cache_directory().parent / "pocl/kcache")  # which saves compiling again
+    assert_on_the_cpu("is damaged", XDG_CACHE_HOME=str(tmp_path), POCL_CACHE_DIR=drivers_cache)
     assert probe(device).kernels.wide.binary

@@ -2,10 +2,12 @@
 
 import contextlib
 import random
+import warnings
 
 import torch
 from torch.nn import functional
 
+import snugfit
 from snugfit.compute.opencl.buffers import Route
 from snugfit.compute.opencl.device import Device, Program
 from snugfit.compute.opencl.driver import identities
@@ -31,6 +33,24 @@ def sharing(device, share):
     with shared.running():
         yield shared
     assert shared.device, "the device was dropped"
+
+
+def train_with_device(compute):
+    """Checks the gradients against plain PyTorch's. Returns the stats and the warnings."""
+
+    def train():
+        torch.manual_seed(0)
+        model, batch = torch.nn.Linear(300, 300), torch.randn(300, 300)
+        for _ in range(6):
+            model(batch).square().mean().backward()
+        return model.weight.grad
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        with snugfit.Runtime(compute=compute) as runtime:
+            result = train()
+    assert torch.allclose(result, train(), atol=1e-6)
+    return runtime.stats(), [str(warning.message) for warning in caught]
 
 
 def strided(rng, *shape):

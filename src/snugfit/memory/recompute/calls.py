@@ -13,7 +13,6 @@ import torch
 
 from snugfit.memory.operands import span_bytes, tensors_in
 from snugfit.memory.recompute import masks
-from snugfit.memory.recompute.replayable import UNMARKED_WRITES
 from snugfit.torch_internals import (
     Handler,
     Kernel,
@@ -83,12 +82,9 @@ class Call:
         order: int,
     ) -> None:
         """Made before the operator runs. `values` has the large operands, by their `id`."""
-        unmarked = UNMARKED_WRITES.get(kernel.name, ())
         self._kernel = kernel
         self._args = [
-            _layout_of(arg, None, 0)
-            if kernel.shape_only and index == 0
-            else _keep(arg, {} if index in unmarked else values)
+            _layout_of(arg, None, 0) if kernel.shape_only and index == 0 else _keep(arg, values)
             for index, arg in enumerate(args)
         ]
         self._kwargs = {name: _keep(argument, values) for name, argument in kwargs.items()}
