@@ -6,9 +6,9 @@ import math
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from snugfit.plan.planner import Planner, make_plan
+from snugfit.plan.planner import Choice, Planner, best_of, make_plan
 from snugfit.plan.records import Machine
-from snugfit.plan.simulator import simulate
+from snugfit.plan.simulator import Simulation, simulate
 from snugfit.trace.records import Operator, Storage, Trace
 from snugfit.units import MIB
 
@@ -131,3 +131,12 @@ def test_nothing_is_replayed_from_a_root_that_has_changed():
     rewritten = make_plan(trace, machine_with(8 * 4 * MIB)).recomputation
     follow(trace, rewritten)
     assert 1 not in rewritten.recorded
+
+
+def test_over_the_limit_only_a_real_saving_of_writes_is_worth_time():
+    def choice(seconds, written_mib):
+        return Choice(None, Simulation(seconds, 0, 0, written_mib * MIB, 0, 0), False)
+
+    quick, machine = choice(18, 1000), machine_with(MIB)
+    assert best_of([quick, choice(30, 990)], machine) is quick
+    assert best_of([quick, choice(30, 800)], machine) is not quick

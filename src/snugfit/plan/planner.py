@@ -34,6 +34,9 @@ _CAUTIONS = (0.25, 0.0, 1.0)
 # writing counts against a plan, even where operators hide it.
 _WRITING_PENALTY = 0.25
 
+# Writes are predicted no better than this, so a smaller saving is worth no time.
+_WRITES_TOLERANCE = 1.05
+
 # The search ends once so many plans in a row are worse than the best.
 _PATIENCE = 2
 
@@ -56,6 +59,18 @@ def is_within_limit(simulation: Simulation, machine: Machine) -> bool:
     return allowed == math.inf or simulation.written_bytes <= allowed * simulation.step_seconds
 
 
+def best_of(choices: list[Choice], machine: Machine) -> Choice:
+    """The fastest of those within the limit, or else of those that write least."""
+
+    def seconds(choice: Choice) -> float:
+        writing_seconds = choice.simulation.written_bytes / machine.write_bytes_per_second
+        return choice.simulation.step_seconds + _WRITING_PENALTY * writing_seconds
+
+    most_bytes = _WRITES_TOLERANCE * min(choice.simulation.written_bytes for choice in choices)
+    frugal = [choice for choice in choices if choice.simulation.written_bytes <= most_bytes]
+    return min([choice for choice in choices if choice.within_limit] or frugal, key=seconds)
+
+
 class Planner:
     """Plans one step for any number of machines."""
 
@@ -70,17 +85,10 @@ class Planner:
         return max(self._loads.during, default=0)
 
     def choose(self, machine: Machine) -> Choice:
-        def rank(choice: Choice) -> tuple[bool, float]:
-            written_bytes = choice.simulation.written_bytes
-            if not choice.within_limit:
-                return True, written_bytes
-            penalty_seconds = _WRITING_PENALTY * written_bytes / machine.write_bytes_per_second
-            return False, choice.simulation.step_seconds + penalty_seconds
-
         choices: list[Choice] = []
         for choice in self._choices(machine):
             choices.append(choice)
-            best = min(choices, key=rank)
+            best = best_of(choices, machine)
             if best.within_limit and not any(best is other for other in choices[-_PATIENCE:]):
                 break
         return best
