@@ -1,6 +1,6 @@
 import itertools
 
-from snugfit.compute import engine
+from snugfit.compute import engine, trials
 from snugfit.system.energy import Meter
 
 
@@ -37,10 +37,12 @@ def test_doctor_measures_a_gpu_and_escapes_its_name(snugfit, stand_in):
     assert "x the CPU alone" in output
 
 
-def test_bench(snugfit, opencl):
+def test_bench(snugfit, opencl, monkeypatch):
+    for name in list(trials.WORKLOADS)[1:]:  # the next test runs them all
+        monkeypatch.delitem(trials.WORKLOADS, name)
     fields = snugfit("bench", "--seconds", 0.01, "--json").fields
     assert "no gain" in fields["device"]
-    assert [row["way"] for row in fields["rows"]] == ["cpu", "device", "together"] * 3
+    assert [row["way"] for row in fields["rows"]] == ["cpu", "device", "together"]
     assert {row["copied_bytes"] for row in fields["rows"]} == {0}
     assert [row["device_share"] for row in fields["rows"][:2]] == [0, 1]
 
