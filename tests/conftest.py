@@ -19,12 +19,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("support")
-pytest_plugins = ["support.opencl"]
+pytest_plugins = ["support.opencl", "support.cards"]
 
 
 def pytest_addoption(parser):
     help = "fail, and do not skip, the tests that lack an OpenCL device or Oclgrind"
     parser.addoption("--require-opencl", action="store_true", help=help)
+    help = "fail, and do not skip, the tests that lack a CUDA GPU"
+    parser.addoption("--require-cuda", action="store_true", help=help)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -33,7 +35,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
     OpenMP does not survive a fork, so no other test may run a torch operator in this process.
     """
-    if pyfuncitem.path.parent.name not in ("memory", "snapshots", "compute"):
+    if pyfuncitem.path.parent.name not in ("memory", "snapshots", "compute", "gpu"):
         return None
     from support.processes import in_child
 

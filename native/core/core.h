@@ -120,6 +120,7 @@ class Core {
   void set_slack(int64_t bytes);
   void set_thrift(bool thrifty);  // whether to use up the slack before writing
   void set_limit(int64_t bytes);
+  void set_uncounted(int64_t bytes) { gauge_.set_uncounted(bytes); }
   void demote(Range range);  // its block is the first to go
   void make_room(size_t bytes);
   using Alarm = void (*)();

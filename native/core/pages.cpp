@@ -192,6 +192,7 @@ bool MemoryGauge::open() {
 }
 
 void MemoryGauge::close() {
+  uncounted_bytes_ = 0;
   for (int* fd : {&statm_, &pagemap_}) {
     if (*fd >= 0) ::close(*fd);
     *fd = -1;
@@ -206,7 +207,7 @@ MemoryGauge::Reading MemoryGauge::read() const {
   const int64_t page = static_cast<int64_t>(pages::page_bytes());
   const int64_t resident = strtoll(cursor, &cursor, 10);
   const int64_t mapped = strtoll(cursor, &cursor, 10);
-  return {resident * page, mapped * page};
+  return {resident * page + uncounted_bytes_, mapped * page};
 }
 
 bool MemoryGauge::load_entries(Range range, std::vector<uint64_t>& entries) const {

@@ -1,6 +1,7 @@
 // The kernel's virtual-memory calls, in the few forms that the core needs.
 #pragma once
 
+#include <atomic>
 #include <cstddef>
 #include <cstdint>
 #include <vector>
@@ -84,6 +85,9 @@ class MemoryGauge {
   void close();
   Reading read() const;
 
+  // Memory that the process holds through a driver, and that the kernel leaves out of its count.
+  void set_uncounted(int64_t bytes) { uncounted_bytes_ = bytes; }
+
   // Unmaps the never-written pages of a private file mapping, and says whether written ones
   // remain. Writers fault for a moment, so the caller must hold the fault handler's lock.
   bool drop_unwritten_pages(Range range, bool writable) const;
@@ -96,6 +100,7 @@ class MemoryGauge {
 
   int statm_ = -1;
   int pagemap_ = -1;
+  std::atomic<int64_t> uncounted_bytes_{0};
 };
 
 }  // namespace snugfit

@@ -2,6 +2,7 @@
 
 import atexit
 import contextlib
+import dataclasses
 import os
 import threading
 from collections.abc import Iterator
@@ -12,6 +13,8 @@ from snugfit.errors import SnugfitError
 from snugfit.memory.alerts import Alerts
 from snugfit.memory.budget import Budget
 from snugfit.memory.core import Counters, load_core
+from snugfit.memory.gpu.device import Gpu
+from snugfit.memory.gpu.manager import GpuManager
 from snugfit.memory.manager import Manager, Tuning
 from snugfit.memory.saving import CoreAccess
 from snugfit.memory.write_limit import WriteLimit
@@ -39,6 +42,9 @@ class Runtime:
     `compute` is "cpu", "auto" for a GPU that helps, or "opencl" for the best OpenCL device, as in
     "opencl:NAME" or, with a fixed share, "opencl@40%". A device changes the last bits of results.
     `optimize` tunes its share for "speed" or for "energy".
+
+    `gpu_memory` is a second budget, for what torch reserves on the current CUDA device. It is
+    written like `memory`. Where the GPU shares the host's memory, `memory` then covers both.
     """
 
     _entered = threading.Lock()  # one process has one allocator, and so one runtime at a time
@@ -51,10 +57,13 @@ class Runtime:
         write_limit: int | str = "auto",
         compute: str = "cpu",
         optimize: str = "speed",
+        gpu_memory: int | str | None = None,
     ) -> None:
         load_core()
-        automatic = isinstance(memory, str) and memory.strip().lower() == "auto"
-        self._memory = None if automatic else parse_size(memory, limits.read_limits().total_bytes)
+        self._memory = _size_or_auto(memory, limits.read_limits().total_bytes)
+        self._gpu_memory = gpu_memory
+        if gpu_memory is not None:
+            _size_or_auto(gpu_memory, 0)  # a bad one is refused before CUDA is started
         self._swap_dir = swap_dir
         self._bytes_per_day = parse_write_limit(write_limit)
         self._request = parse_request(compute, optimize)
@@ -66,6 +75,7 @@ class Runtime:
 
     def _reset(self) -> None:
         self._access: CoreAccess | None = None
+        self._gpu: GpuManager | None = None
         self._steps = 0
         self._alerts: Alerts | None = None
         self._compute = Compute(self._request)
@@ -77,14 +87,22 @@ class Runtime:
                 raise SnugfitError("Another Runtime is active. A process can have one at a time.")
             stack.callback(Runtime._entered.release)
             self._reset()
+            GpuManager.dismiss_lingering()
+            gpu = None if self._gpu_memory is None else Gpu()
             usable_bytes = limits.resident_bytes() + limits.read_limits().available_bytes
             budget = Budget(self._budget_bytes(), choose_swap_directory(self._swap_dir))
             write_limit = WriteLimit.of(self._bytes_per_day, endurance_of(budget.swap_directory))
             manager = Manager(budget, write_limit, self._tuning)
+            if gpu:
+                gpu_bytes = _size_or_auto(self._gpu_memory, gpu.total_bytes)
+                self._gpu = GpuManager(gpu, gpu_bytes, manager, self._tuning)
+                stack.enter_context(self._gpu.guarding())
             stack.enter_context(manager.running())
-            self._access = CoreAccess(budget, manager.account)
+            if self._gpu:
+                stack.enter_context(self._gpu.running())
+            self._access = CoreAccess(budget, manager.account, gpu)
             stack.enter_context(access.using(self._access))
-            self._manager, self._alerts = manager, Alerts(manager)
+            self._manager, self._alerts = manager, Alerts(manager, has_gpu_budget=bool(gpu))
             stack.callback(self._finish)
             self._alerts.at_entry(usable_bytes)
             stack.enter_context(self._compute.running(manager.device_host))
@@ -107,7 +125,8 @@ class Runtime:
             raise SnugfitError("A step is already running. Steps cannot be nested or overlap.")
         self._in_step = True
         try:
-            with self._compute.step(), manager.step():
+            gpu_step = self._gpu.step() if self._gpu else contextlib.nullcontext()
+            with self._compute.step(), manager.step(), gpu_step:
                 yield
         finally:
             self._in_step = False
@@ -125,7 +144,7 @@ class Runtime:
         compute, sharing = self._compute, self._compute.sharing
         device_ops, joules = sharing.device_ops if sharing else 0, compute.joules or None
         is_exact = not (manager and self._access) or (self._access.exact and manager.tiler.exact)
-        return Stats(
+        stats = Stats(
             steps=self._steps,
             budget_bytes=budget_bytes,
             peak_bytes=peak_bytes,
@@ -147,6 +166,7 @@ class Runtime:
             joules_per_step=joules / self._steps if joules and self._steps else None,
             exact=is_exact and not device_ops,
         )
+        return _with_gpu(stats, self._gpu) if self._gpu else stats
 
     def _finish(self) -> None:
         try:
@@ -158,6 +178,32 @@ class Runtime:
 
     def _budget_bytes(self) -> int:
         return self._memory or limits.automatic_budget_bytes()
+
+
+def _size_or_auto(size: object, total_bytes: int) -> int | None:
+    is_automatic = isinstance(size, str) and size.strip().lower() == "auto"
+    return None if is_automatic else parse_size(size, total_bytes)
+
+
+def _with_gpu(stats: Stats, manager: GpuManager) -> Stats:
+    tiers, budget = manager.tiers, manager.budget
+    budget.sample_peak()
+    peak_bytes = max(stats.peak_bytes, budget.shared_peak_bytes)
+    return dataclasses.replace(
+        stats,
+        peak_bytes=peak_bytes,
+        overrun_bytes=max(peak_bytes - stats.budget_bytes, 0),
+        swap_written_bytes=stats.swap_written_bytes + tiers.file.written_bytes,
+        swap_read_bytes=stats.swap_read_bytes + tiers.file.read_bytes,
+        stall_seconds=stats.stall_seconds + tiers.stall_seconds,
+        plans=stats.plans + manager.playbook.plans_made,
+        recomputed_ops=stats.recomputed_ops + manager.tape.replays,
+        gpu=manager.gpu.name,
+        gpu_budget_bytes=budget.total_bytes,
+        gpu_peak_bytes=manager.gpu.usage().peak_reserved_bytes,
+        gpu_moved_bytes=tiers.sent_bytes + tiers.fetched_bytes,
+        exact=stats.exact and manager.launcher.exact,
+    )
 
 
 def _forget_parents_runtime() -> None:

@@ -24,6 +24,10 @@ class Stats:
     device: str = ""  # the OpenCL device and how it reaches memory, if one was opened
     device_ops: int = 0  # operators that it took a share of
     device_copied_bytes: int = 0  # of tensors, to it and back
+    gpu: str = ""  # the CUDA device, if there is a budget for it
+    gpu_budget_bytes: int = 0
+    gpu_peak_bytes: int = 0  # the most that torch has reserved there
+    gpu_moved_bytes: int = 0  # from it and back
     joules: float | None = None  # measured during steps, or None if no sensor could
     joules_per_step: float | None = None
     exact: bool = True  # results equal plain PyTorch's bit for bit
@@ -47,6 +51,9 @@ class Stats:
             "device": self.device
             and f"{self.device}: {self.device_ops} operators shared, "
             f"{format_size(self.device_copied_bytes)} copied",
+            "gpu": self.gpu
+            and f"{self.gpu}: peak {format_size(self.gpu_peak_bytes)}, budget "
+            f"{format_size(self.gpu_budget_bytes)}, {format_size(self.gpu_moved_bytes)} moved",
             "energy": f"{self.joules_per_step:.4g} J a step"
             if self.joules_per_step
             else "unavailable",

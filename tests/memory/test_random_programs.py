@@ -9,15 +9,7 @@ from hypothesis import strategies as st
 
 from support.budgets import digest, kernel_peak_bytes, runtime_with_room
 from support.processes import in_child
-
-SHAPE = (1100, 700)  # a frame and a tail
-KEPT_VALUES = 5  # only autograd holds the earlier ones
-
-
-def through_numpy(a, b):
-    result = a.detach().clone()
-    result.numpy()[::7] += np.float32(b.detach().numpy()[3, 5])
-    return result
+from support.programs import KEPT_VALUES, SHAPE, loss_of, programs
 
 
 def too_large(a, b):
@@ -25,31 +17,6 @@ def too_large(a, b):
     with torch.no_grad():
         scores = (a[:, None] * b[:9]).sigmoid().softmax(2)
     return a * scores[:, 4].clone()
-
-
-def in_part(a, b):
-    result = a.clone()
-    result[900:, ::3].mul_(0.5).add_(b[:200, ::3])
-    return result
-
-
-OPERATORS = [
-    torch.add,
-    lambda a, b: torch.tanh(a * b),
-    lambda a, b: torch.relu_(a - b),
-    lambda a, b: torch.dropout(a, 0.3, True),
-    lambda a, b: a.softmax(1) + b[0].expand(SHAPE),
-    lambda a, b: torch.cat([a[500:], b[:500]]),
-    lambda a, b: a[:, :8] @ b[:8] / 8,
-    lambda a, b: a.t().contiguous().view(SHAPE),
-    lambda a, b: a.double().sin().float(),
-    lambda a, b: torch.layer_norm(a, SHAPE[1:]),
-    lambda a, b: torch.rrelu(a - b, training=True),
-    through_numpy,
-    in_part,
-]
-
-instructions = st.tuples(st.integers(0, len(OPERATORS) - 1), st.integers(0, 99), st.integers(0, 99))
 
 
 def run(step, program, cuts, frozen_path):
@@ -62,15 +29,7 @@ def run(step, program, cuts, frozen_path):
         with step():
             values = [weight * other for weight, other in zip(weights, frozen, strict=True)]
             values[0] = too_large(values[0], values[1])
-            losses_so_far = [value.mean() for value in values]
-            for operator, first, second in program[: len(program) - cut]:
-                values.append(
-                    OPERATORS[operator](values[first % len(values)], values[second % len(values)])
-                )
-                losses_so_far.append(values[-1].mean())
-                del values[:-KEPT_VALUES]
-            loss = sum(losses_so_far)
-            del values, losses_so_far
+            loss = loss_of(program[: len(program) - cut], values)
             loss.backward()
             for weight in weights:
                 weight.data.sub_(weight.grad)
@@ -93,7 +52,7 @@ def test_random_programs(tmp_path):
 
     @settings(max_examples=6)
     @given(
-        st.lists(instructions, min_size=14, max_size=24),
+        programs,
         st.lists(st.sampled_from([0, 0, 0, 5]), min_size=3, max_size=3),
         st.sampled_from(["auto", "auto", "unlimited"]),
     )

@@ -108,7 +108,10 @@ def digest(*tensors):
         flat = tensor.detach().resolve_conj().resolve_neg().reshape(-1)
         if flat.numel():
             hashed.update(
-                torch.empty(flat.shape, dtype=flat.dtype).copy_(flat).view(torch.uint8).numpy()
+                torch.empty(flat.shape, dtype=flat.dtype, device="cpu")
+                .copy_(flat)
+                .view(torch.uint8)
+                .numpy()
             )
     return hashed.hexdigest()
 

@@ -66,23 +66,24 @@ def train(
     accumulate=1,
     clip=False,
     autocast=False,
+    device="cpu",
     **variant,
 ):
     """Returns all that must equal plain PyTorch's."""
     torch.manual_seed(0)
     build, make_batch = MODELS[name]
-    model = build()
+    model = build().to(device)
     if optimizer == "sgd":
         updater = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9, **variant)
     else:
         updater = torch.optim.AdamW(model.parameters(), 1e-3, **variant)
     losses = []
     for index, length in enumerate(lengths, start=1):
-        inputs = make_batch(length)
+        inputs = make_batch(length).to(device)
         with step():
-            with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
+            with torch.autocast(device, torch.bfloat16, enabled=autocast):
                 loss = nn.functional.cross_entropy(
-                    model(inputs), torch.randint(10, inputs.shape[:1])
+                    model(inputs), torch.randint(10, inputs.shape[:1]).to(device)
                 )
             loss.backward()
             if index % accumulate == 0:
@@ -92,8 +93,9 @@ def train(
                 updater.zero_grad()
         losses.append(loss.item())
     with torch.no_grad():  # evaluation, outside any step
-        outputs = model.eval()(make_batch(lengths[0]))
-    return losses, digest(outputs, *model.state_dict().values()), digest(torch.get_rng_state())
+        outputs = model.eval()(make_batch(lengths[0]).to(device))
+    random_state = digest(torch.get_rng_state(), torch.rand(4, device=device))
+    return losses, digest(outputs, *model.state_dict().values()), random_state
 
 
 def assert_same_as_plain(work, room_mib=160, **tuning):

@@ -8,7 +8,7 @@ from benchmarks.bounds import least_written_bytes
 from benchmarks.planning import training_trace
 from snugfit.plan.graph import build_graph
 from snugfit.plan.planner import make_plan
-from snugfit.plan.records import Machine, Move, Plan
+from snugfit.plan.records import Card, Machine, Move, Plan
 from snugfit.plan.simulator import simulate
 from snugfit.trace.records import Operator, Storage, Trace
 from snugfit.units import KIB, MIB
@@ -45,18 +45,21 @@ def peak_bytes(trace):
     return int(build_graph(trace).load_bytes.max())
 
 
-@settings(max_examples=200)
+@settings(max_examples=300)
 @given(
     traces(),
     st.floats(0, 1),
     st.sampled_from([4e7, 1e9]),
     st.sampled_from([0, 8 * MIB]),
     st.booleans(),
+    st.sampled_from([None, Card(1e11)]),
 )
-def test_a_plan_fits_wherever_the_largest_operator_does(trace, share, speed, reservation, whole):
+def test_a_plan_fits_wherever_the_largest_operator_does(
+    trace, share, speed, reservation, whole, card
+):
     least = largest_operator_bytes(trace)
     room = least + int(share * (peak_bytes(trace) - least))
-    machine = Machine(room, speed, speed, reservation_bytes=reservation)
+    machine = Machine(room, speed, speed, reservation_bytes=reservation, card=card)
     plan = make_plan(trace, machine, whole_tensors=whole)
     outcome = simulate(trace, plan, machine)
     assert outcome.peak_bytes <= room
@@ -104,6 +107,21 @@ def test_only_the_deficit_moves():
     trace, machine = one_idle_tensor([0, 9 * MIB, 0]), Machine(100 * MIB, 1e9, 1e9)
     assert make_plan(trace, machine) == Plan((Move(1, 0, 0, 10 * MIB),), (Move(3, 0, 0, 10 * MIB),))
     assert make_plan(trace, machine, whole_tensors=True).splits == (Move(1, 0, 0, 100 * MIB),)
+
+
+def test_on_a_card_a_part_moves_only_where_its_copies_have_room():
+    trace = one_idle_tensor([0, 109 * MIB, 0])
+    machine = Machine(200 * MIB, 1e9, 1e9, card=Card(1e11))
+    plan = make_plan(trace, machine)
+    assert plan.splits == (Move(1, 0, 0, 10 * MIB),)
+    assert simulate(trace, plan, machine).peak_bytes == 199 * MIB
+
+    trace, tighter = (
+        one_idle_tensor([0, 59 * MIB, 0]),
+        dataclasses.replace(machine, room_bytes=150 * MIB),
+    )
+    assert make_plan(trace, tighter).splits == (Move(1, 0, 0, 100 * MIB),)
+    assert simulate(trace, plan, tighter).peak_bytes == 190 * MIB
 
 
 def test_the_reservation_turns_a_tiny_deficit_into_an_efficient_move():

@@ -4,6 +4,7 @@ import math
 import time
 
 from snugfit.errors import BudgetError, warn
+from snugfit.memory.gpu.device import is_sharing_memory
 from snugfit.memory.manager import Manager
 from snugfit.system import limits
 from snugfit.units import MIB, SECONDS_PER_DAY, format_size
@@ -17,18 +18,24 @@ _WORKER_CHECK_SECONDS = 5.0
 
 
 class Alerts:
-    def __init__(self, manager: Manager) -> None:
+    def __init__(self, manager: Manager, *, has_gpu_budget: bool) -> None:
         self.worker_bytes = 0  # the most seen in child processes
         self._manager, self._budget, self._account = manager, manager.budget, manager.account
         self._reported_peak_bytes = 0
         self._checked_at = self._workers_checked_at = -math.inf
         self._reported_writes = self._reported_snapshots = False
+        self._has_gpu_budget = has_gpu_budget
         self._entered_at = time.monotonic()
 
     def after_step(self, steps: int) -> None:
         if time.monotonic() > self._checked_at + _CHECK_SECONDS:
             self._check_memory()
         self._check_snapshots()
+        if steps == 1 and not self._has_gpu_budget and is_sharing_memory():
+            warn(
+                "This GPU shares the host's memory, and its tensors are outside the budget. Pass "
+                'gpu_memory="auto", and `memory` covers them too.'
+            )
         self._check_writes(steps)
 
     def at_exit(self, steps: int) -> None:
@@ -38,7 +45,9 @@ class Alerts:
         if steps < (_FIRST_STEADY_STEP if unlimited else 1):
             # The whole run is all there is to go by.
             days = (time.monotonic() - self._entered_at) / SECONDS_PER_DAY
-            self._report_writes(self._manager.counters().written_bytes / days)
+            self._report_writes(
+                (self._manager.counters().written_bytes + self._manager.spill.written_bytes) / days
+            )
 
     def at_entry(self, usable_bytes: int) -> None:
         budget_bytes = self._budget.total_bytes

@@ -102,6 +102,7 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "set_slack": (None, c_int64),
     "set_thrift": (None, c_int64),
     "set_limit": (None, c_int64),
+    "set_uncounted": (None, c_int64),
     "demote": (None, c_void_p, c_size_t),
     "make_room": (c_int64, c_size_t),
     "reserve": (c_int64, c_size_t),
@@ -150,6 +151,7 @@ class Core:
         self.set_slack: Callable[[int], None] = library.sf_set_slack
         self.set_thrift: Callable[[bool], None] = library.sf_set_thrift
         self.set_limit: Callable[[int], None] = library.sf_set_limit
+        self.set_uncounted: Callable[[int], None] = library.sf_set_uncounted
         self.demote: Callable[[int, int], None] = library.sf_demote
         self.set_source: Callable[[int, int, int], None] = library.sf_set_source
         self.adopt: Callable[[int, int, Origin], int] = library.sf_adopt

@@ -18,9 +18,10 @@ from snugfit.memory.lending import DeviceHost
 from snugfit.memory.pinning import Pinner
 from snugfit.memory.playbook import Playbook
 from snugfit.memory.recompute.holders import Holders
+from snugfit.memory.recompute.host_ground import HostGround
 from snugfit.memory.recompute.keeper import Keeper
 from snugfit.memory.recompute.tape import Tape
-from snugfit.memory.review import Reviewer, Verdict
+from snugfit.memory.review import Reviewer, Spill, Verdict
 from snugfit.memory.tiling.tiler import Tiler
 from snugfit.memory.tracer import Tracer
 from snugfit.memory.tripwires import tripwires
@@ -28,7 +29,7 @@ from snugfit.memory.write_limit import WriteAccount, WriteLimit
 from snugfit.plan.planner import make_plan
 from snugfit.plan.records import Machine, Plan
 from snugfit.system.limits import most_mappings
-from snugfit.torch_internals import existing_tensors, interceptor
+from snugfit.torch_internals import existing_tensors, interceptor, plain_tensors
 from snugfit.trace.recording import Event, Recording
 from snugfit.trace.records import Trace
 from snugfit.units import KIB, MIB
@@ -68,6 +69,7 @@ class Manager:
         self.budget = budget
         self.account = WriteAccount(write_limit)
         self.verdict = Verdict()  # on the last step
+        self.spill = Spill()
         self.owns_allocator = tuning.hook_allocator and hook_allocator()
         self.playbook = Playbook(tuning.planner)
         self._tuning = tuning
@@ -77,9 +79,10 @@ class Manager:
         self._pinner = Pinner(core, self._adopter)
         self.device_host = DeviceHost(core, self._pinner)
         self.tiler = Tiler(core, self._pinner, budget.limit_bytes)
-        self.tape = Tape(core, self.tiler, tuning.page_bytes)
+        self._ground = HostGround(core, self.tiler, tuning.page_bytes)
+        self.tape = Tape(self._ground)
         self._keeper = Keeper(core, self.tape, self._pinner, budget.limit_bytes)
-        parts = self._adopter, self._pinner, self.tiler, self.tape
+        parts = self._adopter, self._pinner, self.tiler, self.tape, self._ground
         self._tracer = Tracer(core, budget, *parts, owns_allocator=self.owns_allocator)
         self._recomputes = tuning.recompute and self.owns_allocator and Holders.can_tell()
         self._reviewer = Reviewer(
@@ -107,7 +110,7 @@ class Manager:
             try:
                 core.start(settings, self.budget.swap_directory)
                 stack.callback(core.stop)
-                self._adopter.adopt(existing_tensors())
+                self._adopter.adopt(p for t in existing_tensors() for p in plain_tensors(t))
                 self._set_slack(traced=False)
                 core.make_room()
             except RefusedError as refusal:
@@ -137,7 +140,7 @@ class Manager:
                 if any(play.recorded for play in candidates):
                     self._keeper.wake()
                 executor = Executor(core, self.tape, candidates, self._previous_events)
-                holders = Holders() if self._recomputes else None
+                holders = Holders(self._ground) if self._recomputes else None
                 tracer.report_to(executor, holders)
             self._interceptor.turn(not self._ample)
             try:
@@ -162,7 +165,7 @@ class Manager:
         if recording and self._tuning.dry_run:
             self._tuning.dry_run(recording.to_trace()[0])
         else:
-            self.verdict = self._reviewer.review(recording, before, counters)
+            self.verdict = self._reviewer.review(recording, before, counters, self.spill)
 
     def restore_dropped(self) -> None:
         """What an exception in a step has left dropped."""

@@ -42,6 +42,15 @@ def find_operands(
     return tensors, extents
 
 
+def describe(kernel: Kernel, args: tuple[Any, ...], operands: list[torch.Tensor]) -> str:
+    """Such as "The operator log_softmax on 1024 x 49152"."""
+    shape = args[0] if args else ()
+    if operands := [tensor for tensor in operands if not tensor.is_nested]:
+        shape = max(operands, key=lambda tensor: tensor.numel() * tensor.element_size()).shape
+    sizes = " x ".join(map(str, shape)) if isinstance(shape, list | tuple) else ""
+    return f"The operator {kernel.name.lstrip('_')}" + (f" on {sizes}" if sizes else "")
+
+
 def tensors_in(result: Any) -> list[torch.Tensor]:
     """Of an operator's result, which is one value or a flat sequence."""
     if isinstance(result, torch.Tensor):

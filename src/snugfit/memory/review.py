@@ -25,6 +25,14 @@ class Verdict(NamedTuple):
     find_budget_bytes: Callable[[], int] | None = None
 
 
+class Spill(NamedTuple):
+    """What a GPU's backend has sent to the drive, which counts against the same limit."""
+
+    written_bytes: int = 0  # so far
+    is_learning: bool = False
+    peak_bytes: int = 0  # that the drive has held
+
+
 def machine_for(
     room_bytes: int, write_speed: float, read_speed: float, allowed_bytes_per_second: float
 ) -> Machine:
@@ -46,28 +54,34 @@ class Reviewer:
         self._owns_allocator = owns_allocator
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), 0
 
-    def review(self, recording: Recording | None, before: Counters, after: Counters) -> Verdict:
+    def review(
+        self, recording: Recording | None, before: Counters, after: Counters, spill: Spill
+    ) -> Verdict:
         """The account takes the time and the writes since the last step too."""
         account = self._account
         seconds = max(time.monotonic() - self._reviewed_at, 1e-9)
-        written_bytes = after.written_bytes - self._reviewed_bytes
+        total_bytes = after.written_bytes + spill.written_bytes
+        written_bytes = total_bytes - self._reviewed_bytes
         play = None
         if recording:
             allowed_bytes = account.allowed_bytes_per_second * seconds
             wrote_too_much = after.written_bytes - before.written_bytes > allowed_bytes
             play = self._playbook.learn(recording, self._machine(after), wrote_too_much)
-        self._reviewed_at, self._reviewed_bytes = time.monotonic(), after.written_bytes
+        self._reviewed_at, self._reviewed_bytes = time.monotonic(), total_bytes
 
         find_room_bytes = play.find_room_bytes if play and play.is_surely_over_limit else None
         # A plan's first step may still write what then stays on the drive for good.
-        is_learning = bool(play and play.served < 2 and not find_room_bytes)
+        is_learning = spill.is_learning or bool(play and play.served < 2 and not find_room_bytes)
         is_missed = account.note_step(written_bytes, seconds, learning=is_learning)
         if find_room_bytes and written_bytes and account.is_overdrawn:
             is_missed = True
 
         def find_budget_bytes() -> int:
             room_bytes = find_room_bytes() if find_room_bytes else after.peak_live_bytes
-            return self._budget.total_for(after.most_fixed_bytes, room_bytes)
+            total_bytes = self._budget.total_for(after.most_fixed_bytes, room_bytes)
+            if spill.peak_bytes:  # the host keeps a quarter of its room for itself
+                return max(total_bytes, self._budget.total_bytes) + spill.peak_bytes * 4 // 3
+            return total_bytes
 
         bytes_per_day = written_bytes * SECONDS_PER_DAY / seconds
         return Verdict(bytes_per_day, find_budget_bytes if is_missed else None)

@@ -4,6 +4,7 @@ import torch
 
 from snugfit.memory.budget import Budget
 from snugfit.memory.core import RefusedError, load_core
+from snugfit.memory.gpu.device import Gpu
 from snugfit.memory.write_limit import WriteAccount
 from snugfit.torch_internals import tensor_address
 from snugfit.units import MIB
@@ -15,10 +16,13 @@ _OVERLAP_MARGIN_BYTES = 16 * MIB
 class CoreAccess:
     """An `Access`, as `snugfit/snapshots/access.py` describes it."""
 
-    def __init__(self, budget: Budget, account: WriteAccount) -> None:
+    def __init__(self, budget: Budget, account: WriteAccount, gpu: Gpu | None) -> None:
         self.managed = self.exact = True
-        self._budget, self._account = budget, account
+        self._budget, self._account, self._gpu = budget, account, gpu
         self._core = load_core()
+
+    def is_on_host(self, tensor: torch.Tensor) -> bool:
+        return tensor.is_cpu and not (self._gpu and self._gpu.owns(tensor.untyped_storage()))
 
     def address(self, tensor: torch.Tensor) -> int:
         return tensor_address(tensor)

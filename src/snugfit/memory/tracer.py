@@ -10,11 +10,13 @@ from snugfit.memory.adoption import Adopter
 from snugfit.memory.budget import Budget
 from snugfit.memory.core import Core, FencedError
 from snugfit.memory.executor import Executor
-from snugfit.memory.operands import are_ordinary, find_operands, tensors_in
+from snugfit.memory.operands import are_ordinary, describe, find_operands, tensors_in
 from snugfit.memory.pinning import Pinner, Refusals, refusal_of
 from snugfit.memory.recompute import masks
-from snugfit.memory.recompute.calls import Call, Value, produced
+from snugfit.memory.recompute.calls import Value
+from snugfit.memory.recompute.following import Run, follow
 from snugfit.memory.recompute.holders import Holders
+from snugfit.memory.recompute.host_ground import HostGround
 from snugfit.memory.recompute.replayable import is_replayable
 from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.tiling.rules import has_rule
@@ -24,7 +26,6 @@ from snugfit.torch_internals import (
     has_dispatch_modes,
     in_backward,
     is_ordinary,
-    saved_self,
     storage_address,
 )
 from snugfit.trace.recording import Event
@@ -41,22 +42,13 @@ class _Operator:
         self.operand_bytes, self.written = sum(self.extents[1::3]), self.extents[2::3]
 
     def __str__(self) -> str:
-        """Such as "The operator log_softmax on 1024 x 49152"."""
-        shape = self.args[0] if self.args else ()
-        if self.tensors:
-            shape = max(self.tensors, key=lambda tensor: tensor.nbytes).shape
-        sizes = " x ".join(map(str, shape)) if isinstance(shape, list | tuple) else ""
-        return f"The operator {self.kernel.name.lstrip('_')}" + (f" on {sizes}" if sizes else "")
+        return describe(self.kernel, self.args, self.tensors)
 
 
-class _Run(NamedTuple):
-    result: Any
-    blocks: list[int]  # as in `Event`
-    created: dict[int, int]  # blocks, by address
+class _Measured(NamedTuple):
+    run: Run
     workspace_bytes: int
     stall_seconds: float
-    replayable: bool = False
-    call: Call | None = None  # if it goes on the tape
     tiled: bool = False
 
 
@@ -71,11 +63,12 @@ class Tracer:
         pinner: Pinner,
         tiler: Tiler,
         tape: Tape,
+        ground: HostGround,
         *,
         owns_allocator: bool,
     ) -> None:
         self._core, self._budget, self._adopter = core, budget, adopter
-        self._pinner, self._tiler, self._tape = pinner, tiler, tape
+        self._pinner, self._tiler, self._tape, self._ground = pinner, tiler, tape, ground
         self._owns_allocator = owns_allocator
         self.report_to(None, None)
 
@@ -106,13 +99,13 @@ class Tracer:
             if in_backward() and not torch.is_grad_enabled():
                 holders = None  # nothing that it makes is saved
 
-        run = None
-        if not self._tiler.known_need(kernel, operator.args):
-            run = self._run_whole(operator, bool(holders), is_wanted)
-        run = run or self._run_tiled(operator)
+        args, whole = operator.args, None
+        if not self._tiler.known_need(kernel, args):
+            whole = self._run_whole(operator, bool(holders), is_wanted)
+        run, workspace_bytes, stall_seconds, is_tiled = whole or self._run_tiled(operator)
         if executor:
             layer = len(executor.events)
-            results = self._follow(operator, run, holders, layer) if holders else ()
+            results = follow(kernel, args, run, layer, holders, self._tape) if holders else ()
             self._total_bytes += operator.operand_bytes
             started, self._clock = self._clock, perf_counter()
             executor.advance(
@@ -120,18 +113,20 @@ class Tracer:
                     kernel.name,
                     run.blocks,
                     operator.written,
-                    run.workspace_bytes,
-                    max(self._clock - started - run.stall_seconds, 0.0),
+                    workspace_bytes,
+                    max(self._clock - started - stall_seconds, 0.0),
                     self._total_bytes,
                     results,
-                    run.tiled,
+                    is_tiled,
                     has_rule(kernel),
                     masks.unpacking_seconds(kernel, run.result) if results else None,
                 )
             )
         return run.result
 
-    def _run_whole(self, operator: _Operator, may_replay: bool, is_wanted: bool) -> _Run | None:
+    def _run_whole(
+        self, operator: _Operator, may_replay: bool, is_wanted: bool
+    ) -> _Measured | None:
         """None if it has been refused, and tiles may fit. `is_wanted` puts it on the tape."""
         kernel, args, kwargs = operator.kernel, operator.args, operator.kwargs
         headroom, operand_bytes = self._pinner.headroom, operator.operand_bytes
@@ -145,9 +140,10 @@ class Tracer:
             if replayable and is_wanted:
                 operands = zip(operator.tensors, blocks, operator.written, strict=True)
                 call = self._tape.begin_call(kernel, args, kwargs, operands, overwritten)
-            result = (
-                self._tape.run_first(call, args, kwargs) if call else kernel.run(*args, **kwargs)
-            )
+            if call:
+                result = call.run_first(args, kwargs, self._ground.let_summoners_go)
+            else:
+                result = kernel.run(*args, **kwargs)
         except Refusals as error:
             is_refused = bool(self._tiler.takes_on(kernel, args, kwargs, refusal_of(error)))
             if not is_refused:
@@ -165,28 +161,8 @@ class Tracer:
         workspace_bytes += headroom.predict(kernel.name, operand_bytes)
         workspace_bytes += self._tiler.squeeze(kernel, result)
         blocks += created.values()
-        replayable = replayable and not lent
-        return _Run(result, blocks, created, workspace_bytes, stall_seconds, replayable, call)
-
-    def _follow(
-        self, operator: _Operator, run: _Run, holders: Holders, layer: int
-    ) -> tuple[int, ...]:
-        """Notes what autograd has saved. Returns the blocks that a replay would give again."""
-        returned = tensors_in(run.result)
-        node = returned[0].grad_fn if returned and torch.is_grad_enabled() else None
-        holders.created |= run.created
-        results = {}
-        if run.replayable:
-            copies_self = node and run.created and returned[0] is operator.args[0]
-            original = saved_self(node) if copies_self else None
-            made = produced(operator.kernel, operator.args, run.result, original)
-            results = _results(made, run.blocks, holders)
-            if run.call and results:
-                run.call.keeps_original = original is not None
-                self._tape.end_call(run.call, layer, made, results)
-        if node:
-            holders.note(node, layer)
-        return tuple(results.values())
+        run = Run(result, blocks, created, replayable and not lent, call)
+        return _Measured(run, workspace_bytes, stall_seconds)
 
     def _pin(
         self, tensors: list[torch.Tensor], extents: list[int], headroom_bytes: int
@@ -204,7 +180,7 @@ class Tracer:
                     overwritten[block] = value
             self._clock += perf_counter() - started
 
-    def _run_tiled(self, operator: _Operator) -> _Run:
+    def _run_tiled(self, operator: _Operator) -> _Measured:
         kernel, tensors, extents = operator.kernel, operator.tensors, operator.extents
         # Pinning one byte of each operand clears its fences, and names its block.
         self._adopter.adopt(tensors)
@@ -232,13 +208,11 @@ class Tracer:
         )
         stall_seconds = self._pinner.stall_seconds - stalled_seconds
         blocks += created.values()
-        return _Run(result, blocks, created, workspace_bytes, stall_seconds, tiled=True)
+        return _Measured(Run(result, blocks, created), workspace_bytes, stall_seconds, tiled=True)
 
     def _can_replay(self, operator: _Operator, blocks: list[int]) -> bool:
         kernel = operator.kernel
-        if not is_replayable(kernel) or has_dispatch_modes():
-            return False
-        if kernel.autocasts and torch.is_autocast_enabled("cpu"):
+        if not is_replayable(kernel) or has_dispatch_modes() or kernel.is_autocast("cpu"):
             return False
         smallest_bytes = self._adopter.smallest_bytes
         for block, size_bytes in zip(blocks, operator.extents[1::3], strict=True):
@@ -251,14 +225,3 @@ class Tracer:
         for tensor, is_written in zip(operator.tensors, operator.written, strict=True):
             if is_written:
                 self._adopter.disown(tensor.untyped_storage(), for_good=False)
-
-
-def _results(made: list[torch.Tensor], blocks: list[int], holders: Holders) -> dict[int, int]:
-    """The blocks that a replay would give again, by address: those that the step has made."""
-    results = {}
-    for tensor in made if blocks else ():
-        if is_ordinary(tensor):
-            address = storage_address(tensor.untyped_storage())
-            if (block := holders.created.get(address)) and block in blocks:
-                results[address] = block
-    return results

@@ -55,13 +55,13 @@ def tripwires(core: Core, adopter: Adopter) -> Iterator[None]:
 
     map_file = torch.UntypedStorage.from_file
     with contextlib.ExitStack() as stack:
-        stack.enter_context(_wrapped(torch.Tensor, "numpy", numpy))
-        stack.enter_context(_wrapped(torch.Tensor, "__dlpack__", dlpack))
-        stack.enter_context(_wrapped(torch.utils.dlpack, "to_dlpack", dlpack))
+        stack.enter_context(wrapped(torch.Tensor, "numpy", numpy))
+        stack.enter_context(wrapped(torch.Tensor, "__dlpack__", dlpack))
+        stack.enter_context(wrapped(torch.utils.dlpack, "to_dlpack", dlpack))
         for owner in (torch.Tensor, torch.UntypedStorage):
-            stack.enter_context(_wrapped(owner, "data_ptr", data_ptr))
+            stack.enter_context(wrapped(owner, "data_ptr", data_ptr))
         for name in STORAGE_REPLACERS:
-            stack.enter_context(_wrapped(torch.UntypedStorage, name, replace))
+            stack.enter_context(wrapped(torch.UntypedStorage, name, replace))
         stack.enter_context(_replaced(torch.UntypedStorage, "from_file", staticmethod(from_file)))
         yield
 
@@ -72,7 +72,7 @@ def _size_bytes(owner: torch.Tensor | torch.UntypedStorage) -> int:
     return next((tensor.nbytes for tensor in plain_tensors(owner)), 0)
 
 
-def _wrapped(owner: object, name: str, wrapper: _Method) -> contextlib.AbstractContextManager[None]:
+def wrapped(owner: object, name: str, wrapper: _Method) -> contextlib.AbstractContextManager[None]:
     original = getattr(owner, name)
 
     @functools.wraps(original)

@@ -166,6 +166,8 @@ class _Rehearsal:
                 + sum(v.size_bytes for v in inputs[maker] if v.storage in self._loads.unchanging)
                 - sum(value.size_bytes for value in consumed)
             )
+            if self._trace.refill_seconds_per_byte:
+                needed_bytes += sum(value.size_bytes for value in made if value in self._dropped)
             self._make_room(self._loads.before[self._layer] + needed_bytes, waiting)
             self._run(Run(self._layer, maker, made, consumed))
             self._replay_seconds += self._seconds[maker]

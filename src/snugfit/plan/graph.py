@@ -33,6 +33,7 @@ class Stretch:
 @dataclass(frozen=True)
 class LayeredGraph:
     load_bytes: NDArray[np.int64]  # of each layer, with every edge in memory
+    added_bytes: NDArray[np.int64]  # the part of that which its operator brings
     start_seconds: NDArray[np.float64]  # of each layer in two consecutive steps, then their end
     stretches: tuple[Stretch, ...]
 
@@ -59,12 +60,15 @@ def build_graph(trace: Trace) -> LayeredGraph:
             uses[index][layer] = True
 
     change = [0] * (layers + 1)
+    added = [operator.workspace_bytes for operator in trace.operators]
     stretches: list[Stretch] = []
     for index, storage in enumerate(trace.storages):
         change[storage.first_layer or 0] += storage.size_bytes
         change[layers if storage.last_layer is None else storage.last_layer + 1] -= (
             storage.size_bytes
         )
+        if storage.first_layer is not None:
+            added[storage.first_layer] += storage.size_bytes
         found = _stretches(index, storage, uses[index], layers)
         stretches.extend(stretch for stretch in found if stretch.start < stretch.stop)
 
@@ -72,6 +76,7 @@ def build_graph(trace: Trace) -> LayeredGraph:
     seconds = [operator.seconds for operator in trace.operators]
     return LayeredGraph(
         load_bytes=np.cumsum(change[:layers], dtype=np.int64) + np.array(workspace, dtype=np.int64),
+        added_bytes=np.array(added, dtype=np.int64),
         start_seconds=np.cumsum([0.0, *seconds, *seconds]),
         stretches=tuple(stretches),
     )

@@ -56,14 +56,16 @@ def make_plan(trace: Trace, machine: Machine, *, whole_tensors: bool = False) ->
 
 def is_within_limit(simulation: Simulation, machine: Machine) -> bool:
     allowed = machine.allowed_bytes_per_second
-    return allowed == math.inf or simulation.written_bytes <= allowed * simulation.step_seconds
+    wearing_bytes = machine.wearing_bytes(simulation.written_bytes)
+    return allowed == math.inf or wearing_bytes <= allowed * simulation.step_seconds
 
 
 def best_of(choices: list[Choice], machine: Machine) -> Choice:
     """The fastest of those within the limit, or else of those that write least."""
 
     def seconds(choice: Choice) -> float:
-        writing_seconds = choice.simulation.written_bytes / machine.write_bytes_per_second
+        wearing_bytes = machine.wearing_bytes(choice.simulation.written_bytes)
+        writing_seconds = wearing_bytes / machine.write_bytes_per_second
         return choice.simulation.step_seconds + _WRITING_PENALTY * writing_seconds
 
     most_bytes = _WRITES_TOLERANCE * min(choice.simulation.written_bytes for choice in choices)
@@ -108,7 +110,9 @@ class Planner:
     def _affordable_bytes(self, machine: Machine) -> int:
         """The allowance that the limit pays for. A byte over the room is written more than once."""
         seconds = sum(operator.seconds for operator in self._trace.operators)
-        affordable_bytes = int(min(machine.allowed_bytes_per_second * seconds / 2, self.peak_bytes))
+        free_bytes = machine.card.host_bytes if machine.card else 0
+        written_bytes = machine.allowed_bytes_per_second * seconds + free_bytes
+        affordable_bytes = int(min(written_bytes / 2, self.peak_bytes))
         return affordable_bytes if affordable_bytes > 2 * machine.reservation_bytes else 0
 
     def _choices(self, machine: Machine) -> Iterator[Choice]:

@@ -10,6 +10,17 @@ from snugfit.units import FRAME_BYTES
 
 
 @dataclass(frozen=True, slots=True)
+class Card:
+    """A GPU. Its link carries both directions at once, and its storages cannot shrink in place.
+
+    So the part that stays is copied out of a storage and back in, and for a moment is there twice.
+    """
+
+    copy_bytes_per_second: float  # within its own memory
+    host_bytes: float = math.inf  # of a step's writes, that stop short of the drive
+
+
+@dataclass(frozen=True, slots=True)
 class Machine:
     room_bytes: int  # what the budget leaves for tensors and workspaces
     write_bytes_per_second: float
@@ -19,6 +30,11 @@ class Machine:
     allowed_bytes_per_second: float = math.inf  # of writes, over a whole step
     # What the kernel's work on a move takes from the operators, where they use every core.
     move_seconds_per_byte: float = 0.0
+    card: Card | None = None  # if the room is a GPU's. Writes and reads then go over its link
+
+    def wearing_bytes(self, written_bytes: int) -> float:
+        """The part of a step's writes that reaches the drive."""
+        return max(written_bytes - self.card.host_bytes, 0) if self.card else written_bytes
 
 
 @dataclass(frozen=True, slots=True)

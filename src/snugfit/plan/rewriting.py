@@ -63,13 +63,17 @@ def rewrite(trace: Trace, lineage: Lineage, script: Script) -> Recomputation:
             else:
                 lasts[life] = len(runs) - 1
         unused = set(operator.writes) - {value.storage for value in run.made}
+        workspace_bytes = sum(trace.storages[index].size_bytes for index in unused)
+        refilled_bytes = sum(v.size_bytes for v in run.made if v.last_layer >= run.layer)
+        if trace.refill_seconds_per_byte:
+            workspace_bytes += refilled_bytes
         operators.append(
             Operator(
                 operator.name,
-                operator.replay_seconds,
+                operator.replay_seconds + refilled_bytes * trace.refill_seconds_per_byte,
                 tuple(taken.values()),
                 tuple(lives[value] for value in run.made),
-                operator.workspace_bytes + sum(trace.storages[i].size_bytes for i in unused),
+                operator.workspace_bytes + workspace_bytes,
             )
         )
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.plan.graph import LayeredGraph
+from snugfit.plan.graph import LayeredGraph, Stretch
 from snugfit.plan.records import Machine, Move, Plan
 
 # Reads start as if the drive were this many times slower, and this much earlier still.
@@ -19,34 +19,90 @@ _HORIZON_LAYERS = 2000
 def schedule(graph: LayeredGraph, machine: Machine, leaving_bytes: Sequence[int]) -> Plan:
     """Times the moves that take `leaving_bytes` out of memory in each of the graph's stretches."""
     layers = graph.layers
-    moving = [pair for pair in zip(graph.stretches, leaving_bytes, strict=True) if pair[1]]
-    change = np.zeros(layers + 1, dtype=np.int64)
-    for stretch, amount in moving:
-        for start, stop in graph.windows(stretch.start, stretch.stop):
-            change[start] += amount
-            change[stop] -= amount
-    room = np.tile(machine.room_bytes - graph.load_bytes + np.cumsum(change[:layers]), 2)
-    both_steps = room.reshape(2, layers)
+    moving = {s: amount for s, amount in zip(graph.stretches, leaving_bytes, strict=True) if amount}
+    room = _Room(graph, machine.room_bytes, moving)
+    for stretch in moving if machine.card else ():
+        moving[stretch] = room.allow_for_copies(stretch, moving[stretch])
 
-    splits = [Move(stretch.start, stretch.storage, 0, amount) for stretch, amount in moving]
-    returning = [(stretch, amount) for stretch, amount in moving if stretch.needed_again]
-    returning.sort(key=lambda pair: pair[0].stop % layers)
-    reads = [(stretch.stop % layers, amount) for stretch, amount in returning]
+    # On a card, the whole ones make room for the others' copies.
+    leaving = sorted(moving, key=lambda s: bool(machine.card) and moving[s] < s.size_bytes)
+    splits = [Move(stretch.start, stretch.storage, 0, moving[stretch]) for stretch in leaving]
+    returning = sorted((s for s in moving if s.needed_again), key=lambda s: s.stop % layers)
+    reads = [(stretch.stop % layers, moving[stretch]) for stretch in returning]
 
     merges = []
-    for (stretch, amount), lead in zip(returning, _leads(graph, machine, reads), strict=True):
-        first = max(stretch.start + 1, stretch.stop - lead)
+    for stretch, lead in zip(returning, _leads(graph, machine, reads), strict=True):
+        first, amount = max(stretch.start + 1, stretch.stop - lead), moving[stretch]
+        if machine.card:
+            returns = [(room.take_back_at_once(stretch, first, amount), amount)]
+        else:
+            returns = _returns(room.left[first : stretch.stop], amount, machine.frame_bytes)
         returned = 0
-        for layer, back in _returns(room[first : stretch.stop], amount, machine.frame_bytes):
+        for layer, back in returns:
             merges.append(Move((first + layer) % layers, stretch.storage, returned, back))
-            for start, stop in graph.windows(first + layer, stretch.stop):
-                both_steps[:, start:stop] -= back - returned
+            room.take(first + layer, stretch.stop, back - returned)
             returned = back
 
     return Plan(
         splits=tuple(sorted(splits, key=lambda move: move.layer)),
         merges=tuple(sorted(merges, key=lambda move: move.layer)),
     )
+
+
+class _Room:
+    """What is left in each layer of two consecutive steps.
+
+    A card's copies come before a layer, so they can also use what its operator will take.
+    """
+
+    def __init__(self, graph: LayeredGraph, room_bytes: int, moving: dict[Stretch, int]) -> None:
+        change = np.zeros(graph.layers + 1, dtype=np.int64)
+        for stretch, amount in moving.items():
+            for start, stop in graph.windows(stretch.start, stretch.stop):
+                change[start] += amount
+                change[stop] -= amount
+        self.left = np.tile(room_bytes - graph.load_bytes + np.cumsum(change[:-1]), 2)
+        self._graph, self._both_steps = graph, self.left.reshape(2, -1)
+        self._added = np.tile(graph.added_bytes, 2)
+        self._copies = np.zeros(graph.layers, dtype=np.int64)  # the room kept for them
+
+    def take(self, start: int, stop: int, size_bytes: int) -> None:
+        for first, last in self._graph.windows(start, stop):
+            self._both_steps[:, first:last] -= size_bytes
+
+    def allow_for_copies(self, stretch: Stretch, amount: int) -> int:
+        """Keeps room to cut a storage and to join it. Where there is none, all of it leaves."""
+        kept_bytes = stretch.size_bytes - amount
+        copies = [(stretch.start, stretch.size_bytes)]
+        copies += [(stretch.stop, kept_bytes)] * stretch.needed_again
+        if kept_bytes and all(size <= self._spare(layer) for layer, size in copies):
+            for layer, size_bytes in copies:
+                self._keep(layer, size_bytes)
+            return amount
+        self.take(stretch.start, stretch.stop, -kept_bytes)
+        return stretch.size_bytes
+
+    def take_back_at_once(self, stretch: Stretch, first: int, amount: int) -> int:
+        """How long after `first` all of it can return, and be joined with what has stayed."""
+        lasting = np.minimum.accumulate(self.left[first : stretch.stop][::-1])[::-1]
+        soonest = first + int(lasting.searchsorted(amount))
+        kept_bytes = stretch.size_bytes - amount
+        for layer in range(soonest, stretch.stop) if kept_bytes else ():
+            if stretch.size_bytes <= self._spare(layer):
+                self._keep(layer, kept_bytes)
+                return layer - first
+        return (stretch.stop if kept_bytes else soonest) - first
+
+    def _spare(self, layer: int) -> int:
+        """For one more copy before this layer."""
+        return int(self.left[layer]) + self._unused(layer)
+
+    def _unused(self, layer: int) -> int:
+        return max(int(self._added[layer] - self._copies[layer % self._graph.layers]), 0)
+
+    def _keep(self, layer: int, size_bytes: int) -> None:
+        self.take(layer, layer + 1, max(size_bytes - self._unused(layer), 0))
+        self._copies[layer % self._graph.layers] += size_bytes
 
 
 def _returns(room: NDArray[np.int64], size_bytes: int, frame_bytes: int) -> list[tuple[int, int]]:

@@ -1,4 +1,4 @@
-"""Runs a plan against a model of the machine: one compute queue, and one drive serving in order.
+"""Runs a plan against a model of the machine: one compute queue, and a drive or a card's link.
 
 It keeps its own accounts, from the trace alone, so it also checks the graph and the planner.
 """
@@ -24,12 +24,15 @@ class Simulation:
 
 def simulate(trace: Trace, plan: Plan, machine: Machine) -> Simulation:
     """`trace` is the step's own, even if the plan rewrites it."""
-    state = _State(plan.recomputation.trace if plan.recomputation else trace, plan, machine)
+    kind = _CardState if machine.card else _State
+    state = kind(plan.recomputation.trace if plan.recomputation else trace, plan, machine)
     state.run_step()  # it leaves the persistent storages where a steady step finds them
     return state.run_step()
 
 
 class _State:
+    """One drive serves writes and reads, in order."""
+
     def __init__(self, trace: Trace, plan: Plan, machine: Machine) -> None:
         self._trace, self._machine = trace, machine
         self._splits: defaultdict[int, list[Move]] = defaultdict(list)
@@ -54,7 +57,7 @@ class _State:
         self._resident_bytes = sum(s.size_bytes for s in trace.storages if s.persistent)
         self._leaving: deque[tuple[float, int]] = deque()  # when each write ends, and its bytes
         self._now = self._drive_free_at = 0.0
-        self._written_bytes = self._read_bytes = 0
+        self._written_bytes = self._read_bytes = self._peak_bytes = 0
 
     def run_step(self) -> Simulation:
         started = self._now
@@ -63,24 +66,25 @@ class _State:
         for index, storage in enumerate(storages):
             if storage.changing and not self._absent_bytes[index]:
                 self._on_drive_bytes[index] = 0
-        peak_bytes = unplanned_reads = moved_bytes = 0
+        self._peak_bytes = unplanned_reads = moved_bytes = 0
         stall_seconds = 0.0
         for layer, operator in enumerate(self._trace.operators):
+            issued_at = self._now
+            self._issue(layer)
             for index in self._born.get(layer, ()):
                 self._resident_bytes += storages[index].size_bytes
-            self._issue(layer)
-            ready_at = self._now
+            ready_at = 0.0
             for index in operator.reads + operator.writes:
                 if self._absent_bytes[index]:
                     unplanned_reads += 1
                     self._read(index, self._absent_bytes[index])
                 ready_at = max(ready_at, self._back_at[index])
-            ready_at = self._await_room(ready_at, operator.workspace_bytes)
+            ready_at = self._await_room(max(ready_at, self._now), operator.workspace_bytes)
             load_bytes = self._resident_bytes + operator.workspace_bytes
-            peak_bytes = max(peak_bytes, load_bytes)
+            self._peak_bytes = max(self._peak_bytes, load_bytes)
             if load_bytes > self._machine.room_bytes:
                 ready_at = self._spill(operator, load_bytes)
-            stall_seconds += ready_at - self._now
+            stall_seconds += ready_at - issued_at
             moved_bytes, charged_bytes = self._written_bytes + self._read_bytes, moved_bytes
             kernel_seconds = (moved_bytes - charged_bytes) * self._machine.move_seconds_per_byte
             self._now = ready_at + operator.seconds + kernel_seconds
@@ -93,7 +97,7 @@ class _State:
         return Simulation(
             self._now - started,
             stall_seconds,
-            peak_bytes,
+            self._peak_bytes,
             self._written_bytes,
             self._read_bytes,
             unplanned_reads,
@@ -153,3 +157,51 @@ class _State:
             self._resident_bytes -= size_bytes
             ready_at = max(ready_at, done_at)
         return ready_at
+
+
+class _CardState(_State):
+    """Each direction has its own queue. Room is taken by the compute queue, which waits for it."""
+
+    def __init__(self, trace: Trace, plan: Plan, machine: Machine) -> None:
+        super().__init__(trace, plan, machine)
+        assert machine.card
+        self._copy_seconds_per_byte = 1 / machine.card.copy_bytes_per_second
+        self._reads_free_at = 0.0
+        self._gone_at = [0.0] * len(trace.storages)
+
+    def _write(self, storage: int, size_bytes: int) -> None:
+        whole_bytes = self._trace.storages[storage].size_bytes
+        self._allocate(whole_bytes - size_bytes, whole_bytes - size_bytes)
+        dirty_bytes = max(size_bytes - self._on_drive_bytes[storage], 0)
+        self._on_drive_bytes[storage] += dirty_bytes
+        self._absent_bytes[storage] = size_bytes
+        self._written_bytes += dirty_bytes
+        if dirty_bytes:
+            done_at = self._occupy_drive(dirty_bytes / self._machine.write_bytes_per_second)
+            self._leaving.append((done_at, whole_bytes))
+            self._gone_at[storage] = done_at
+        else:
+            self._resident_bytes -= whole_bytes
+
+    def _read(self, storage: int, size_bytes: int) -> None:
+        size_bytes, self._absent_bytes[storage] = self._absent_bytes[storage], 0
+        if not size_bytes:
+            return
+        whole_bytes = self._trace.storages[storage].size_bytes
+        self._allocate(whole_bytes, whole_bytes - size_bytes)
+        self._resident_bytes -= whole_bytes - size_bytes
+        self._read_bytes += size_bytes
+        start = max(self._reads_free_at, self._now, self._gone_at[storage])
+        self._reads_free_at = start + size_bytes / self._machine.read_bytes_per_second
+        self._back_at[storage] = self._reads_free_at
+
+    def _allocate(self, size_bytes: int, copied_bytes: int) -> None:
+        if size_bytes:
+            self._resident_bytes += size_bytes
+            self._now = self._await_room(self._now, 0) + copied_bytes * self._copy_seconds_per_byte
+            self._peak_bytes = max(self._peak_bytes, self._resident_bytes)
+
+    def _spill(self, operator: Operator, load_bytes: int) -> float:
+        """Nothing is tiled, so what the plan has left in the way goes out and comes back."""
+        excess_bytes = load_bytes - self._machine.room_bytes
+        return self._occupy_drive(2 * excess_bytes / self._machine.write_bytes_per_second)

@@ -14,6 +14,9 @@ class Access(Protocol):
     managed: bool  # tensors may be swapped out
     exact: bool  # cleared when values that were rounded have been restored
 
+    def is_on_host(self, tensor: "torch.Tensor") -> bool:
+        """If not, its address may change, and only operators can reach its bytes."""
+
     def address(self, tensor: "torch.Tensor") -> int: ...
 
     def make_room(self, size_bytes: int) -> None:
@@ -39,6 +42,9 @@ class PlainAccess:
 
     managed = False
     exact = True
+
+    def is_on_host(self, tensor: "torch.Tensor") -> bool:
+        return tensor.is_cpu
 
     def address(self, tensor: "torch.Tensor") -> int:
         return tensor.data_ptr()

@@ -83,7 +83,7 @@ class View:
             self._items = value.detach().permute(array.order)
             if value.is_conj() or value.is_neg():
                 return
-            if value.is_cpu and self._items.is_contiguous():
+            if access.is_on_host(value) and self._items.is_contiguous():
                 self.address = access.address(self._items)
             # As integers, every type can be copied, and no bit changes on the way.
             self._items = self._items.view(_INTEGERS.get(array.item_bytes, value.dtype))

@@ -51,8 +51,12 @@ def identity(value: Any, access: Access) -> tuple[Any, ...]:
     """Equal for two tensors that are the same items, as tied weights are."""
     if not isinstance(value, torch.Tensor) or not value.numel():
         return (id(value),)
-    place = value.device, access.address(value), value.stride()
-    return *place, value.dtype, value.shape, value.is_conj(), value.is_neg()
+    place: tuple[int, ...]
+    if access.is_on_host(value):
+        place = (access.address(value),)
+    else:
+        place = id(value.untyped_storage()), int(value.storage_offset())
+    return place, value.stride(), value.dtype, value.shape, value.is_conj(), value.is_neg()
 
 
 def tensor_problem(tensor: torch.Tensor) -> str | None:

@@ -9,6 +9,7 @@ this key. The key is per thread, costs nothing while it is off, and lets views t
 import contextlib
 import functools
 import os
+import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -21,7 +22,7 @@ from snugfit.errors import SnugfitError
 _C: Any = torch._C
 
 # torch keeps this key for a mode that applies to every operator, and never sets it itself.
-_KEY_NAME = "TESTING_ONLY_GenericMode"
+KEY_NAME = "TESTING_ONLY_GenericMode"
 
 _BARE_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect)
 _SKIPPED_KEYS = (
@@ -29,7 +30,8 @@ _SKIPPED_KEYS = (
     .add(_C.DispatchKey.AutogradOther)
     .add(_C.DispatchKey.ADInplaceOrView)
     .add(_C.DispatchKey.AutocastCPU)
-    .add(_C._parse_dispatch_key(_KEY_NAME))  # the core may turn the tracer on at any moment
+    .add(_C.DispatchKey.AutocastCUDA)
+    .add(_C._parse_dispatch_key(KEY_NAME))  # the core may turn the tracer on at any moment
 )
 
 # They look at their first argument's shape and type alone, or alias it without saying so.
@@ -45,8 +47,8 @@ _NUMBER_TYPES = {
 
 # These take a whole model's tensors at once, but need only one of each list at a time. On the CPU
 # the first kind calls an ordinary operator for each. The second loops inside its kernel.
-_LOOPS_OVER_OPERATORS = "aten::_foreach_"
-_LOOPS_INSIDE = {
+LOOPS_OVER_OPERATORS = "aten::_foreach_"
+LOOPS_INSIDE = {
     *("_fused_adam_", "_fused_adamw_", "_fused_sgd_", "_fused_adagrad_"),
     "_amp_foreach_non_finite_check_and_unscale_",
 }
@@ -63,7 +65,7 @@ class Kernel:
     resizes: bool  # it may give a written argument new memory
     shape_only: bool = False  # it takes only the layout of its first argument
     pointwise: bool = False
-    autocasts: bool = False  # under autocast it converts its own operands
+    autocasts: tuple[str, ...] = ()  # the devices on which autocast converts its operands
     defaults: tuple[Any, ...] = ()  # of every positional argument; a call leaves out the last ones
     generator: int | str | None = None  # its place among the arguments
     random: bool = False
@@ -71,37 +73,61 @@ class Kernel:
     def complete(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return args + self.defaults[len(args) :]
 
+    def given_generator(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        return dict([*enumerate(args), *kwargs.items()]).get(self.generator)
+
+    def is_autocast(self, device_type: str) -> bool:
+        return device_type in self.autocasts and torch.is_autocast_enabled(device_type)
+
 
 Handler = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Interceptor:
-    """Sends each operator of the threads where it is on to `handler`."""
+    """Sends each operator of the threads where it is on to `handler`.
+
+    A `gate` keeps it on, and gets every operator first. See `gating.py`.
+    """
 
     def __init__(self) -> None:
         self.handler: Handler | None = None
-        self._key = _C._parse_dispatch_key(_KEY_NAME)
+        self.gate: Handler | None = None
+        self._handled_threads: set[int] = set()
+        self._key = _C._parse_dispatch_key(KEY_NAME)
         self._keys = _C.DispatchKeySet(self._key)
-        self._everything_else = torch.library.Library("_", "IMPL")
-        self._everything_else.fallback(torch.library.fallthrough_kernel, _KEY_NAME)
+        self._everything_else: Any = None
+        self.send_others_to(torch.library.fallthrough_kernel)
         self._aten = torch.library.Library("aten", "IMPL")
         registry: Any = self._aten.m  # `Library.impl` would resolve every operator now
         for name in _C._dispatch_get_all_op_names():
-            if _touches_memory(name):
-                registry.impl(name, _KEY_NAME, self._entry(name), False)
+            if touches_memory(name):
+                registry.impl(name, KEY_NAME, self.entry(name), False)
         self._let_higher_order_operators_through()
         self._let_functorch_gradients_through()
-        os.register_at_fork(after_in_child=self.stop)
+        os.register_at_fork(after_in_child=self._stop_in_child)
 
     def turn(self, on: bool) -> None:
         """Turns interception on or off for the calling thread."""
-        _C._dispatch_tls_set_dispatch_key_included(self._key, on)
+        (self._handled_threads.add if on else self._handled_threads.discard)(threading.get_ident())
+        self.follow_gate()
+
+    def follow_gate(self) -> None:
+        is_on = bool(self.gate) or threading.get_ident() in self._handled_threads
+        _C._dispatch_tls_set_dispatch_key_included(self._key, is_on)
 
     def stop(self) -> None:
-        self.turn(False)
+        self._handled_threads.clear()
+        self.follow_gate()
         self.handler = None
 
-    def _entry(self, name: str) -> Callable[..., Any]:
+    def send_others_to(self, fallback: Callable[..., Any]) -> None:
+        """For the operators that have no entry."""
+        if self._everything_else:
+            self._everything_else._destroy()
+        self._everything_else = torch.library.Library("_", "IMPL")
+        self._everything_else.fallback(fallback, KEY_NAME, with_keyset=True)
+
+    def entry(self, name: str) -> Callable[..., Any]:
         kernel: Kernel | None = None
         keys, exclude, no_overrides = (
             self._keys,
@@ -114,17 +140,29 @@ class Interceptor:
             # `__torch_function__` has had its turn, on the way here.
             with exclude(keys), no_overrides():
                 kernel = kernel or kernel_named(name)
-                if self.handler is None:
-                    return kernel.run(*args, **kwargs)
-                if kernel.name in _LOOPS_INSIDE and all(tensor.is_cpu for tensor in args[0]):
-                    for index in range(len(args[0])):
-                        one = (arg[index : index + 1] if type(arg) is list else arg for arg in args)
-                        self.handler(kernel, tuple(one), kwargs)
-                    return None
-                return self.handler(kernel, args, kwargs)
+                return (self.gate or self.pass_on)(kernel, args, kwargs)
 
         hide_from_compiler(entry)
         return entry
+
+    def pass_on(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        handler = self.handler
+        if handler is None or threading.get_ident() not in self._handled_threads:
+            return kernel.run(*args, **kwargs)
+        if kernel.name in LOOPS_INSIDE and all(tensor.is_cpu for tensor in args[0]):
+            for index in range(len(args[0])):
+                one = (arg[index : index + 1] if type(arg) is list else arg for arg in args)
+                handler(kernel, tuple(one), kwargs)
+            return None
+        return handler(kernel, args, kwargs)
+
+    def paused(self) -> contextlib.AbstractContextManager[None]:
+        guard: contextlib.AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(self._keys)
+        return guard
+
+    def _stop_in_child(self) -> None:
+        self.gate = None
+        self.stop()
 
     def _let_higher_order_operators_through(self) -> None:
         """`torch.cond` and its kin dispatch in Python, and fail on a key that they do not know."""
@@ -143,7 +181,7 @@ class Interceptor:
             is_wrapped = _C._functorch.is_functorch_wrapped_tensor
             if not any(isinstance(root, torch.Tensor) and is_wrapped(root) for root in outputs):
                 return run_backward(outputs, *args, **kwargs)
-            with _C._ExcludeDispatchKeyGuard(self._keys):
+            with self.paused():
                 return run_backward(outputs, *args, **kwargs)
 
         autograd._engine_run_backward = run
@@ -184,7 +222,7 @@ class BelowAutograd(TorchDispatchMode):
     def __torch_dispatch__(
         self, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if types or not _touches_memory(operator.name()):
+        if types or not touches_memory(operator.name()):
             return operator(*args, **kwargs or {})
         return self._handler(kernel_named(operator.name()), args, kwargs or {})
 
@@ -194,14 +232,14 @@ def _schema(name: str) -> Any:
     return _C._dispatch_find_schema_or_throw(base, overload).schema()
 
 
-def _touches_memory(name: str) -> bool:
+def touches_memory(name: str, backend: str = "CPU") -> bool:
     """Whether this is a kernel of torch's own, and not a view or a wrapper around other kernels."""
     if not name.startswith("aten::") or name.partition(".")[0] in _UNMARKED_VIEWS:
         return False
-    if name.startswith(_LOOPS_OVER_OPERATORS):
+    if name.startswith(LOOPS_OVER_OPERATORS):
         return False
     has_kernel = functools.partial(_C._dispatch_has_kernel_for_dispatch_key, name)
-    if has_kernel("CompositeImplicitAutograd") and not has_kernel("CPU"):
+    if has_kernel("CompositeImplicitAutograd") and not has_kernel(backend):
         return False
     try:
         returns = _schema(name).returns
@@ -240,7 +278,11 @@ def kernel_named(name: str) -> Kernel:
         resizes,
         shape_only=shape_only,
         pointwise=_is_pointwise(base, overload),
-        autocasts=_C._dispatch_has_kernel_for_dispatch_key(name, "AutocastCPU"),
+        autocasts=tuple(
+            device
+            for device in ("cpu", "cuda")
+            if _C._dispatch_has_kernel_for_dispatch_key(name, f"Autocast{device.upper()}")
+        ),
         defaults=tuple(argument.default_value for argument in arguments if not argument.kwarg_only),
         generator=generator,
         random=torch.Tag.nondeterministic_seeded in operator.tags,

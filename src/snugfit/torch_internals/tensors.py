@@ -1,11 +1,15 @@
 """Finding tensors, and the memory behind them."""
 
+import functools
 import gc
 import sys
 from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
+
+from snugfit.torch_internals.dispatch import bare_kernels
 
 _C: Any = torch._C
 
@@ -14,9 +18,18 @@ COMMON_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 # The methods that replace a storage's memory without the dispatcher.
 STORAGE_REPLACERS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
 
+without_overrides: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+
 # `data_ptr`, without the tripwire on it.
 tensor_address: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
 storage_address: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
+storage_bytes: Callable[[torch.UntypedStorage], int] = _C.StorageBase.nbytes
+resize_storage: Callable[[torch.UntypedStorage, int], Any] = _C.StorageBase.resize_
+
+# The methods that reach a storage's bytes, or give them away, without the dispatcher.
+STORAGE_READERS = ("__getitem__", "_write_file", "clone", "to", "cuda")
+STORAGE_WRITERS = ("__setitem__", "copy_", "fill_", "_set_from_file", "_byteswap")
+STORAGE_TAKERS = ("resize_", "_share_cuda_")
 
 
 def plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
@@ -37,14 +50,46 @@ def plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
         yield tensor
 
 
+def storages_in(value: Any) -> Iterator[torch.UntypedStorage]:
+    """Behind any argument, on any device, as far as they can be found."""
+    if isinstance(value, list | tuple):
+        for item in value:
+            yield from storages_in(item)
+    elif isinstance(value, torch.UntypedStorage):
+        yield value
+    elif isinstance(value, torch.TypedStorage):
+        yield value._untyped_storage
+    elif not isinstance(value, torch.Tensor):
+        return
+    elif _C._functorch.is_functorch_wrapped_tensor(value):
+        yield from storages_in(_C._functorch.get_unwrapped(value))
+    elif value.layout == torch.sparse_coo:
+        yield from storages_in((value._indices(), value._values()))
+    elif value.layout in (torch.sparse_csr, torch.sparse_bsr):
+        yield from storages_in((value.crow_indices(), value.col_indices(), value.values()))
+    elif value.layout in (torch.sparse_csc, torch.sparse_bsc):
+        yield from storages_in((value.ccol_indices(), value.row_indices(), value.values()))
+    elif _C._dispatch_keys(value).has(_C.DispatchKey.Python) and (
+        inner := [item for item in vars(value).values() if isinstance(item, torch.Tensor)]
+    ):
+        yield from storages_in(inner)
+    elif _C._has_storage(value):
+        yield value.untyped_storage()
+
+
 def existing_tensors() -> Iterator[torch.Tensor]:
-    """The plain tensors that Python can reach, and their gradients."""
+    """The tensors that Python can reach, and their gradients."""
     with _C.DisableTorchFunction():
         # Not `isinstance`, which would wake every lazy module and proxy in the process.
         for tensor in [item for item in gc.get_objects() if issubclass(type(item), torch.Tensor)]:
-            yield from plain_tensors(tensor)
+            yield tensor
             if tensor.is_leaf and tensor.grad is not None:
-                yield from plain_tensors(tensor.grad)
+                yield tensor.grad
+
+
+def release_pinned_memory() -> None:
+    """torch keeps pinned buffers for reuse until it is told this."""
+    _C._host_emptyCache()
 
 
 def is_pinned(tensor: torch.Tensor) -> bool:
@@ -57,14 +102,25 @@ def is_pinned(tensor: torch.Tensor) -> bool:
     return started and tensor.is_pinned()
 
 
-def is_ordinary(tensor: torch.Tensor) -> bool:
-    """Whether it is dense CPU memory, of which type, shape and strides say all there is to say."""
-    return type(tensor) in COMMON_TYPES and _C._dispatch_keys(tensor).raw_repr() in _ORDINARY_KEYS
+def is_dense(tensor: torch.Tensor) -> bool:
+    """Whether its elements fill a stretch of memory, once each, in any order."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
+    return tensor.is_contiguous() or tensor.permute(by_stride).is_contiguous()
 
 
-def _keys_of_a_new_tensor(inference: bool) -> int:
-    with torch.inference_mode(inference):
-        return int(_C._dispatch_keys(torch.empty(0, device="cpu")).raw_repr())
+def is_ordinary(tensor: torch.Tensor, device_type: str = "cpu") -> bool:
+    """Whether it is dense memory there, of which type, shape and strides say all there is."""
+    keys = _ordinary_keys(device_type)
+    return type(tensor) in COMMON_TYPES and _C._dispatch_keys(tensor).raw_repr() in keys
 
 
-_ORDINARY_KEYS = frozenset(map(_keys_of_a_new_tensor, (False, True)))
+@functools.cache
+def _ordinary_keys(device_type: str) -> frozenset[int]:
+    def keys(inference: bool) -> int:
+        with torch.inference_mode(inference):
+            return int(_C._dispatch_keys(torch.empty(0, device=device_type)).raw_repr())
+
+    with bare_kernels():
+        return frozenset(map(keys, (False, True)))

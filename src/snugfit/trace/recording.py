@@ -46,6 +46,7 @@ class Recording:
     events: Sequence[Event]
     blocks: Mapping[int, BlockRecord]
     loose_from: Mapping[int, int] = field(default_factory=dict)  # by block, as in `Storage`
+    refill_seconds_per_byte: float = 0.0  # as in `Trace`
 
     def to_trace(self) -> tuple[Trace, tuple[Anchor, ...]]:
         """The trace, and an anchor for each storage that it uses. Those come first."""
@@ -100,4 +101,5 @@ class Recording:
         )
         if idle_bytes:
             storages.append(Storage(idle_bytes, changing=True))
-        return Trace(tuple(operators), tuple(storages)), tuple(anchors)
+        trace = Trace(tuple(operators), tuple(storages), self.refill_seconds_per_byte)
+        return trace, tuple(anchors)

@@ -46,3 +46,5 @@ class Storage:
 class Trace:
     operators: tuple[Operator, ...]
     storages: tuple[Storage, ...]
+    # Not 0 where a replay's result is copied into the dropped storage, as it is on a GPU.
+    refill_seconds_per_byte: float = 0.0

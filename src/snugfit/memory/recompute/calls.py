@@ -5,6 +5,7 @@ copy of small ones, so nothing that happens to them later can reach it.
 """
 
 import ctypes
+import functools
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
@@ -27,6 +28,11 @@ from snugfit.trace.choices import Choices, run_with_choices
 # Kernels choose their path by alignment, up to this, so a copy keeps its address modulo this.
 _ALIGNMENT_BYTES = 64
 
+Edges = tuple[bytes, bytes]
+
+# A small operand as it was. Each call gives a new storage, and the operand's offset in it.
+SmallCopy = Callable[[], tuple[torch.UntypedStorage, int]]
+
 
 class Value:
     """One state of one storage. A root is one that no call on the tape has made."""
@@ -38,7 +44,7 @@ class Value:
         self.home: weakref.ref[torch.UntypedStorage] | None = None  # the program's, while it has it
         self.dropped = False  # from its home
         self.held: torch.UntypedStorage | None = None  # a root's storage, or a replay's result
-        self.edges: tuple[bytes, bytes] | None = None  # a root's ends, which no seal covers
+        self.edges: Edges | None = None  # a root's ends, which no seal covers
         self.strides: tuple[int, ...] = ()  # of the tensor that its call gave
 
     def storage(self) -> torch.UntypedStorage | None:
@@ -49,8 +55,8 @@ class Value:
 
 
 class _Operand(NamedTuple):
-    source: Value | bytes | None  # a small tensor's bytes, or None if only its layout counts
-    offset: int  # in elements of a value's storage, or in bytes from an aligned address
+    source: Value | SmallCopy | None  # None if only its layout counts
+    offset: int  # in a value's storage
     dtype: torch.dtype
     shape: torch.Size
     strides: tuple[int, ...]
@@ -58,10 +64,13 @@ class _Operand(NamedTuple):
 
 
 class Call:
+    """On the CPU."""
+
     __slots__ = (
         "__weakref__",
         "_args",
         "_choices",
+        "_device_type",
         "_kernel",
         "_kwargs",
         "_random_state",
@@ -80,17 +89,18 @@ class Call:
         kwargs: dict[str, Any],
         values: Mapping[int, Value],
         order: int,
+        device_type: str = "cpu",
     ) -> None:
         """Made before the operator runs. `values` has the large operands, by their `id`."""
-        self._kernel = kernel
+        self._kernel, self._device_type = kernel, device_type
         self._args = [
-            _layout_of(arg, None, 0) if kernel.shape_only and index == 0 else _keep(arg, values)
+            _layout_of(arg, None) if kernel.shape_only and index == 0 else self._keep(arg, values)
             for index, arg in enumerate(args)
         ]
-        self._kwargs = {name: _keep(argument, values) for name, argument in kwargs.items()}
+        self._kwargs = {name: self._keep(argument, values) for name, argument in kwargs.items()}
         if kernel.shape_only:
-            self._kwargs["device"] = "cpu"
-        self._switches = read_switches()
+            self._kwargs["device"] = kwargs.get("device") or args[0].device
+        self._switches = read_switches(device_type)
         self._choices: Choices = {}
         self._random_state: torch.Tensor | None = None
         self.order = order
@@ -116,8 +126,7 @@ class Call:
             self._kernel, self._kwargs = masks.UNPACK, {}
             self._args = [self._args[0], masks.pack(result)]
             return result
-        given = dict([*enumerate(args), *kwargs.items()]).get(kernel.generator)
-        generator = given or torch.default_generator
+        generator = kernel.given_generator(args, kwargs) or torch.default_generator
         wait()
         self._random_state = generator.get_state()
         args, kwargs, own = self._with_own_generator(args, kwargs)
@@ -134,14 +143,28 @@ class Call:
         """Returns what `produced` does."""
         args = tuple(_build(argument, storages) for argument in self._args)
         kwargs = {name: _build(argument, storages) for name, argument in self._kwargs.items()}
-        if self._random_state is not None:
-            args, kwargs, _ = self._with_own_generator(args, kwargs)
-        with switched(self._switches):
+        with switched(self._device_type, self._switches):
             original = (
                 run(kernel_named("aten::clone"), args[:1], {}) if self.keeps_original else None
             )
-            result = run_with_choices(self._choices, lambda: run(self._kernel, args, kwargs))
-            return produced(self._kernel, args, result, original)
+            return produced(self._kernel, args, self._repeat(args, kwargs, run), original)
+
+    def _repeat(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: Handler) -> Any:
+        if self._random_state is not None:
+            args, kwargs, _ = self._with_own_generator(args, kwargs)
+        return run_with_choices(self._choices, lambda: run(self._kernel, args, kwargs))
+
+    def _keep(self, argument: Any, values: Mapping[int, Value]) -> Any:
+        if type(argument) is list:
+            return [self._keep(item, values) for item in argument]
+        if not isinstance(argument, torch.Tensor):
+            return argument
+        return _layout_of(argument, values.get(id(argument)) or self._copy(argument))
+
+    def _copy(self, tensor: torch.Tensor) -> SmallCopy:
+        address = tensor_address(tensor)
+        data = ctypes.string_at(address, span_bytes(tensor)) if address else b""
+        return functools.partial(_storage_with, data, address)
 
     def _with_own_generator(
         self, args: tuple[Any, ...], kwargs: dict[str, Any]
@@ -162,7 +185,7 @@ def produced(
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
-    return torch.empty(0, dtype=torch.uint8, device="cpu").set_(storage)
+    return torch.empty(0, dtype=torch.uint8, device=storage.device).set_(storage)
 
 
 def aligned_storage(
@@ -177,19 +200,14 @@ def aligned_storage(
     return whole[lead:] if lead else whole
 
 
-def _keep(argument: Any, values: Mapping[int, Value]) -> Any:
-    if type(argument) is list:
-        return [_keep(item, values) for item in argument]
-    if not isinstance(argument, torch.Tensor):
-        return argument
-    if value := values.get(id(argument)):
-        return _layout_of(argument, value, int(argument.storage_offset()))
-    address = tensor_address(argument)
-    data = ctypes.string_at(address, span_bytes(argument)) if address else b""
-    return _layout_of(argument, data, address % _ALIGNMENT_BYTES)
+def _storage_with(data: bytes, like_address: int) -> tuple[torch.UntypedStorage, int]:
+    storage = aligned_storage(len(data), like_address)
+    ctypes.memmove(storage_address(storage), data, len(data))
+    return storage, 0
 
 
-def _layout_of(tensor: torch.Tensor, source: Value | bytes | None, offset: int) -> _Operand:
+def _layout_of(tensor: torch.Tensor, source: Value | SmallCopy | None) -> _Operand:
+    offset = int(tensor.storage_offset())
     return _Operand(
         source, offset, tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad
     )
@@ -203,12 +221,9 @@ def _build(argument: Any, storages: Mapping[Value, torch.UntypedStorage]) -> Any
     source, offset, dtype, shape, strides, requires_grad = argument
     if source is None:
         return torch.empty_strided(shape, strides, dtype=dtype, device="meta")
-    if isinstance(source, Value):
-        storage = storages[source]
-    else:
-        storage, offset = aligned_storage(len(source), offset), 0
-        ctypes.memmove(storage_address(storage), source, len(source))
-    tensor = torch.empty(0, dtype=dtype, device="cpu").set_(storage, offset, shape, strides)
+    storage, offset = (storages[source], offset) if isinstance(source, Value) else source()
+    tensor = torch.empty(0, dtype=dtype, device=storage.device)
+    tensor.set_(storage, offset, shape, strides)
     return tensor.requires_grad_() if requires_grad else tensor
 
 

@@ -11,13 +11,8 @@ from typing import Any
 
 import torch
 
-from snugfit.torch_internals import (
-    is_ordinary,
-    references,
-    saved_tensors,
-    storage_address,
-    storage_users,
-)
+from snugfit.memory.recompute.ground import Ground
+from snugfit.torch_internals import references, saved_tensors, storage_users
 
 _Counts = tuple[int, int]
 
@@ -40,7 +35,7 @@ class _Watched:
                 self.add(base, None)
         hold[1] += 1
 
-    def unexplained(self) -> tuple[_Counts, _Counts] | None:
+    def unexplained(self, own_references: int = 0) -> tuple[_Counts, _Counts] | None:
         """The most owners that autograd does not explain: of a tensor, and of the storage."""
         storage = self.storage()
         native = python = tensors = 0
@@ -51,7 +46,7 @@ class _Watched:
         if storage is None or not tensors:
             return None
         users, variables = storage_users(storage)
-        return (native, python), (users - tensors, variables)
+        return (native, python), (users - tensors, variables - own_references)
 
 
 @functools.cache
@@ -74,9 +69,10 @@ def _loose_counts() -> tuple[_Counts, _Counts] | None:
 class Holders:
     """Follows one step."""
 
-    def __init__(self) -> None:
+    def __init__(self, ground: Ground) -> None:
+        self._ground = ground
         self.loose_from: dict[int, int] = {}  # by block: the first layer at which it was seen so
-        self.created: dict[int, int] = {}  # the step's blocks, by address
+        self.created: dict[int, int] = {}  # the step's blocks, by their ground's key
         self._watched: dict[int, _Watched] = {}
         self._due: defaultdict[int, list[int]] = defaultdict(list)
 
@@ -84,14 +80,16 @@ class Holders:
     def can_tell() -> bool:
         return _loose_counts() is not None
 
+    def blocks_of(self, tensors: list[torch.Tensor], among: list[int]) -> dict[int, int]:
+        """Those that the step has made, by key."""
+        keys = map(self._ground.key, tensors if among else ())
+        return {key: block for key in keys if (block := self.created.get(key)) and block in among}
+
     def note(self, node: Any, layer: int) -> None:
         """Takes note of what the operator at this layer has saved in its node."""
         for tensor, base in saved_tensors(node):
-            if not is_ordinary(tensor):
-                continue
-            storage = tensor.untyped_storage()
-            if block := self.created.get(storage_address(storage)):
-                watched = self._watched.get(block) or _Watched(storage)
+            if block := self.created.get(self._ground.key(tensor)):
+                watched = self._watched.get(block) or _Watched(tensor.untyped_storage())
                 self._watched[block] = watched
                 watched.add(tensor, base)
                 watched.since, watched.due = layer, layer + 1
@@ -103,7 +101,7 @@ class Holders:
             watched = self._watched.get(block)
             if watched is None or watched.due != layer:
                 continue
-            counts = watched.unexplained()
+            counts = watched.unexplained(self._ground.own_references(block))
             if counts == _loose_counts():
                 self.loose_from[block] = layer
             elif counts:

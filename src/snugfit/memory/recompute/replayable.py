@@ -28,8 +28,14 @@ _PURE = """
 # They are replayed only in the forms that take a generator, so that the replay can have its own.
 _RANDOM = "bernoulli normal uniform exponential rrelu_with_noise rand randn rand_like randn_like"
 
+# What torch runs in their place on a GPU. Some of them draw numbers.
+_ON_GPUS = """
+    native_dropout cudnn_batch_norm _fused_rms_norm _scaled_dot_product_efficient_attention
+    _scaled_dot_product_flash_attention _scaled_dot_product_cudnn_attention
+"""
+
 # Arguments that an operator writes although its schema does not say so.
-UNMARKED_WRITES = {"native_batch_norm": (3, 4)}
+UNMARKED_WRITES = {"native_batch_norm": (3, 4), "cudnn_batch_norm": (3, 4)}
 
 
 @functools.cache
@@ -41,3 +47,12 @@ def is_replayable(kernel: Kernel) -> bool:
         return kernel.generator is not None
     # Attention on the CPU is tagged as random, but refuses any dropout.
     return name in _PURE.split() or (kernel.pointwise and not kernel.random)
+
+
+@functools.cache
+def is_replayable_on_gpu(kernel: Kernel) -> bool:
+    """There a replay sets the generator itself back. A scan adds up in an order that varies."""
+    name = kernel.name.removesuffix("_")
+    if kernel.resizes or name == "cumsum":
+        return False
+    return name in (_ON_GPUS + _RANDOM).split() or is_replayable(kernel)

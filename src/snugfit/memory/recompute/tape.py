@@ -3,37 +3,33 @@
 Invariants:
 - A dropped storage can always be made again: each of its ancestors is a call's output or a root.
 - A storage that stands for a value is sealed, so the tape hears of every write before it happens.
-- The core knows what is dropped. `Value.dropped` may be set while the bytes are there, never the
+- The ground knows what is dropped. `Value.dropped` may be set while the bytes are there, never the
   other way round, so an interrupt at any line loses nothing.
 
 The step's thread and the keeper both come here, under one lock. The program's operators run
 without it.
 """
 
-import ctypes
-import errno
 import functools
 import itertools
 import threading
-import time
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from snugfit.memory.core import Core, RefusedError
-from snugfit.memory.recompute.calls import Call, Value, aligned_storage, bytes_of
+from snugfit.memory.recompute.calls import Call, Value
+from snugfit.memory.recompute.ground import Ground
 from snugfit.memory.recompute.replayable import UNMARKED_WRITES
-from snugfit.memory.tiling.tiler import Tiler
-from snugfit.torch_internals import Kernel, bare_kernels, storage_address
+from snugfit.torch_internals import Kernel, bare_kernels
 
 
 class Tape:
-    def __init__(self, core: Core, tiler: Tiler, page_bytes: int) -> None:
+    def __init__(self, ground: Ground) -> None:
         self.replays = 0
         self.lock = threading.RLock()
-        self._core, self._tiler, self._page_bytes = core, tiler, page_bytes
+        self._ground = ground
         self._order = itertools.count()
         self._cleared_at = -1  # in that order. Earlier calls have lost their roots
         # Values own their calls, and calls their inputs. So all goes with the last storage that
@@ -63,10 +59,7 @@ class Tape:
                 if value is None or (value.call and value.call.order < self._cleared_at):
                     return None
                 values[id(tensor)] = value
-            return Call(kernel, args, kwargs, values, next(self._order))
-
-    def run_first(self, call: Call, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        return call.run_first(args, kwargs, self._let_summoners_go)
+            return self._ground.record(kernel, args, kwargs, values, next(self._order))
 
     def end_call(
         self,
@@ -75,7 +68,7 @@ class Tape:
         tensors: Sequence[torch.Tensor],
         blocks: Mapping[int, int],
     ) -> None:
-        """After it has run. `tensors` is what it has produced, and `blocks` theirs by address."""
+        """After it has run. `tensors` is what it has produced, and `blocks` theirs by key."""
         with self.lock:
             if call.order < self._cleared_at:  # by the keeper, while the operator ran
                 return
@@ -83,8 +76,8 @@ class Tape:
             remaining = dict(blocks)
             for index, tensor in enumerate(tensors):
                 storage = tensor.untyped_storage()
-                block = remaining.pop(storage_address(storage), 0)
-                if block and self._core.seal(block):
+                block = remaining.pop(self._ground.key(tensor), 0)
+                if block and self._ground.seal(block):
                     value = self._homes[block] = Value(call, block)
                     value.home = weakref.ref(storage, functools.partial(self._homes.pop, block))
                     call.outputs.append((index, weakref.ref(value)))
@@ -101,7 +94,7 @@ class Tape:
                 value.held = None
                 if may_drop and value.storage() is not None:
                     value.dropped = True
-                    value.dropped = bool(self._core.drop(block))
+                    value.dropped = self._ground.drop(block)
 
     def replay(self, layer: int, *, consumes: bool) -> None:
         """Makes a call again, if any of its outputs is missing."""
@@ -125,7 +118,7 @@ class Tape:
                 self._homes.pop(block, None)
             elif root := self._root_at(block):
                 self._give_up(root)
-            self._core.unseal(block)
+            self._ground.unseal(block)
             return value
 
     def close(self) -> None:
@@ -141,14 +134,9 @@ class Tape:
         for value in self._homes.copy().values():
             value.home = None
         if self._calls or self._roots:
-            self._core.unseal(0)
+            self._ground.unseal(0)
         for table in (self._homes, self._roots, self._calls):
             table.clear()
-
-    def _let_summoners_go(self) -> None:
-        """One may hold a generator's lock, which torch would wait for with the keeper's GIL."""
-        while self._core.is_summoning(0):
-            time.sleep(0.001)
 
     def _dropped(self) -> list[Value]:
         return [value for value in self._homes.copy().values() if value.dropped]
@@ -167,21 +155,14 @@ class Tape:
         if known and known.storage() is not storage:
             return None
         if known:
-            return known if not known.edges or known.edges == self._edges(storage) else None
+            return known if not known.edges or known.edges == self._ground.edges(storage) else None
         root = Value(None, block)
         root.held = storage
         self._roots[block] = weakref.ref(root)
-        if not self._core.seal(block):
+        if not self._ground.seal(block):
             return None
-        root.edges = self._edges(storage)
+        root.edges = self._ground.edges(storage)
         return root
-
-    def _edges(self, storage: torch.UntypedStorage) -> tuple[bytes, bytes]:
-        """Its bytes outside whole pages. Where it is managed in place, no seal covers them."""
-        start = storage_address(storage)
-        stop = start + storage.nbytes()
-        head_bytes, tail_bytes = -start % self._page_bytes, stop % self._page_bytes
-        return ctypes.string_at(start, head_bytes), ctypes.string_at(stop - tail_bytes, tail_bytes)
 
     def _give_up(self, root: Value) -> None:
         """A root is about to be written, so the tape either goes on with a copy or starts over."""
@@ -193,20 +174,8 @@ class Tape:
 
     def _copy_root(self, root: Value) -> None:
         assert root.held is not None
-        copy = self._duplicate(root.held)
-        if root.edges:
-            (head, tail), address = root.edges, storage_address(copy)
-            ctypes.memmove(address, head, len(head))
-            ctypes.memmove(address + copy.nbytes() - len(tail), tail, len(tail))
-        root.held, root.edges = copy, None
+        root.held, root.edges = self._ground.duplicate(root.held, root.edges), None
         self._roots.pop(root.block, None)
-
-    def _duplicate(self, storage: torch.UntypedStorage) -> torch.UntypedStorage:
-        copy = aligned_storage(
-            storage.nbytes(), storage_address(storage), self._tiler.blank_storage
-        )
-        self._tiler.copy(bytes_of(copy), bytes_of(storage))
-        return copy
 
     def _make(self, wanted: Iterable[Value]) -> None:
         """Replays, in their first order, the calls that these values lack. No plan is needed."""
@@ -227,7 +196,11 @@ class Tape:
         """Its inputs are present. Those that it writes are copied first, unless `consumed`."""
         storages = {}
         for value in call.inputs:
-            if value.edges and value.held is not None and value.edges != self._edges(value.held):
+            if (
+                value.edges
+                and value.held is not None
+                and value.edges != self._ground.edges(value.held)
+            ):
                 self._copy_root(value)
             storage = value.storage()
             if storage is None:  # another thread has just freed it
@@ -237,9 +210,10 @@ class Tape:
             if value in consumed:
                 value.held = None
             elif value in call.written:
-                storage = self._duplicate(storage)
+                storage = self._ground.duplicate(storage)
             storages[value] = storage
-        tensors = call.run_again(storages, self._tiler.run)
+        with self._ground.holding(storages.values()):
+            tensors = call.run_again(storages, self._ground.run)
         self.replays += 1
         missing = _missing_outputs(call)
         for value, index in missing.items():
@@ -248,21 +222,12 @@ class Tape:
 
     def _receive(self, value: Value, tensor: torch.Tensor) -> None:
         if tensor.stride() != value.strides:  # tiles may have laid it out in another way
-            with self._tiler.blank_allocations():
-                laid_out = tensor.new_empty_strided(tensor.shape, value.strides)
-            self._tiler.copy(laid_out, tensor)
-            tensor = laid_out
+            tensor = self._ground.lay_out(tensor, value.strides)
         storage, home = tensor.untyped_storage(), value.home and value.home()
         if home is None:
             value.held = storage
             return
-        try:
-            self._core.refill(value.block, storage_address(storage))
-        except RefusedError as refusal:
-            if refusal.errno != errno.EINVAL:
-                raise
-            copy = self._duplicate(storage)  # mappings ran short, so it was made on the heap
-            self._core.refill(value.block, storage_address(copy))
+        self._ground.refill(value.block, storage)
         value.dropped = False
 
 

@@ -1,0 +1,71 @@
+"""The drive, for what has left the GPU and finds no room on the host."""
+
+import contextlib
+import errno
+import fcntl
+import mmap
+import os
+import tempfile
+import time
+from collections.abc import Callable
+
+import torch
+
+from snugfit.memory.budget import Budget
+from snugfit.memory.core import RefusedError
+from snugfit.memory.gpu.extents import Extents
+from snugfit.units import MIB, round_up
+
+BUFFER_BYTES = 4 * MIB
+ALIGNMENT_BYTES = 4096  # which direct I/O needs
+
+
+class SpillFile:
+    """An unnamed file, reached through `buffer`. One thread at a time transfers."""
+
+    def __init__(self, budget: Budget) -> None:
+        self.extents = Extents()
+        self.extents.give(range(2**62))
+        self.written_bytes = self.read_bytes = 0
+        self.seconds = 0.0
+        self._budget = budget
+        self._memory = mmap.mmap(-1, BUFFER_BYTES)  # shared, which the core never moves
+        self.buffer = torch.frombuffer(self._memory, dtype=torch.uint8)
+        self._fd: int | None = None
+
+    def write(self, extent: range) -> None:
+        self.written_bytes += self._transfer(os.pwritev, extent)
+
+    def read(self, extent: range) -> None:
+        self.read_bytes += self._transfer(os.preadv, extent)
+
+    def close(self) -> None:
+        if self._fd is not None:
+            os.close(self._fd)
+
+    def _transfer(self, call: Callable[[int, list[memoryview], int], int], extent: range) -> int:
+        view, done = memoryview(self._memory)[: round_up(len(extent), ALIGNMENT_BYTES)], 0
+        started = time.perf_counter()
+        try:
+            fd = self._open()
+            while done < len(view):
+                if not (count := call(fd, [view[done:]], extent.start + done)):
+                    raise OSError(errno.EIO, "the file is too short")
+                done += count
+            if not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT:  # nothing may stay in the cache
+                os.fdatasync(fd)
+                os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+        except OSError as error:
+            raise self._budget.explain(
+                RefusedError(error.errno or errno.EIO, 0), "A move"
+            ) from None
+        self.seconds += time.perf_counter() - started
+        return done
+
+    def _open(self) -> int:
+        if self._fd is None:
+            with tempfile.TemporaryFile(dir=self._budget.swap_directory) as file:
+                self._fd = os.dup(file.fileno())
+            with contextlib.suppress(OSError):
+                fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_DIRECT)
+        return self._fd

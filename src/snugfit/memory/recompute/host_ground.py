@@ -1,0 +1,74 @@
+"""The `Ground` of CPU tensors: the core's fences, and replays that are tiled if need be."""
+
+import contextlib
+import ctypes
+import errno
+import time
+
+import torch
+
+from snugfit.memory.core import Core, RefusedError
+from snugfit.memory.recompute.calls import Call, Edges, aligned_storage, bytes_of
+from snugfit.memory.tiling.tiler import Tiler
+from snugfit.torch_internals import is_ordinary, storage_address
+
+
+class HostGround:
+    def __init__(self, core: Core, tiler: Tiler, page_bytes: int) -> None:
+        self._core, self._tiler, self._page_bytes = core, tiler, page_bytes
+        self.record, self.run, self.unseal = Call, tiler.run, core.unseal
+
+    def key(self, tensor: torch.Tensor) -> int:
+        return storage_address(tensor.untyped_storage()) if is_ordinary(tensor) else 0
+
+    def own_references(self, block: int) -> int:
+        return 0
+
+    def seal(self, block: int) -> bool:
+        return bool(self._core.seal(block))
+
+    def edges(self, storage: torch.UntypedStorage) -> Edges:
+        """Where it is managed in place, these are its bytes outside whole pages."""
+        start = storage_address(storage)
+        stop = start + storage.nbytes()
+        head_bytes, tail_bytes = -start % self._page_bytes, stop % self._page_bytes
+        return ctypes.string_at(start, head_bytes), ctypes.string_at(stop - tail_bytes, tail_bytes)
+
+    def drop(self, block: int) -> bool:
+        return bool(self._core.drop(block))
+
+    def refill(self, block: int, storage: torch.UntypedStorage) -> None:
+        try:
+            self._core.refill(block, storage_address(storage))
+        except RefusedError as refusal:
+            if refusal.errno != errno.EINVAL:
+                raise
+            copy = self.duplicate(storage)  # mappings ran short, so it was made on the heap
+            self._core.refill(block, storage_address(copy))
+
+    def holding(self, storages: object) -> contextlib.nullcontext[None]:
+        return contextlib.nullcontext()
+
+    def duplicate(
+        self, storage: torch.UntypedStorage, edges: Edges | None = None
+    ) -> torch.UntypedStorage:
+        copy = aligned_storage(
+            storage.nbytes(), storage_address(storage), self._tiler.blank_storage
+        )
+        self._tiler.copy(bytes_of(copy), bytes_of(storage))
+        if edges:
+            (head, tail), address = edges, storage_address(copy)
+            ctypes.memmove(address, head, len(head))
+            ctypes.memmove(address + copy.nbytes() - len(tail), tail, len(tail))
+        return copy
+
+    def lay_out(self, tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
+        with self._tiler.blank_allocations():
+            laid_out = tensor.new_empty_strided(tensor.shape, strides)
+        self._tiler.copy(laid_out, tensor)
+        return laid_out
+
+    def let_summoners_go(self) -> None:
+        """One may hold a generator's lock, which torch would wait for with the keeper's GIL."""
+        while self._core.is_summoning(0):
+            time.sleep(0.001)

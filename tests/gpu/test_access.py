@@ -1,0 +1,172 @@
+"""However a tensor that has left the GPU is reached, it has the right bytes."""
+
+import copy
+import io
+import pickle
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import safetensors.torch
+import torch
+from torch import nn
+
+import snugfit
+from support.budgets import digest
+from support.cards import is_away
+
+
+def saved_and_loaded(value, **options):
+    torch.save(value, buffer := io.BytesIO(), **options)
+    buffer.seek(0)
+    return torch.load(buffer)
+
+
+def on_a_thread(tensor):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(digest, tensor).result()
+
+
+def by_a_custom_operator(tensor):
+    @torch.library.custom_op("test::doubled", mutates_args=())
+    def doubled(value: torch.Tensor) -> torch.Tensor:
+        assert not is_away(value)
+        return value * 2
+
+    return digest(doubled(tensor))
+
+
+def as_sparse(tensor):
+    places = torch.arange(len(tensor), device=tensor.device)[None]
+    return torch.sparse_coo_tensor(places, tensor, check_invariants=False)
+
+
+READERS = {
+    "views": lambda t: digest(t.view(512, -1).t()[3:, ::2], t[5].expand(9), t.unfold(0, 4, 999)),
+    "as_strided": lambda t: digest(t.as_strided((99,), (77,), 5)),
+    "set_": lambda t: digest(t.new_empty(0).set_(t.untyped_storage())),
+    "tolist": lambda t: t[::1000].tolist(),
+    "printing": repr,
+    "deepcopy": lambda t: digest(copy.deepcopy(t)),
+    "pickle": lambda t: digest(pickle.loads(pickle.dumps(t))),
+    "torch.save": lambda t: digest(saved_and_loaded(t)),
+    "storage": lambda t: (len(t.untyped_storage()), t.untyped_storage()[-7]),
+    "dlpack": lambda t: digest(torch.from_dlpack(t)),
+    "another thread": on_a_thread,
+    "a custom operator": by_a_custom_operator,
+    "torch.func": lambda t: digest(torch.func.grad(lambda x: x.sin().sum())(t)),
+    "resize_": lambda t: digest(t.resize_(len(t) * 2)[: len(t) // 2]),
+}
+
+
+def test_readers(card):
+    def work(step, device):
+        return {name: read(card.pattern(2)) for name, read in READERS.items()}
+
+    expected = card.plain(work)
+    with card.tight(72) as runtime:
+        for name, read in READERS.items():
+            tensor = card.pattern(2)
+            card.push_out(runtime, tensor)
+            assert read(tensor) == expected[name], name
+
+
+def test_views_ties_and_versions_never_notice(card):
+    with card.tight() as runtime:
+        weight = nn.Parameter(card.pattern())
+        tied, saved = weight.data[7::3], weight * 2
+        loss, version = saved.sin().sum(), weight._version
+        card.push_out(runtime, weight, saved)
+        moved_bytes = runtime.stats().gpu_moved_bytes
+        assert weight.view(8, -1).t()[2:].shape[1] == 8
+        assert runtime.stats().gpu_moved_bytes == moved_bytes  # a view needs no bytes
+        with pytest.raises(RuntimeError, match="out of bounds"):
+            weight.as_strided((len(weight) + 1,), (1,))
+        tied.zero_()
+        assert weight[10] == 0
+        assert weight._version == version
+        saved.add_(1)
+        with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+            loss.backward()
+
+
+def test_an_unchanged_tensor_leaves_again_for_free(card):
+    with card.tight() as runtime:
+        tensor = card.pattern()
+        card.push_out(runtime, tensor)
+        vtensors, block = runtime._gpu.vtensors, runtime._gpu.ledger.find(tensor.untyped_storage())
+        for use, expected_bytes in ((torch.sum, 0), (torch.Tensor.neg_, tensor.nbytes)):
+            use(tensor)
+            sent_bytes = vtensors.tiers.sent_bytes
+            vtensors.take_out([block])
+            assert vtensors.tiers.sent_bytes - sent_bytes == expected_bytes
+        assert torch.equal(tensor, -card.pattern())
+
+
+def test_what_has_given_its_address_away_stays_where_it_is(card):
+    with card.tight(80) as runtime:
+        by_address, by_stream, other = (card.pattern(seed=seed) for seed in range(3))
+        card.push_out(runtime, by_address, by_stream)
+        address = by_address.data_ptr()
+        with card.gpu.on(card.gpu.new_stream()):
+            by_stream.sum().item()
+        card.push_out(runtime, other)
+        assert by_address.data_ptr() == address
+        assert not is_away(by_stream)
+        assert torch.equal(by_address, card.pattern(seed=0))
+
+
+def test_a_sparse_tensors_values(card):
+    with card.tight() as runtime:
+        values = card.pattern(2)
+        sparse, expected = as_sparse(values), digest(values)
+        card.push_out(runtime, values)
+        assert digest(sparse.to_dense()) == expected
+
+
+@pytest.mark.parametrize("way", ["torch.save", "safetensors", "snapshots"])
+def test_saving_more_than_the_budget(card, tmp_path, way):
+    """Tensors come to lie at one address in turn, and must not be taken for tied."""
+    path = tmp_path / "state"
+    with card.tight(48):
+        state = {str(seed): card.pattern(4, seed) for seed in range(20)}
+        if way == "snapshots":
+            with snugfit.Snapshots(path) as snapshots:
+                snapshots.save(1, state, background=True)
+                for tensor in state.values():
+                    tensor.zero_()
+                assert snapshots.restore(state) == 1
+        elif way == "safetensors":
+            if card.library:  # safetensors would first copy to the CPU, where these are already
+                assert len({tensor.untyped_storage().data_ptr() for tensor in state.values()}) == 20
+                return
+            safetensors.torch.save_file(state, path)
+            state = safetensors.torch.load_file(path)
+        else:
+            torch.save(state, path)
+            state = torch.load(path, mmap=True)
+        for seed in range(20):
+            assert torch.equal(state[str(seed)].to(card.device), card.pattern(4, seed))
+
+
+def test_after_the_block_everything_is_back_and_plain(card):
+    methods = torch.Tensor.data_ptr, torch.UntypedStorage.nbytes
+    with card.tight() as runtime:
+        tensors = [card.pattern(seed=seed) for seed in range(8)]
+    assert not any(map(is_away, tensors))
+    assert (torch.Tensor.data_ptr, torch.UntypedStorage.nbytes) == methods
+    assert runtime.stats().gpu_peak_bytes <= runtime.stats().gpu_budget_bytes
+    with card.runtime(64):
+        assert all(torch.equal(t, card.pattern(seed=seed)) for seed, t in enumerate(tensors))
+
+
+def test_tensors_that_the_card_cannot_hold_stay_valid_after_the_block(stand_in):
+    stand_in.open(total_mib=80)
+    with pytest.warns(UserWarning, match="goes on moving them"), stand_in.tight():
+        tensors = [stand_in.pattern(seed=seed) for seed in range(9)]
+    for seed, tensor in enumerate(tensors):
+        assert torch.equal(tensor, stand_in.pattern(seed=seed))
+    with pytest.raises(snugfit.SnugfitError, match="still do not fit"), stand_in.runtime(64):
+        pass
+    del tensors[2:]
+    with stand_in.runtime(64):
+        assert torch.equal(tensors[0], stand_in.pattern())

@@ -1,0 +1,251 @@
+"""What torch reserves on the GPU stays within `gpu_memory`, and the host within `memory`."""
+
+import functools
+import resource
+import signal
+
+import pytest
+import torch
+
+import snugfit
+from snugfit.memory.gpu.device import Gpu
+from snugfit.torch_internals import Kernel, interceptor
+from snugfit.units import MIB
+from support.budgets import digest, kernel_peak_bytes, kernel_written_bytes
+from support.chains import chain
+from support.training import train
+
+
+def train_chain(card, step, steps=4):
+    weight = card.pattern(4).requires_grad_()
+    written = []
+    for _ in range(steps):
+        before = kernel_written_bytes()
+        with step():
+            chain(weight, links=30).sum().backward()
+        written.append(kernel_written_bytes() - before)
+    return digest(weight.grad), written
+
+
+def test_ample_memory_moves_and_plans_nothing(card):
+    with card.runtime(600) as runtime:
+        train_chain(card, runtime.step)
+    assert (runtime.stats().gpu_moved_bytes, runtime.stats().plans) == (0, 0)
+
+
+def test_a_model_larger_than_the_budget_made_before_entry_is_moved_out(card, recwarn):
+    card.open()
+    tensors = [card.pattern(seed=seed) for seed in range(10)]
+    with card.runtime(48):
+        assert card.gpu.usage().reserved_bytes <= 48 * MIB
+        assert all(torch.equal(t, card.pattern(seed=seed)) for seed, t in enumerate(tensors))
+    assert "before the Runtime began" in str(recwarn.pop().message)
+
+
+def test_an_operator_that_cannot_fit(card):
+    with card.tight(64) as runtime:
+        large, other = card.pattern(40), card.pattern(2)
+        state = card.gpu.generator.get_state()
+        with pytest.raises(snugfit.BudgetError, match=r"sin on 10485760 .* gpu_memory is 64") as e:
+            large.sin()
+        assert 80 * MIB <= e.value.minimum_bytes <= 90 * MIB
+        with pytest.raises(snugfit.BudgetError):
+            torch.bernoulli(large)
+        assert torch.equal(card.gpu.generator.get_state(), state)
+        assert torch.equal(other, card.pattern(2))
+        assert runtime.stats().exact
+
+
+def test_fragmentation_is_cleared_by_moving_little(card):
+    """Half of the memory is free, in gaps that are too small."""
+    with card.tight(130) as runtime:
+        tensors = [card.pattern(5, seed) for seed in range(20)][::2]
+        assert runtime.stats().gpu_moved_bytes == 0
+        large = card.pattern(40)
+        assert runtime._gpu.launcher.retries > 0
+        assert runtime.stats().gpu_moved_bytes <= 20 * MIB
+        del large
+        assert all(torch.equal(t, card.pattern(5, 2 * index)) for index, t in enumerate(tensors))
+
+
+def call(name, run, *args, written=False, random=False):
+    """As if torch had such a kernel."""
+    with interceptor().paused():
+        kernel = Kernel(name, run, ((0, written),), (), resizes=False, random=random)
+        return interceptor().gate(kernel, args, {})
+
+
+@pytest.mark.parametrize(
+    "message",
+    [
+        'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":995',
+        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
+    ],
+)
+def test_a_refusal_in_other_words_is_retried_with_the_same_random_numbers(card, message):
+    errors = [RuntimeError(message)]
+
+    def draw(tensor):
+        noise = torch.rand_like(tensor)
+        if errors:
+            raise errors.pop()
+        return noise
+
+    with card.tight():
+        idle, tensor = card.pattern(), card.pattern(2)
+        torch.manual_seed(3)
+        assert torch.equal(call("draw", draw, tensor, random=True), card.pattern(2, seed=3))
+        assert torch.equal(idle, card.pattern())
+
+
+def test_an_operator_that_may_have_written_is_not_run_twice(card):
+    def add_then_ask(tensor):
+        return tensor.add_(1), tensor.new_empty(100 * MIB)
+
+    with card.runtime(64):
+        tensor = torch.zeros(MIB, device=card.device)
+        with pytest.raises(snugfit.BudgetError):
+            call("index_put_", add_then_ask, tensor, written=True)
+        assert tensor.max() == 1
+
+
+@pytest.mark.parametrize(("workspace_mib", "is_exact"), [(24, True), (200, False)])
+def test_a_workspace_that_cudnn_would_silently_do_without(card, workspace_mib, is_exact, recwarn):
+    def convolve(tensor):
+        try:
+            tensor.new_empty(workspace_mib * MIB // 4)
+        except torch.OutOfMemoryError:
+            return False
+        return True
+
+    with card.tight(96) as runtime:
+        tensor = card.pattern(12)
+        for _ in range(2):  # at first sight, and once it is known
+            others = [card.pattern(5) for _ in range(20)][::2]
+            assert call("convolution_backward", convolve, tensor) == is_exact
+            del others
+    assert runtime.stats().exact == is_exact
+    assert sum("refused a workspace" in str(w.message) for w in recwarn) == (not is_exact)
+
+
+def test_the_drive_takes_what_the_host_cannot(card):
+    work = functools.partial(train, name="wide", lengths=(8,) * 3)
+    runtime = card.assert_same_as_plain(work, 80, host_mib=140)
+    assert runtime.stats().swap_read_bytes > 0
+
+
+def test_the_pool_is_for_what_changes_and_gives_way_to_the_host(card):
+    with card.tight(48, host_mib=160) as runtime:
+        frozen = [card.pattern(seed=seed) for seed in range(14)]
+        pool = runtime._gpu.tiers.pool
+        assert pool.is_full
+        changing = [card.pattern(4) for _ in range(12)]
+        for _ in range(3):
+            written_bytes = runtime.stats().swap_written_bytes
+            with runtime.step():
+                for tensor in changing:
+                    tensor.neg_()
+        assert runtime.stats().swap_written_bytes == written_bytes
+        full_bytes, ballast = pool.size_bytes, b"x" * (24 * MIB)
+        with runtime.step():
+            assert pool.size_bytes < full_bytes
+        del ballast
+        assert all(torch.equal(t, card.pattern(seed=seed)) for seed, t in enumerate(frozen))
+        assert torch.equal(changing[0], -card.pattern(4))
+
+
+def test_a_full_drive_loses_nothing(card):
+    signal.signal(signal.SIGXFSZ, signal.SIG_IGN)
+    with card.tight(48, host_mib=64):
+        tensors = []
+        resource.setrlimit(resource.RLIMIT_FSIZE, (18 * MIB, resource.RLIM_INFINITY))
+        with pytest.raises(snugfit.StorageError, match="File too large"):
+            tensors.extend(card.pattern(seed=seed) for seed in range(20))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (resource.RLIM_INFINITY,) * 2)
+        assert len(tensors) > 3
+        assert all(torch.equal(t, card.pattern(seed=seed)) for seed, t in enumerate(tensors))
+
+
+def test_a_failed_read_is_tried_again(card, monkeypatch):
+    def fail(*_):
+        raise OSError(5, "")
+
+    with card.tight(48, host_mib=64):
+        tensors = [card.pattern(seed=seed) for seed in range(10)]
+        with monkeypatch.context() as patch:
+            patch.setattr("os.preadv", fail)
+            with pytest.raises(snugfit.StorageError, match="Input/output"):
+                [tensor.sum() for tensor in tensors]
+        for seed, tensor in enumerate(tensors):
+            for _ in range(2):  # its second try may have begun while the drive was still failing
+                try:
+                    assert torch.equal(tensor, card.pattern(seed=seed))
+                    break
+                except snugfit.StorageError:
+                    continue
+            else:
+                pytest.fail("it is not read again")
+
+
+@pytest.mark.parametrize("sharing", [True, False], ids=["counted", "uncounted"])
+def test_on_shared_memory_one_budget_covers_both_and_steady_steps_write_nothing(stand_in, sharing):
+    expected = stand_in.plain(lambda step, device: train_chain(stand_in, step)[0])
+    gpu = stand_in.open(sharing=sharing)
+    with stand_in.runtime("auto", host_mib=130, write_limit=0) as runtime:
+        outcome, written = train_chain(stand_in, runtime.step)
+        uncounted_bytes = gpu.usage().peak_reserved_bytes * (not sharing)
+        assert kernel_peak_bytes() + uncounted_bytes <= runtime.stats().budget_bytes
+    assert outcome == expected
+    assert written[0] > 0
+    assert written[-1] == 0
+    assert runtime.stats().recomputed_ops > 0
+    assert runtime._gpu.tiers.pool.size_bytes == 0
+
+
+def test_on_shared_memory_errors_name_memory(stand_in):
+    stand_in.open(sharing=True)
+    with stand_in.runtime("auto", host_mib=130, write_limit=0) as runtime:
+        with pytest.raises(snugfit.BudgetError, match="Raise memory") as error:
+            stand_in.pattern(200)
+        assert error.value.minimum_bytes > runtime.stats().budget_bytes + 70 * MIB
+        state = [stand_in.pattern(4) for _ in range(30)]
+
+        def steps():
+            for _ in range(12):
+                with runtime.step():
+                    torch._foreach_neg_(state)
+
+        with pytest.raises(snugfit.BudgetError, match="write limit"):
+            steps()
+        state.clear()
+
+
+def test_bad_arguments():
+    with pytest.raises(ValueError, match="ambiguous"):
+        snugfit.Runtime(gpu_memory="4Gb")
+    if not torch.cuda.is_available():
+        with pytest.raises(snugfit.SnugfitError, match="needs a CUDA GPU, and torch"):
+            snugfit.Runtime(gpu_memory="4GiB").__enter__()
+        with snugfit.Runtime() as runtime:
+            assert runtime.stats().gpu == ""
+
+
+def test_the_calls_to_cuda_have_torchs_signatures(monkeypatch):
+    """All that can be checked of `Gpu` itself without a GPU."""
+    from unittest import mock
+
+    cuda = mock.create_autospec(torch.cuda)
+    cuda.default_generators = [None]
+    cuda.get_allocator_backend.return_value, cuda.current_device.return_value = "native", 0
+    cuda.get_device_properties.return_value.total_memory = 400
+    cuda.get_per_process_memory_fraction.return_value = 0.9
+    cuda.Event = mock.Mock(return_value=mock.create_autospec(torch.cuda.Event, instance=True))
+    monkeypatch.setattr(torch, "cuda", cuda)
+    monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    gpu = Gpu()
+    gpu.copy(gpu.new_stream(), to := torch.zeros(1), torch.ones(1))
+    gpu.mark(gpu.compute, timed=True).synchronize()
+    gpu.usage(), gpu.large_segments(), gpu.free_bytes(), gpu.release_cache()
+    gpu.set_cap(100), gpu.set_cap(None)
+    assert to == 1
+    assert [c.args[0] for c in cuda.set_per_process_memory_fraction.mock_calls] == [0.25, 0.9]

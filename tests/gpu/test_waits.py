@@ -1,0 +1,51 @@
+"""Every wait in the backend is needed: without any one of them, this workout goes wrong."""
+
+import ast
+from pathlib import Path
+
+import pytest
+import torch
+
+import snugfit.memory.gpu
+from snugfit.torch_internals import bare_kernels
+from support.processes import in_child
+
+WAITS = [
+    (path.name, node.lineno)
+    for path in sorted(Path(snugfit.memory.gpu.__file__).parent.glob("*.py"))
+    for node in ast.walk(ast.parse(path.read_text()))
+    if isinstance(node, ast.Attribute) and node.attr in ("wait_event", "synchronize")
+]
+
+
+def workout(card, skipped_wait):
+    """The copies are slow, and the host never finds one finished."""
+    gpu = card.open(total_mib=128, delays=(0.004, 0.008), lag=1)
+    gpu.skipped_wait = skipped_wait
+    with card.runtime(48, host_mib=64) as runtime:
+        card.push_out(runtime, lent := card.pattern(2))
+        host, stream = gpu.pinned(4), gpu.new_stream()
+        lent.data_ptr()
+        with bare_kernels():  # as a library would, on a stream of its own
+            gpu.copy(stream, host, lent[:1].view(torch.uint8))
+        gpu.mark(stream).synchronize()
+        assert host.view(torch.float32) == card.pattern(2)[0]
+        del lent
+
+        frozen = [card.pattern(seed=seed) for seed in range(4)]
+        with runtime.step():  # these push the others from the pool to the drive
+            changing = [card.pattern(seed=seed) for seed in range(4, 7)]
+        assert runtime.stats().swap_written_bytes > 0
+        for seed, tensor in enumerate(frozen + changing):
+            assert torch.equal(tensor, card.pattern(seed=seed))
+
+
+def test_with_every_wait(stand_in):
+    assert len(WAITS) >= 8
+    workout(stand_in, None)
+
+
+@pytest.mark.parametrize("wait", WAITS, ids=lambda wait: f"{wait[0]}:{wait[1]}")
+def test_without_one(stand_in, wait):
+    with pytest.raises(pytest.fail.Exception, match=r"torch\.equal|host\.view|must be completed"):
+        in_child(workout, stand_in, wait)
