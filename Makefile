@@ -2,13 +2,17 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test lint bench bench-snapshots clean
+.PHONY: demo test cuda lint bench bench-snapshots clean
 
 demo: $(VENV)/built
 	$(BIN)/snugfit demo
 
 test: $(VENV)/built
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+cuda: $(VENV)/built
+	$(BIN)/pytest -rs tests/gpu tests/snapshots/test_cuda.py -k 'not stand' $(ARGS)
+	$(BIN)/python -m benchmarks cuda
 
 lint: $(VENV)/built
 	$(BIN)/ruff check .

@@ -23,7 +23,7 @@ _ACTIVATION_MEMORY_BUDGET = 0.3
 @dataclasses.dataclass(frozen=True)
 class Contender:
     label: str
-    method: str  # plain, tuned, checkpoint, compile, offload or snugfit
+    method: str  # plain, tuned, checkpoint, compile, offload, save_on_cpu or snugfit
     budget_mib: int = 0
     drive_mb_per_second: int = 0  # 0 leaves the drive as it is
     whole_tensors: bool = False
@@ -33,6 +33,8 @@ class Contender:
     compute: str = "cpu"
     one_thread: bool = False  # for torch, and one for PoCL
     training: bool = True  # if not, there is no dropout and batch norm keeps its statistics
+    cuda: bool = False  # with deterministic algorithms
+    gpu_mib: int = 0
 
 
 def take_one_core_each() -> None:
@@ -54,11 +56,17 @@ def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_p
     from benchmarks.workloads import WORKLOADS
     from snugfit.system.limits import peak_bytes
 
+    if contender.cuda:
+        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
+        torch.use_deterministic_algorithms(True)
     torch.manual_seed(0)
     runtime = _runtime(contender, trace_path) if contender.method == "snugfit" else None
     with runtime or contextlib.nullcontext():
         workload = WORKLOADS[workload_name]()
         workload.model.train(contender.training)
+        if contender.cuda:
+            workload.model.cuda()
+            workload.batch = {name: tensor.cuda() for name, tensor in workload.batch.items()}
         around = runtime.step if runtime else contextlib.nullcontext
         if contender.method == "checkpoint":
             for block in workload.blocks:
@@ -70,6 +78,8 @@ def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_p
             torch._functorch.config.activation_memory_budget = _ACTIVATION_MEMORY_BUDGET
             torch._inductor.config.fallback_random = True  # so that gradients can be compared
             workload.model.compile()
+        if contender.method == "save_on_cpu":
+            around = functools.partial(torch.autograd.graph.save_on_cpu, pin_memory=True)
         if contender.method == "offload":
             offloader = Offloader(workload.model, contender.drive_mb_per_second * 1e6)
             around = lambda: offloader  # noqa: E731
@@ -89,6 +99,8 @@ def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_p
                 started = time.perf_counter()
                 with around():
                     workload.step()
+                if contender.cuda:
+                    torch.cuda.synchronize()
                 # Transfers must not finish for free while other contenders have their turn.
                 while runtime and runtime._manager.counters().transfers:
                     time.sleep(0.001)
@@ -98,9 +110,14 @@ def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_p
 
         digest = hashlib.sha256(torch.get_rng_state().numpy())
         for tensor in workload.model.state_dict().values():
-            digest.update(tensor.contiguous().reshape(-1).numpy())
+            digest.update(tensor.cpu().contiguous().reshape(-1).numpy())
         fixed_bytes = runtime._manager.counters().fixed_bytes if runtime else 0
-    outcome = {"digest": digest.hexdigest(), "gradients": gradients}
+        gpu_peak_bytes = torch.cuda.max_memory_reserved() if contender.cuda else 0
+    outcome = {
+        "digest": digest.hexdigest(),
+        "gradients": gradients,
+        "gpu_peak_bytes": gpu_peak_bytes,
+    }
     if runtime and (sharing := runtime._compute.sharing):
         share = sharing.device_flops / sharing.flops
         outcome |= {"device_share": share, "copied_bytes": sharing.moved_bytes}
@@ -118,7 +135,10 @@ def _runtime(contender: Contender, trace_path: Path):
 
     warnings.filterwarnings("ignore", "Swapping writes|.*runs in tiles|Heavy operators")
     runtime = snugfit.Runtime(
-        f"{contender.budget_mib}MiB", write_limit=contender.write_limit, compute=contender.compute
+        contender.budget_mib * 2**20 or "auto",
+        write_limit=contender.write_limit,
+        compute=contender.compute,
+        gpu_memory=contender.gpu_mib * 2**20 or None,
     )
     speed = contender.drive_mb_per_second * 10**6
     runtime._tuning = Tuning(

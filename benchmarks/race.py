@@ -89,7 +89,7 @@ class _Runner:
         self.process.wait()
         steady = self._turns[warm_up_turns:]
         record |= {key: [turn[key] for turn in steady] for key in ("seconds", "written_bytes")}
-        if self._trace_path.exists() and not self._contender.recompute:
+        if self._trace_path.exists() and not (self._contender.recompute or self._contender.cuda):
             trace, machine = pickle.loads(self._trace_path.read_bytes())
             # The bound is given all that the budget leaves, with none of the runtime's margins.
             room_bytes = self._contender.budget_mib * MIB - record["fixed_bytes"]

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from statistics import geometric_mean, median
 
+from benchmarks.cards import OFFLOADER
 from snugfit.units import MIB
 
 Results = dict[tuple[str, str], list[dict]]  # by suite and case
@@ -30,6 +31,8 @@ def tables(results: Results) -> str:
         "OpenCL kernels": _kernels(results),
         "With a device, one thread each": _shared(results, "together"),
         "With a device that does not help": _shared(results, "no-help"),
+        "A GPU, simulated": _cards(results),
+        "CUDA": _cuda(results),
         "Swapping alone": _races(results, "peers", "plain"),
         "Against offloading": _races(results, "offloading", "whole-tensor offload"),
         "Against offloading, at 250 MB/s": _races(results, "slow-drive", "whole-tensor offload"),
@@ -121,6 +124,42 @@ def _forecasts(results: Results) -> Iterator[str]:
             sizes = (round(record[key] / MIB) for key in ("budget_bytes", "peak_bytes"))
             yield row(
                 *sizes, f"{predicted:.3g}", f"{measured:.3g}", f"{predicted / measured - 1:+.0%}"
+            )
+
+
+def _cards(results: Results) -> Iterator[str]:
+    names = "plain", OFFLOADER, "no recomputing", "whole tensors", "snugfit"
+    titles = (f"Simulated: {name} (ms)" for name in names)
+    yield from header("Workload", "Room", "Link", *titles, "Simulated gain")
+    gains = {name: [] for name in names[2:]}
+    for case, records in _cases(results, "cards"):
+        for record in records:
+            cells = [round(1000 * record[name]) if record[name] else "no fit" for name in names]
+            is_comparable = record[OFFLOADER] and all(record[name] for name in gains)
+            for name in gains if is_comparable else ():
+                gains[name].append(record[OFFLOADER] / record[name])
+            room = f"{record['share']}, {record['room_bytes'] / MIB:.0f} MiB"
+            gain = f"{gains['snugfit'][-1]:.2f}" if is_comparable else ""
+            yield row(case, room, record["link"], *cells, gain)
+    if gains["snugfit"]:
+        means = ", ".join(f"{name} {geometric_mean(some):.2f}x" for name, some in gains.items())
+        yield f"\nGeometric means of the simulated gains: {means}."
+
+
+def _cuda(results: Results) -> Iterator[str]:
+    sizes = "Budget (MiB)", "Reserved (MiB)"
+    yield from header("Workload", "Contender", *sizes, "Step (ms)", "Against plain", "Same bits")
+    for case, records in _cases(results, "cuda"):
+        for record in records:
+            plain = _find(records, "plain")
+            yield row(
+                case,
+                record["label"],
+                record["gpu_mib"] or "",
+                round(record["gpu_peak_bytes"] / MIB),
+                round(1000 * median(record["seconds"])),
+                _spread(_ratios(record, plain)),
+                "yes" if record["digest"] == plain["digest"] else "no",
             )
 
 

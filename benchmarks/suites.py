@@ -2,7 +2,10 @@
 
 import contextlib
 import math
+import shutil
+from pathlib import Path
 
+from benchmarks.cards import simulated_cards
 from benchmarks.contender import Contender
 from benchmarks.forecasts import forecast_errors
 from benchmarks.kernels import kernel_seconds
@@ -131,6 +134,28 @@ def smallest_budget(workload: str, turns: int) -> list[dict]:
     return records
 
 
+def cuda(workload: str, turns: int) -> list[dict]:
+    """One at a time, since the card may be small. A contender that does not fit is left out."""
+    if not shutil.which("nvidia-smi") and not Path("/etc/nv_tegra_release").exists():
+        print("skipped: there is no CUDA GPU")
+        return []
+
+    def run(label: str, method: str, **options) -> list[dict]:
+        with contextlib.suppress(ContenderFailedError):
+            return race(workload, [Contender(label, method, cuda=True, **options)], turns, 1, 4)
+        return []
+
+    records = run("plain", "plain")
+    if not records:
+        return []
+    peak_mib = records[0]["gpu_peak_bytes"] // MIB
+    records += run("save_on_cpu", "save_on_cpu") + run("checkpointing", "checkpoint")
+    for budget_mib in (peak_mib // 2, peak_mib // 4):
+        records += run("snugfit", "snugfit", gpu_mib=budget_mib, recompute=True)
+        records += run("whole-tensor swapping", "snugfit", gpu_mib=budget_mib, whole_tensors=True)
+    return records
+
+
 def short_steps(workload: str, turns: int) -> list[dict]:
     return race(workload, [PLAIN, TUNED, AMPLE], 4 * turns, steps_per_turn=40)
 
@@ -149,6 +174,8 @@ SUITES = {
     "kernels": (lambda _, turns: kernel_seconds(turns), ("all",), 15),
     "together": (together, ("D", "R"), 3),
     "no-help": (no_help, ("D", "R"), 7),
+    "cards": (lambda case, _: simulated_cards(case), ("R", "D", "S"), 1),
+    "cuda": (cuda, ("R", "D", "S"), 10),
     "peers": (peers, ("R", "D", "S", "H"), 5),
     "offloading": (offloading, ("R", "D", "S"), 3),
     "slow-drive": (slow_drive, ("R", "D", "S"), 2),

@@ -12,11 +12,10 @@ def test_doctor(snugfit):
     assert min(fields["write_bytes_per_second"], fields["read_bytes_per_second"]) > 1e6
 
 
-def test_doctor_names_an_unusable_swap_folder(snugfit):
-    assert (
-        "unusable. The swap folder /proc/swap"
-        in snugfit("doctor", "--swap-dir", "/proc/swap").stdout
-    )
+def test_doctor_names_an_unusable_swap_folder_and_the_untried_cuda_path(snugfit):
+    output = snugfit("doctor", "--swap-dir", "/proc/swap").stdout
+    assert "unusable. The swap folder /proc/swap" in output
+    assert "CUDA path has not been run on hardware" in output
 
 
 def test_help_does_not_import_torch():

@@ -96,7 +96,7 @@ class Card:
 
         if not self.library:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":16:8"
-            torch.use_deterministic_algorithms(True, warn_only=True)
+            torch.use_deterministic_algorithms(True)
 
 
 def slow_link(trace, machine):

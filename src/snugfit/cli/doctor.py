@@ -20,13 +20,13 @@ _Section = tuple[dict[str, Any], dict[str, str]]  # as `show` takes it
 
 
 def doctor(swap_dir: SwapDirOption = None, as_json: JsonFlag = False) -> None:
-    """Show the memory, the swap drive, the OpenCL devices and the energy sensors."""
+    """Show the memory, the swap drive, the GPUs and the energy sensors."""
     with reporting_problems(as_json):
         if platform.system() != "Linux":
             raise SnugfitError(f"snugfit needs Linux, and this is {platform.system()}.")
         fields: dict[str, Any] = {}
         rows: dict[str, str] = {}
-        sections = _software(), _memory(), _drive(swap_dir), _devices(), _sensors()
+        sections = _software(), _memory(), _drive(swap_dir), _cuda(), _devices(), _sensors()
         for more_fields, more_rows in sections:
             fields |= more_fields
             rows |= more_rows
@@ -98,6 +98,25 @@ def _drive(requested: Path | None) -> _Section:
         f"reads {speed.read_bytes_per_second / 1e6:.0f} MB/s, "
         + ("direct I/O" if speed.direct_io else "no direct I/O (slower)"),
     }
+
+
+def _cuda() -> _Section:
+    from snugfit.memory.gpu.device import Gpu, cuda_problem
+
+    caution = "snugfit's CUDA path has not been run on hardware"
+    try:
+        gpu = None if (problem := cuda_problem()) else Gpu()
+    except (SnugfitError, RuntimeError) as error:
+        gpu, problem = None, str(error).strip().partition("\n")[0].rstrip(".")
+    if not gpu:
+        return {"cuda": None, "cuda_problem": problem}, {"CUDA": f"none: {problem}. {caution}"}
+    sizes = {"total_bytes": gpu.total_bytes, "free_bytes": gpu.free_bytes()}
+    total, free = map(format_size, sizes.values())
+    kind = "shared with the host" if gpu.shares_memory else "of its own"
+    return {
+        "cuda": {"name": gpu.name, "shares_memory": gpu.shares_memory, **sizes},
+        "cuda_problem": None,
+    }, {"CUDA": f"{gpu.name}, {total} {kind}, {free} free. {caution}"}
 
 
 def _devices() -> _Section:

@@ -39,7 +39,7 @@ class GpuManager:
     _lingering: ClassVar["GpuManager | None"] = None
 
     def __init__(self, gpu: Gpu, total_bytes: int | None, host: Manager, tuning: Tuning) -> None:
-        self.gpu, self._host, self._tuning = gpu, host, tuning
+        self.gpu, self._host = gpu, host
         self.budget = budget = GpuBudget(gpu, total_bytes, host.budget)
         self.ledger = Ledger(_SMALLEST_BYTES)
         self.tiers = Tiers(gpu, PinnedPool(gpu, budget.may_pin), SpillFile(host.budget))
@@ -107,7 +107,7 @@ class GpuManager:
             self._begin_step()
             written_bytes, retries = self.tiers.file.written_bytes, self.launcher.retries
             evicted_bytes = self.vtensors.evicted_bytes
-            if self._steps == 1 or self.vtensors.evicted_bytes or self._tuning.dry_run:
+            if self._steps == 1 or self.vtensors.evicted_bytes:
                 candidates = self.playbook.candidates()
                 executor = Executor(self.vtensors, self.tape, candidates, self._previous_events)
                 holders = Holders(self._ground) if self._recomputes else None
@@ -123,11 +123,7 @@ class GpuManager:
             self.tape.close()
             self.launcher.appetites.read_timings()
             self.budget.sample_peak()
-            if (
-                executor
-                and executor.events
-                and (self.vtensors.evicted_bytes or self._tuning.dry_run)
-            ):
+            if executor and executor.events and self.vtensors.evicted_bytes:
                 self._previous_events = events = self._timed(executor.events)
                 loose_from = holders.loose_from if holders else {}
                 recording = Recording(events, blocks, loose_from, 1 / self._speeds.within)
@@ -170,9 +166,6 @@ class GpuManager:
 
     def _learn(self, recording: Recording, has_written: bool, cleared_bytes: int) -> None:
         """`cleared_bytes` were evicted in a step in which the allocator refused something."""
-        if self._tuning.dry_run:
-            self._tuning.dry_run(recording.to_trace()[0])
-            return
         allowed = self._host.account.allowed_bytes_per_second
         machine = link.machine_for(
             self.budget.planned_room_bytes, self._speeds, self.tiers, allowed
