@@ -1,0 +1,116 @@
+"""Finding and opening users' files, and telling what they are by their names."""
+
+import os
+import stat
+from array import array
+from collections.abc import Iterator
+from pathlib import Path
+from typing import BinaryIO
+
+from snugfit.errors import DataError
+
+IMAGE_SUFFIXES = (
+    *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg"),
+    *(".pbm", ".pgm", ".png", ".ppm", ".tif", ".tiff", ".webp"),
+)
+DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
+JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
+
+_CLUTTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin"}
+_SIDECAR_STEMS = {"readme", "license", "licence", "copying", "citation"}
+_SIDECAR_STEMS |= {"dataset_info", "dataset_infos", "dataset_dict", "dataset-metadata"}
+
+
+def is_image(name: Path | str) -> bool:
+    return str(name).lower().endswith(IMAGE_SUFFIXES)
+
+
+def is_table(path: Path) -> bool:
+    return path.suffix.lower() in DELIMITED_SUFFIXES + JSON_SUFFIXES and not is_sidecar(path)
+
+
+def is_text(path: Path) -> bool:
+    return path.suffix.lower() in TEXT_SUFFIXES and not is_sidecar(path)
+
+
+def is_sidecar(path: Path) -> bool:
+    """Whether it describes the data instead of holding it."""
+    return path.stem.lower() in _SIDECAR_STEMS
+
+
+def shown(path: Path | str) -> str:
+    """A name that can be printed, even if its bytes are not UTF-8."""
+    return os.fsencode(path).decode(errors="backslashreplace")
+
+
+def open_file(path: Path) -> BinaryIO:
+    try:
+        # Without O_NONBLOCK, opening a pipe waits for a writer.
+        descriptor = os.open(path, os.O_RDONLY | os.O_NONBLOCK)
+    except FileNotFoundError as error:
+        raise DataError(f"{shown(path)} does not exist.") from error
+    except OSError as error:
+        raise DataError(f"{shown(path)} cannot be opened: {error.strerror}.") from error
+    if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+        os.close(descriptor)
+        raise DataError(
+            f"{shown(path)} is not a regular file. Data is read more than once, so save it as one."
+        )
+    return open(descriptor, "rb")
+
+
+def entries(folder: Path) -> Iterator[Path]:
+    """In order of name, without hidden files and what desktops and archivers leave behind."""
+    try:
+        names = sorted(os.listdir(folder))
+    except OSError as error:
+        raise DataError(f"{shown(folder)} cannot be listed: {error.strerror}.") from error
+    for name in names:
+        if not name.startswith((".", "~$")) and name.lower() not in _CLUTTER:
+            yield folder / name
+
+
+def subfolders(folder: Path) -> list[Path]:
+    return [entry for entry in entries(folder) if os.path.isdir(entry)]
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """The files at any depth. Links are followed, except up the tree or to a folder seen before."""
+    visited = {os.path.realpath(above) for above in (folder, *folder.absolute().parents)}
+    pending = [entries(folder)]
+    while pending:
+        entry = next(pending[-1], None)
+        if entry is None:
+            pending.pop()
+        elif not os.path.isdir(entry):
+            yield entry
+        elif (real := os.path.realpath(entry)) not in visited:
+            visited.add(real)
+            pending.append(entries(entry))
+
+
+class PackedPaths:
+    """A list of paths in one buffer. The folder that they share is kept once."""
+
+    def __init__(self, root: Path) -> None:
+        self._root = root
+        self._prefix = os.path.join(os.fsencode(root), b"")
+        self._bytes = bytearray()
+        self._ends = array("Q", [0])
+
+    def __len__(self) -> int:
+        return len(self._ends) - 1
+
+    def __getitem__(self, index: int) -> Path:
+        name = bytes(self._bytes[self._ends[index] : self._ends[index + 1]])
+        return self._root / os.fsdecode(name)
+
+    def append(self, path: Path) -> None:
+        name = os.fsencode(path)
+        if name.startswith(self._prefix):
+            name = name[len(self._prefix) :]
+        elif self._root != Path():
+            name = os.fsencode(path.absolute())
+        self._bytes += name
+        self._ends.append(len(self._bytes))
