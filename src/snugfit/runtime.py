@@ -5,6 +5,7 @@ import contextlib
 import dataclasses
 import os
 import threading
+import time
 from collections.abc import Iterator
 
 from snugfit.compute.choosing import parse_request
@@ -12,18 +13,24 @@ from snugfit.compute.engine import Compute
 from snugfit.errors import SnugfitError
 from snugfit.memory.alerts import Alerts
 from snugfit.memory.budget import Budget
-from snugfit.memory.core import Counters, load_core
+from snugfit.memory.core import Counters, RefusedError, load_core
 from snugfit.memory.gpu.device import Gpu
 from snugfit.memory.gpu.manager import GpuManager
 from snugfit.memory.manager import Manager, Tuning
 from snugfit.memory.saving import CoreAccess
 from snugfit.memory.write_limit import WriteLimit
+from snugfit.report.files import write_text
+from snugfit.report.records import Training
+from snugfit.report.run import Run
 from snugfit.snapshots import access
 from snugfit.stats import Stats
 from snugfit.system import limits
 from snugfit.system.drive import choose_swap_directory
 from snugfit.system.endurance import endurance_of
-from snugfit.units import parse_size, parse_write_limit
+from snugfit.units import KIB, MIB, parse_size, parse_write_limit
+
+# What writing a page or a trace takes: a base, and more for each operator of the step shown.
+_REPORT_BYTES, _REPORT_BYTES_PER_OPERATOR = 8 * MIB, 2 * KIB
 
 
 class Runtime:
@@ -79,7 +86,8 @@ class Runtime:
         self._steps = 0
         self._alerts: Alerts | None = None
         self._compute = Compute(self._request)
-        self._final_stats: Stats | None = None
+        self._final_run: Run | None = None
+        self._entered_at, self._process = time.monotonic(), os.getpid()
 
     def __enter__(self) -> "Runtime":
         with contextlib.ExitStack() as stack:
@@ -135,8 +143,8 @@ class Runtime:
 
     def stats(self) -> Stats:
         """The figures so far. After the block they stay as they were at its end."""
-        if self._final_stats:
-            return self._final_stats
+        if self._final_run:
+            return self._final_run.stats
         manager = self._manager
         counters = manager.counters() if manager else Counters()
         budget_bytes = manager.budget.total_bytes if manager else self._budget_bytes()
@@ -168,12 +176,67 @@ class Runtime:
         )
         return _with_gpu(stats, self._gpu) if self._gpu else stats
 
+    def write_report(self, path: str | os.PathLike[str]) -> None:
+        """Writes one self-contained HTML page: memory over a step, shared compute and flash wear.
+
+        It works inside the block and after it. An earlier file is replaced whole, or not at all.
+        """
+        self._write_page(path, None)
+
+    def write_trace(self, path: str | os.PathLike[str]) -> None:
+        """Writes the step that the report shows as JSON, for Perfetto or `chrome://tracing`.
+
+        Operators have their measured durations. Replays, transfers and memory are the plan's.
+        """
+        from snugfit.report.perfetto import render_trace
+
+        run = self._run_to_report()
+        if not (run.step or run.gpu_step):
+            raise SnugfitError(
+                "No step has been traced, so there is no trace to write. Run one that uses "
+                "tensors inside `with runtime.step():` first."
+            )
+        write_text(path, render_trace(run))
+
+    def _write_page(self, path: str | os.PathLike[str], training: Training | None) -> None:
+        from snugfit.report.page import render_page
+
+        write_text(path, render_page(self._run_to_report(), training))
+
+    def _run_to_report(self) -> Run:
+        """Makes room for the writing too, which is not tensors and so is not gated."""
+        run = self._run()
+        if self._manager and os.getpid() == self._process:
+            count = sum(len(step.recording.events) for step in (run.step, run.gpu_step) if step)
+            try:
+                load_core().make_room(_REPORT_BYTES + _REPORT_BYTES_PER_OPERATOR * count)
+            except RefusedError as refusal:
+                raise self._manager.budget.explain(refusal, "Writing the report") from None
+        return run
+
+    def _run(self) -> Run:
+        if self._final_run:
+            return self._final_run
+        manager, sharing = self._manager, self._compute.sharing
+        if manager is None:
+            raise SnugfitError("There is nothing to report before the Runtime's block has begun.")
+        return Run(
+            stats=self.stats(),
+            seconds=time.monotonic() - self._entered_at,
+            drive=manager.account.limit.drive,
+            snapshot_bytes=manager.account.snapshot_bytes,
+            step=manager.playbook.showcase.step,
+            gpu_step=self._gpu.playbook.showcase.step if self._gpu else None,
+            shareable_flops=sharing.flops if sharing else 0,
+            device_flops=sharing.device_flops if sharing else 0,
+        )
+
     def _finish(self) -> None:
         try:
             if self._alerts:
                 self._alerts.at_exit(self._steps)
         finally:
-            self._final_stats = self.stats()
+            self._final_run = self._run()
             self._manager = None
 
     def _budget_bytes(self) -> int:

@@ -159,9 +159,13 @@ class Manager:
             pinner.thread = home_thread
 
         recording = None
-        if executor and executor.events and not self._ample:
-            self._previous_events = executor.events
+        if executor and executor.events:
             recording = Recording(executor.events, blocks, holders.loose_from if holders else {})
+            if self._ample:
+                self._reviewer.note_ample(recording, counters)
+                recording = None
+            else:
+                self._previous_events = executor.events
         if recording and self._tuning.dry_run:
             self._tuning.dry_run(recording.to_trace()[0])
         else:

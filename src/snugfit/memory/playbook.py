@@ -6,6 +6,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 
 from snugfit.memory.plays import Misfit, Play
+from snugfit.memory.showcase import Showcase
 from snugfit.plan.planner import Planner, is_within_limit
 from snugfit.plan.records import Machine, Plan
 from snugfit.plan.simulator import simulate
@@ -30,6 +31,7 @@ class Playbook:
     def __init__(self, planner: Callable[[Trace, Machine], Plan]) -> None:
         self.plays: list[Play] = []  # the latest to have served comes first
         self.plans_made = 0
+        self.showcase = Showcase()
         self._planner = planner
         self._previous: Play | None = None
         self._credit = float(_FREE_PLANS)
@@ -113,6 +115,7 @@ class Playbook:
             plan = self._planner(trace, machine)  # a margin is not worth that
             predicted, margin_bytes = simulate(trace, plan, machine), _MOST_MARGIN_BYTES
         self.plans_made += 1
+        self.showcase.offer(recording, plan, machine)
         names = [event.name for event in recording.events]
         totals = [event.total_bytes for event in recording.events]
         play = Play(names, totals, machine, predicted, recording.events)

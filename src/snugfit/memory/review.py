@@ -66,6 +66,7 @@ class Reviewer:
         if recording:
             allowed_bytes = account.allowed_bytes_per_second * seconds
             wrote_too_much = after.written_bytes - before.written_bytes > allowed_bytes
+            self._playbook.showcase.fixed_bytes = after.most_fixed_bytes
             play = self._playbook.learn(recording, self._machine(after), wrote_too_much)
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), total_bytes
 
@@ -85,6 +86,11 @@ class Reviewer:
 
         bytes_per_day = written_bytes * SECONDS_PER_DAY / seconds
         return Verdict(bytes_per_day, find_budget_bytes if is_missed else None)
+
+    def note_ample(self, recording: Recording, counters: Counters) -> None:
+        """A traced step that needs no plan is still one for the report."""
+        self._playbook.showcase.fixed_bytes = counters.most_fixed_bytes
+        self._playbook.showcase.offer(recording, None, self._machine(counters))
 
     def _machine(self, counters: Counters) -> Machine:
         def speed(size_bytes: int, seconds: float) -> float:

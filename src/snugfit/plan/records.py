@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from snugfit.trace.recording import Recording
 from snugfit.trace.records import Trace
 from snugfit.units import FRAME_BYTES
 
@@ -86,3 +87,14 @@ class Plan:
     splits: tuple[Move, ...] = ()
     merges: tuple[Move, ...] = ()
     recomputation: Recomputation | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class TracedStep:
+    """A step as it was measured, and what was planned for steps like it."""
+
+    recording: Recording
+    plan: Plan | None  # None if memory was ample
+    machine: Machine
+    fixed_bytes: int  # in the budget besides the machine's room, or 0 if that is not known
+    trains: bool  # it has a backward pass

@@ -4,7 +4,9 @@ It keeps its own accounts, from the trace alone, so it also checks the graph and
 """
 
 from collections import defaultdict, deque
+from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Protocol
 
 from snugfit.plan.records import Machine, Move, Plan
 from snugfit.trace.records import Operator, Trace
@@ -22,11 +24,26 @@ class Simulation:
     unplanned_reads: int  # operands that the plan had not asked back
 
 
-def simulate(trace: Trace, plan: Plan, machine: Machine) -> Simulation:
+class Observer(Protocol):
+    """Is told what happens in the steady step. The clock does not start at 0."""
+
+    def note_layer(
+        self, issued_at: float, ready_at: float, resident_bytes: int, absent_bytes: Sequence[int]
+    ) -> None:
+        """The next operator begins. `absent_bytes` is by storage, and changes afterwards."""
+
+    def note_move(self, storage: int, size_bytes: int, done_at: float, *, leaves: bool) -> None:
+        """A transfer has been queued."""
+
+
+def simulate(
+    trace: Trace, plan: Plan, machine: Machine, observer: Observer | None = None
+) -> Simulation:
     """`trace` is the step's own, even if the plan rewrites it."""
     kind = _CardState if machine.card else _State
     state = kind(plan.recomputation.trace if plan.recomputation else trace, plan, machine)
     state.run_step()  # it leaves the persistent storages where a steady step finds them
+    state.observer = observer
     return state.run_step()
 
 
@@ -34,6 +51,7 @@ class _State:
     """One drive serves writes and reads, in order."""
 
     def __init__(self, trace: Trace, plan: Plan, machine: Machine) -> None:
+        self.observer: Observer | None = None
         self._trace, self._machine = trace, machine
         self._splits: defaultdict[int, list[Move]] = defaultdict(list)
         self._merges: defaultdict[int, list[Move]] = defaultdict(list)
@@ -85,6 +103,10 @@ class _State:
             if load_bytes > self._machine.room_bytes:
                 ready_at = self._spill(operator, load_bytes)
             stall_seconds += ready_at - issued_at
+            if self.observer:
+                self.observer.note_layer(
+                    issued_at, ready_at, self._resident_bytes, self._absent_bytes
+                )
             moved_bytes, charged_bytes = self._written_bytes + self._read_bytes, moved_bytes
             kernel_seconds = (moved_bytes - charged_bytes) * self._machine.move_seconds_per_byte
             self._now = ready_at + operator.seconds + kernel_seconds
@@ -119,6 +141,7 @@ class _State:
         if dirty_bytes:
             done_at = self._occupy_drive(dirty_bytes / self._machine.write_bytes_per_second)
             self._leaving.append((done_at, dirty_bytes))
+            self._tell(storage, dirty_bytes, done_at, leaves=True)
 
     def _read(self, storage: int, size_bytes: int) -> None:
         size_bytes = min(size_bytes, self._absent_bytes[storage])
@@ -128,6 +151,11 @@ class _State:
         self._back_at[storage] = self._occupy_drive(
             size_bytes / self._machine.read_bytes_per_second
         )
+        self._tell(storage, size_bytes, self._back_at[storage], leaves=False)
+
+    def _tell(self, storage: int, size_bytes: int, done_at: float, *, leaves: bool) -> None:
+        if self.observer and size_bytes:
+            self.observer.note_move(storage, size_bytes, done_at, leaves=leaves)
 
     def _spill(self, operator: Operator, load_bytes: int) -> float:
         """The operator does not fit, so it runs in tiles. Returns when it can be said to begin."""
@@ -180,6 +208,7 @@ class _CardState(_State):
             done_at = self._occupy_drive(dirty_bytes / self._machine.write_bytes_per_second)
             self._leaving.append((done_at, whole_bytes))
             self._gone_at[storage] = done_at
+            self._tell(storage, dirty_bytes, done_at, leaves=True)
         else:
             self._resident_bytes -= whole_bytes
 
@@ -194,6 +223,7 @@ class _CardState(_State):
         start = max(self._reads_free_at, self._now, self._gone_at[storage])
         self._reads_free_at = start + size_bytes / self._machine.read_bytes_per_second
         self._back_at[storage] = self._reads_free_at
+        self._tell(storage, size_bytes, self._reads_free_at, leaves=False)
 
     def _allocate(self, size_bytes: int, copied_bytes: int) -> None:
         if size_bytes:

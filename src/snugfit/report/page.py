@@ -1,0 +1,64 @@
+"""The page: one HTML file that needs no network and no script."""
+
+import time
+from collections.abc import Iterator, Sequence
+from importlib import resources
+
+from snugfit.report.confusion import confusion_section
+from snugfit.report.curves import curves_section
+from snugfit.report.flash import Wear, flash_section, wear_of
+from snugfit.report.markup import Html, duration, facts, isolated, remark, tag
+from snugfit.report.memory import gpu_section, memory_section
+from snugfit.report.records import Training
+from snugfit.report.run import Run
+from snugfit.report.shares import shares_section
+from snugfit.units import format_size
+
+# The policy backs up the escaping: the browser runs nothing, and fetches nothing.
+_HEAD = """<!DOCTYPE html>
+<html lang="en">
+<head>
+<meta charset="utf-8">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+"""
+
+
+def render_page(run: Run, training: Training | None = None) -> Iterator[str]:
+    """A section at a time, so that only one is in memory."""
+    title = training.title if training else "A run under a memory budget"
+    style = resources.files("snugfit.report").joinpath("page.css").read_text("utf-8")
+    yield f"{_HEAD}{tag('title', title)}\n<style>\n{style}</style>\n</head>\n<body><main>\n"
+    for part in _parts(run, training, title):
+        if part:
+            yield from (part, "\n")
+    yield "</main></body>\n</html>\n"
+
+
+def _parts(run: Run, training: Training | None, title: str) -> Iterator[Html]:
+    wears = wear_of(run, training)
+    written_at = remark(f"snugfit report, {time.strftime('%Y-%m-%d %H:%M %Z')}")
+    yield tag("header", tag("h1", isolated(title)), written_at, _headlines(run, wears))
+    if training:
+        if training.facts or training.notes:
+            notes = [tag("li", isolated(note)) for note in training.notes]
+            listed = tag("ul", *notes, class_="notes") if notes else ""
+            yield tag("section", facts(training.facts), listed, aria_label="Facts and notes")
+        yield curves_section(training.metrics)
+    yield memory_section(run)
+    yield gpu_section(run)
+    if training and training.confusion:
+        yield confusion_section(training.classes, training.confusion)
+    yield shares_section(run)
+    yield flash_section(run, wears)
+
+
+def _headlines(run: Run, wears: Sequence[Wear]) -> Html:
+    stats = run.stats
+    figures = {
+        "Peak memory": format_size(stats.peak_bytes),
+        "Budget": format_size(stats.budget_bytes),
+        f"Steps in {duration(run.seconds)}": f"{stats.steps:,}",
+        "Written to flash": format_size(sum(wear.total_bytes for wear in wears)),
+    }
+    return tag("div", facts(figures), class_="headlines")
