@@ -184,7 +184,7 @@ class Runtime:
         self._write_page(path, None)
 
     def write_trace(self, path: str | os.PathLike[str]) -> None:
-        """Writes the step that the report shows as JSON, for Perfetto or `chrome://tracing`.
+        """Writes the step that the report shows in Chrome's JSON trace format, for Perfetto.
 
         Operators have their measured durations. Replays, transfers and memory are the plan's.
         """

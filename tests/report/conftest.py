@@ -23,7 +23,7 @@ class Page(HTMLParser):
         assert not any(word in attributes.get("d", "") for word in ("nan", "inf"))
         assert name != "svg" or attributes["aria-label"]
         self.elements.append((name, attributes))
-        if name != "meta":
+        if name not in ("meta", "wbr"):
             self._open.append(name)
 
     def handle_endtag(self, name):

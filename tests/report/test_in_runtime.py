@@ -78,6 +78,7 @@ def test_a_swapping_step_is_shown_and_not_a_larger_evaluation(tmp_path, parse):
     slices, counters = read_trace(tmp_path / "trace.json")
     step = runtime._run().step
     assert [one["name"] for one in slices["operators"]] == [e.name for e in step.recording.events]
+    assert any("gelu_backward" in one["name"] for one in slices["operators"])
     written_bytes = sum(one["args"]["bytes"] for one in slices["swap out"])
     assert written_bytes == play_through(step).simulation.written_bytes > 0
     assert slices["swap in"]
@@ -132,7 +133,7 @@ def test_a_gpu_has_its_own_section_and_process(stand_in, tmp_path, parse):
         runtime.write_trace(tmp_path / "trace.json")
     text = parse((tmp_path / "report.html").read_text()).text.partition("GPU memory")[2]
     assert "This training step" in text
-    assert "budget 64 MiB" in text
+    assert "budget, 64 MiB" in text
     assert "GPU: a planned step" in (tmp_path / "trace.json").read_text()
 
 

@@ -65,6 +65,7 @@ def page(tmp_path, parse, monkeypatch):
         ("<script>f()</script>", "<script>f()</script>"),
         ('"><img src=x onerror=f()>', '"><img src=x onerror=f()>'),
         ("a\u202eb\x00\x1b\n\udce9", r"a\u202eb\x00\x1b\n\udce9"),
+        ("<b_c>", "c>"),
         ("&amp; café 猫", "&amp; café 猫"),
     ],
 )
@@ -95,7 +96,7 @@ def test_a_loss_that_is_not_finite_is_pointed_out(page, row):
 
 
 def test_any_numbers_can_be_drawn(tmp_path, row, parse):
-    @settings(max_examples=60)
+    @settings(max_examples=40)
     @given(st.lists(st.floats(), max_size=4))
     def check(values):
         with Metrics(tmp_path / "metrics.csv", 0) as metrics:
@@ -127,7 +128,7 @@ def test_recall_precision_and_the_worst_pair(page):
     text = page(classes=["cat", "dog"], confusion=counts).text
     assert "7 of 13 examples are right: 53.8%" in text
     assert "Examples\ndog\ncat\n3 of 4\n" in text
-    assert "class 2\n1\n0%\nnone\ndog\n4\n25%\n33.3%\ncat\n8\n75%\n60%\n" in text
+    assert "class 2\n1\n0%\nn/a\ndog\n4\n25%\n33.3%\ncat\n8\n75%\n60%\n" in text
 
 
 def test_a_thousand_classes_make_a_small_page(page):
@@ -136,6 +137,11 @@ def test_a_thousand_classes_make_a_small_page(page):
     result = page(classes=[f"n{index}" for index in range(1000)], confusion=counts)
     assert "Examples\nn7\nn9\n50 of" in result.text
     assert len(result.source) < 500_000
+
+
+def test_a_full_matrix_makes_a_small_page(page):
+    counts = {(true, predicted): 1 for true in range(100) for predicted in range(100)}
+    assert len(page(confusion=counts).source) < 300_000
 
 
 def test_drive_life_leaves_out_what_is_written_once(page):

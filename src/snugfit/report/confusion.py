@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from snugfit.report.markup import (
     Html,
     counted,
+    escape,
     isolated,
-    join,
     legend,
     percent,
     remark,
@@ -23,6 +23,7 @@ from snugfit.report.markup import (
 # stands for several classes.
 _MOST_COUNTED, _MOST_NAMED, _MOST_CELLS = 12, 100, 125
 _MOST_PAIRS, _MOST_LISTED = 10, 1000
+_MOST_HINTS = 2000  # cells with a tooltip, which takes ten times the bytes of the cell
 _CELL_PIXELS, _NAME_PIXELS, _NAME_CHARACTERS = 11, 200, 28
 _SHADES = 5
 
@@ -68,7 +69,7 @@ def confusion_section(classes: Sequence[str], counts: Mapping[tuple[int, int], i
     return section(
         "Confusion between classes",
         tag("p", summary),
-        tag("div", _pairs(tally), _classes(tally, ranked[:_MOST_PAIRS]), class_="columns"),
+        tag("div", _pairs(tally), _classes(tally, ranked[:_MOST_PAIRS]), class_="columns uneven"),
         everyone,
         _matrix(tally),
     )
@@ -88,7 +89,7 @@ def _pairs(tally: _Tally) -> Html:
 def _classes(tally: _Tally, indexes: Sequence[int]) -> Html:
     def row(index: int) -> tuple[object, ...]:
         predictions = tally.predictions[index]
-        precision = percent(tally.right(index) / predictions) if predictions else "none"
+        precision = percent(tally.right(index) / predictions) if predictions else "n/a"
         examples = f"{tally.examples[index]:,}"
         return _name(tally, index), examples, percent(tally.recall(index)), precision
 
@@ -97,7 +98,7 @@ def _classes(tally: _Tally, indexes: Sequence[int]) -> Html:
 
 
 def _name(tally: _Tally, index: int) -> Html:
-    return isolated(tally.name(index))
+    return tag("bdi", Html(escape(tally.name(index)).replace("_", "_<wbr>")))  # where it may wrap
 
 
 def _matrix(tally: _Tally) -> Html:
@@ -150,7 +151,8 @@ def _drawn_matrix(tally: _Tally, group: int) -> Html:
     cells, is_named = math.ceil(tally.size / group), tally.size <= _MOST_NAMED
     side, left, top = cells * _CELL_PIXELS, _NAME_PIXELS + 24, 16
     marks = [tag("rect", width=side, height=side, class_="frame")]
-    marks += _named_cells(tally) if is_named else _grouped_cells(tally, group, cells)
+    has_hints = is_named and sum(1 for _ in tally.cells()) <= _MOST_HINTS
+    marks += _hinted_cells(tally) if has_hints else _grouped_cells(tally, group, cells)
     for index in range(cells if is_named else 0):
         middle = index * _CELL_PIXELS + _CELL_PIXELS // 2
         name = tally.name(index, _NAME_CHARACTERS)
@@ -159,31 +161,25 @@ def _drawn_matrix(tally: _Tally, group: int) -> Html:
         if index == 0 or index % 5 == 4:
             marks.append(tag("text", index + 1, x=middle, y=-5, class_="index column"))
     box = (-left, -top, left + side + 8, top + side + 1) if is_named else (0, 0, side, side)
+    widths = f"min-width:{box[2] * 0.8:.0f}px;max-width:{box[2] * 1.4:.0f}px"
     return tag(
         "svg",
         *marks,
         viewBox=" ".join(map(str, box)),
-        style=f"min-width:{box[2] * 0.8:.0f}px;max-width:{box[2] * 1.4:.0f}px"
-        if is_named
-        else None,
+        style=widths if is_named else None,
         class_="drawn-matrix",
         role="img",
         aria_label=f"A matrix of {tally.size:,} classes. The tables above list its largest errors.",
     )
 
 
-def _named_cells(tally: _Tally) -> Iterator[Html]:
-    """A row at a time, so that a full matrix is not ten thousand strings."""
-    for true, examples in sorted(tally.examples.items()):
-        row = []
-        for predicted in range(tally.size):
-            if (count := tally.counts.get((true, predicted), 0)) > 0:
-                hint = f"{count:,} of {examples:,} taken for {tally.name(predicted, 40)}"
-                shade = _shade(count, examples, is_right=true == predicted)
-                row.append(
-                    tag("path", tag("title", hint), d=_square(true, predicted), class_=shade)
-                )
-        yield join(row)
+def _hinted_cells(tally: _Tally) -> Iterator[Html]:
+    for true, predicted, count in sorted(tally.cells()):
+        examples, is_right = tally.examples[true], true == predicted
+        outcome = "right" if is_right else f"taken for {tally.name(predicted, 40)}"
+        hint = tag("title", f"{count:,} of {examples:,} {outcome}")
+        shade = _shade(count, examples, is_right=is_right)
+        yield tag("path", hint, d=_square(true, predicted), class_=shade)
 
 
 def _grouped_cells(tally: _Tally, group: int, cells: int) -> Iterator[Html]:

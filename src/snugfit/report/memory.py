@@ -15,7 +15,7 @@ _COLUMNS = 400
 # For each field of `Holdings`, from the bottom of the chart up: its colour and its meaning.
 _BANDS = (
     ("blue", "kept"),
-    ("sky", "workspace"),
+    ("navy", "workspace"),
     ("green away", "read again"),
     ("orange away", "swapped"),
     ("purple away", "recomputed"),
@@ -90,7 +90,7 @@ def _picture(step: TracedStep, budget_bytes: int) -> Html:
         )
         source = (
             f"The sizes and times of its {operators} were measured. Where the bytes are is the "
-            "plan, as the simulator plays it. Pale bands are out of memory."
+            "plan, as the simulator plays it. Faded bands are not in memory."
         )
     else:
         summary = (
@@ -142,7 +142,8 @@ def _figure(
             entries.append((colour, f"{meaning}, up to {format_size(most_bytes)}"))
     title = f"Memory over a step, in {unit_name}"
     if is_budget_near:
-        chart.rule(budget_bytes, f"budget {format_size(budget_bytes)}", "budget")
+        chart.rule(budget_bytes, "budget", "budget")
+        entries.append(("dashed", f"budget, {format_size(budget_bytes)}"))
     else:
         title += f". The budget is far above, at {format_size(budget_bytes)}"
     return tag("div", chart.figure(title, summary, tick_name, entries), class_="large")

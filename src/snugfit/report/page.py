@@ -37,8 +37,11 @@ def render_page(run: Run, training: Training | None = None) -> Iterator[str]:
 
 def _parts(run: Run, training: Training | None, title: str) -> Iterator[Html]:
     wears = wear_of(run, training)
-    written_at = remark(f"snugfit report, {time.strftime('%Y-%m-%d %H:%M %Z')}")
-    yield tag("header", tag("h1", isolated(title)), written_at, _headlines(run, wears))
+    byline = f"snugfit report, {time.strftime('%Y-%m-%d %H:%M %Z')}."
+    if training:
+        byline += " Time, memory and writes count from the run's start, or its last resumption."
+    headlines = _headlines(run, wears, has_steps=not training)
+    yield tag("header", tag("h1", isolated(title)), remark(byline), headlines)
     if training:
         if training.facts or training.notes:
             notes = [tag("li", isolated(note)) for note in training.notes]
@@ -53,12 +56,14 @@ def _parts(run: Run, training: Training | None, title: str) -> Iterator[Html]:
     yield flash_section(run, wears)
 
 
-def _headlines(run: Run, wears: Sequence[Wear]) -> Html:
+def _headlines(run: Run, wears: Sequence[Wear], *, has_steps: bool) -> Html:
+    """A runtime counts evaluation steps too, so a recipe's own count would differ."""
     stats = run.stats
     figures = {
         "Peak memory": format_size(stats.peak_bytes),
         "Budget": format_size(stats.budget_bytes),
-        f"Steps in {duration(run.seconds)}": f"{stats.steps:,}",
+        "Steps": f"{stats.steps:,}" if has_steps else "",
+        "Time": duration(run.seconds),
         "Written to flash": format_size(sum(wear.total_bytes for wear in wears)),
     }
     return tag("div", facts(figures), class_="headlines")

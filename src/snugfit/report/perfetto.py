@@ -31,8 +31,7 @@ _HOST, _GPU = 10, 20
 
 
 def render_trace(run: Run) -> Iterator[str]:
-    yield f'{{"displayTimeUnit":"ms","otherData":{json.dumps({"source": _SOURCE})},'
-    yield '"traceEvents":['
+    yield '{"traceEvents":['
     separator = "\n"
     for process, name, step, budget_bytes in (
         (_HOST, "CPU", run.step, run.stats.budget_bytes),
@@ -41,7 +40,7 @@ def render_trace(run: Run) -> Iterator[str]:
         for event in _events(process, name, step, budget_bytes) if step else ():
             yield separator + json.dumps({"pid": process, **event}, separators=(",", ":"))
             separator = ",\n"
-    yield "\n]}\n"
+    yield f'\n],"displayTimeUnit":"ms","otherData":{json.dumps({"source": _SOURCE})}}}\n'
 
 
 def _events(process: int, name: str, step: TracedStep, budget_bytes: int) -> Iterator[Event]:
