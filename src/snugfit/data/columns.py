@@ -1,5 +1,6 @@
 """Which columns of a table hold the text, the image and the label, and so what it teaches."""
 
+import dataclasses
 import itertools
 import re
 from collections.abc import Callable
@@ -9,7 +10,7 @@ from snugfit.data.delimited import open_delimited
 from snugfit.data.files import DELIMITED_SUFFIXES, JSON_SUFFIXES, is_image, shown
 from snugfit.data.findings import Findings, listing, quoted
 from snugfit.data.json_records import JsonTable
-from snugfit.data.language import DIALOGUE_KEYS, is_dialogue
+from snugfit.data.language import DIALOGUE_KEYS, TURN_LISTS, is_dialogue
 from snugfit.data.rows import Table, column_key
 from snugfit.data.tasks import Columns, Task
 from snugfit.data.text_files import open_text
@@ -46,6 +47,7 @@ class Sheet:
 
     def __init__(self, path: Path, columns: Columns, findings: Findings) -> None:
         self._given, self._findings, self._path = columns, findings, shown(path)
+        self._may_guess_label = True
         file = open_text(path, findings)
         with file.reader() as reader:
             head = reader.read(1000)
@@ -71,7 +73,7 @@ class Sheet:
             if not given.image and self._named("text"):
                 raise self._ambiguous("both texts and names of images", "images or --task text")
             return Task.IMAGES
-        if not given.text and not given.label and is_dialogue(self._samples):
+        if not given.label and self.has_dialogues():
             return Task.LANGUAGE
         if given.label or self._named("label"):
             return Task.TEXT
@@ -89,11 +91,21 @@ class Sheet:
         return bool(self._given.image or self._guesses("image", None))
 
     def has_dialogues(self) -> bool:
-        return not self._given.text and is_dialogue(self._samples)
+        def is_prose(name: str) -> bool:  # a column of text messages, say
+            return name in TURN_LISTS and any(v[-1] != "]" for v in self._samples[name])
+
+        return not self._given.text and is_dialogue([n for n in self._samples if not is_prose(n)])
+
+    def follow(self, chosen: Columns) -> None:
+        """Prefers the columns that were read from the first table."""
+        present = {role: name for role, name in vars(chosen).items() if name in self._samples}
+        self._given = dataclasses.replace(self._given, **present)
+        self._may_guess_label = chosen.label is None
 
     def has_labels(self, besides: str) -> bool:
-        given = [column_key(self._given.label)] if self._given.label else []
-        found = given or self._named("label") or self._guesses("label", besides)
+        found = [column_key(self._given.label)] if self._given.label else self._named("label")
+        if not found and self._may_guess_label:
+            found = self._guesses("label", besides)
         return any(self._samples.get(name) for name in found)
 
     def column(self, role: str, besides: str | None = None) -> str:
@@ -112,6 +124,8 @@ class Sheet:
         if role == "image" and guesses:
             named = [name for name in named if name in guesses]
         found = named or guesses
+        if not found and role == "label" and len(self._unused(besides)) == 1:
+            found = self._unused(besides)
         if not found:
             raise DataError(
                 f"{self._path} has no {role} column among {names}. Name it with {flag}."

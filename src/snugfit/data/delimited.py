@@ -11,11 +11,12 @@ from typing import NamedTuple
 from snugfit.data.files import is_image, shown
 from snugfit.data.findings import Findings
 from snugfit.data.rows import Fields, column_key
-from snugfit.data.text_files import MAX_RECORD_CHARACTERS, Span, TextFile
+from snugfit.data.text_files import CHUNK_CHARACTERS, MAX_RECORD_CHARACTERS, Span, TextFile
 from snugfit.errors import DataError
 
 _DELIMITERS = "\t,;|"
 _ONE_COLUMN = "\x1f"  # a delimiter that texts do not hold
+_MAX_COLUMNS = 2000
 _HEADER_ROWS = 30  # how far down the header may be
 _SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 1 << 18
@@ -31,11 +32,12 @@ class DelimitedTable:
     delimiter: str
     names: tuple[str, ...]
     first_line: int  # of the header, or of the first row where there is none
+    header: list[str] | None  # as it is written
     has_quoting: bool = True
 
     def rows(self) -> Iterator[tuple[Span, Fields]]:
         for span, cells in self.records():
-            if self._is_header(cells):  # also further down, in files that were joined
+            if self.header and (span.line == self.first_line or self._is_header(cells)):
                 continue
             if len(cells) > len(self.names) and _filled(cells[len(self.names) :]):
                 raise DataError(
@@ -85,7 +87,8 @@ class DelimitedTable:
         )
 
     def _is_header(self, cells: list[str]) -> bool:
-        return self.names == _names(cells, len(self.names), only_if=self.names)
+        """Files that were joined repeat it, each with its byte-order mark."""
+        return [cells[0].lstrip("\ufeff").strip('"'), *cells[1:]] == self.header
 
 
 def open_delimited(file: TextFile, known: Collection[str], findings: Findings) -> DelimitedTable:
@@ -102,7 +105,7 @@ def open_delimited(file: TextFile, known: Collection[str], findings: Findings) -
     if any(_filled(_cells(line, best.delimiter)) for line in lines[: best.line - 1]):
         findings.note(f"The table begins at {file.place(best.line)}. What is above is not read.")
     delimiter = best.delimiter if len(best.names) > 1 else _ONE_COLUMN
-    table = DelimitedTable(file, delimiter, best.names, best.line)
+    table = DelimitedTable(file, delimiter, best.names, best.line, best.header)
     if delimiter in ("\t", _ONE_COLUMN) and _has_literal_quotes(table):
         return dataclasses.replace(table, has_quoting=False)
     return table
@@ -113,12 +116,13 @@ class _Guess(NamedTuple):
     delimiter: str
     line: int
     names: tuple[str, ...]
+    header: list[str] | None
 
 
 def _guess(lines: list[str], delimiter: str, known: Collection[str]) -> _Guess | None:
     # Line by line, so that a stray quote in a title cannot swallow the header.
     split = ((number, _cells(line, delimiter)) for number, line in enumerate(lines, 1))
-    rows = [(number, cells) for number, cells in split if _filled(cells)]
+    rows = [(number, cells) for number, cells in split if 0 < _filled(cells) <= _MAX_COLUMNS]
     if not rows:
         return None
     widths = Counter(len(cells) for _, cells in rows)
@@ -145,11 +149,10 @@ def _guess(lines: list[str], delimiter: str, known: Collection[str]) -> _Guess |
         ),
     )
     matches = known_names(cells)
+    score = (matches, len(cells) > 1, widths[len(cells)] / len(rows))
     if matches or (len(cells) > 1 and not is_data(cells)):
-        names = _names(cells, len(cells))
-    else:
-        names = tuple(str(number) for number in range(1, len(cells) + 1))
-    return _Guess((matches, len(cells) > 1, widths[len(cells)] / len(rows)), delimiter, line, names)
+        return _Guess(score, delimiter, line, _names(cells), cells)
+    return _Guess(score, delimiter, line, tuple(map(str, range(1, len(cells) + 1))), None)
 
 
 def _cells(line: str, delimiter: str) -> list[str]:
@@ -160,19 +163,19 @@ def _filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _names(cells: list[str], width: int, only_if: tuple[str, ...] = ()) -> tuple[str, ...]:
-    """Distinct keys. With `only_if`, gives up at the first that differs, as most rows do."""
-    names: list[str] = []
-    for number, cell in enumerate(cells[:width], 1):
+def _names(header: list[str]) -> tuple[str, ...]:
+    names: dict[str, None] = {}
+    for number, cell in enumerate(header, 1):
         name = column_key(cell[:200]) or f"unnamed_{number}"
-        names.append(f"{name}.{number}" if name in names else name)
-        if only_if and (names[-1] != only_if[number - 1] or only_if[:2] == ("1", "2")):
-            return ()
+        names[f"{name}.{number}" if name in names else name] = None
     return tuple(names)
 
 
 def _has_literal_quotes(table: DelimitedTable) -> bool:
     """Spreadsheets quote the fields of a TSV file, and most scripts write them as they are."""
+    with table.file.reader() as reader:
+        if not any('"' in chunk for chunk in iter(lambda: reader.read(CHUNK_CHARACTERS), "")):
+            return False
     try:
         has_breaks = any(
             "\n" in cell or "\r" in cell for _, cells in table.records() for cell in cells

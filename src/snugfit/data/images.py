@@ -6,19 +6,20 @@ import os
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
-from typing import BinaryIO
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
+from snugfit.data import webp
 from snugfit.data.files import open_file, shown
-from snugfit.data.image_memory import decoder_bytes, opening_bytes
+from snugfit.data.image_memory import decoder_bytes, opening_bytes, scaled_webp_bytes, trim_heap
 from snugfit.data.records import MakeRoom, no_room_needed
 from snugfit.errors import BudgetError, DataError
 
 MAX_PIXELS = 120_000_000
 SMALL_BYTES = 4 << 20  # a decode that needs no more asks for no room
+_TRIM_BYTES = 16 << 20
 
 # Named, since Pillow would otherwise go by the content, and hand PostScript to Ghostscript.
 _FORMATS = ["JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF"]
@@ -48,38 +49,58 @@ def load_image(path: Path, wanted_pixels: int, make_room: MakeRoom = no_room_nee
     with open_file(path) as file:
         file_bytes = os.fstat(file.fileno()).st_size
         with _blame(path):
-            head = file.read(16)
+            head = file.read(32)
+            header = webp.read_header(head)
+            if header:
+                _check_size(header.size)
+        if header and (factor := min(header.size) // wanted_pixels) > 1 and webp.can_scale(header):
+            size = _reduced(header.size, factor)
+            with _blame(path):
+                need_bytes = scaled_webp_bytes(header, webp.is_opaque_lossy(file), file_bytes, size)
+            with _room(make_room, need_bytes, path), _blame(path):
+                file.seek(0)
+                return _finish(webp.decode_scaled(file.read(file_bytes), size), 1)
         with _room(make_room, opening_bytes(head, file_bytes), path), _blame(path):
-            image = _open(file)
+            image = Image.open(file, formats=_FORMATS)
         with contextlib.closing(image):
             with _blame(path):
                 full_size = image.size
+                _check_size(full_size)
                 image.draft("RGB", (wanted_pixels, wanted_pixels))
                 factor = max(min(image.size) // wanted_pixels, 1)
                 need_bytes = decoder_bytes(image, full_size, file_bytes)
-                need_bytes += _shrinking_bytes(image.size, factor)
+                need_bytes += _shrinking_bytes(image, factor)
             with _room(make_room, need_bytes, path), _blame(path):
-                try:
-                    image.load()
-                    small, turn = _shrink(image, factor), _upright(image)
-                finally:  # the memory must be back before the room is
-                    image.close()
-                    vars(image).pop("_decoder", None)  # WebP's and AVIF's own canvases
-                return small if turn is None else small.transpose(turn)
+                return _finish(image, factor)
 
 
-def _open(file: BinaryIO) -> Image.Image:
-    image = Image.open(file, formats=_FORMATS)
-    if image.width * image.height > MAX_PIXELS:
+def _finish(image: Image.Image, factor: int) -> Image.Image:
+    try:
+        image.load()
+        small, turn = _shrink(image, factor), _upright(image)
+    finally:  # the memory must be back before the room is
+        image.close()
+        vars(image).pop("_decoder", None)  # WebP's and AVIF's own canvases
+    return small if turn is None else small.transpose(turn)
+
+
+def _check_size(size: tuple[int, int]) -> None:
+    if size[0] * size[1] > MAX_PIXELS:
         raise Image.DecompressionBombError
-    return image
 
 
 @contextlib.contextmanager
 def _room(make_room: MakeRoom, need_bytes: int, path: Path) -> Iterator[None]:
+    if need_bytes <= SMALL_BYTES:
+        yield
+        return
     try:
-        with make_room(need_bytes) if need_bytes > SMALL_BYTES else contextlib.nullcontext():
-            yield
+        with make_room(need_bytes):
+            try:
+                yield
+            finally:
+                if need_bytes > _TRIM_BYTES:
+                    trim_heap()
     except BudgetError as error:
         raise BudgetError(
             f"Decoding {shown(path)} takes {need_bytes >> 20} MiB. {error} "
@@ -120,15 +141,23 @@ def _tile_side(factor: int) -> int:
     return max(_TILE_PIXELS // factor, 1) * factor
 
 
-def _shrinking_bytes(size: tuple[int, int], factor: int) -> int:
-    (width, height), side = size, _tile_side(factor)
-    tile_bytes = min(side, width) * min(side, height) * _TILE_BYTES_PER_PIXEL
-    rows, columns = height // factor + 1, width // factor + 1
-    return tile_bytes + 2 * (4 * rows * columns + 8 * max(rows, columns))
+def _reduced(size: tuple[int, int], factor: int) -> tuple[int, int]:
+    return -(-size[0] // factor), -(-size[1] // factor)
+
+
+def _is_plain(image: Image.Image) -> bool:
+    return image.mode == "RGB" and not image.has_transparency_data
+
+
+def _shrinking_bytes(image: Image.Image, factor: int) -> int:
+    side = 0 if _is_plain(image) else _tile_side(factor)
+    tile_bytes = min(side, image.width) * min(side, image.height) * _TILE_BYTES_PER_PIXEL
+    columns, rows = _reduced(image.size, factor)
+    return tile_bytes + 2 * (4 * rows * columns + 8 * max(rows, columns))  # and turned upright
 
 
 def _shrink(image: Image.Image, factor: int) -> Image.Image:
-    if image.mode == "RGB" and not image.has_transparency_data:
+    if _is_plain(image):
         return image.reduce(factor)
     # A tile at a time, so that no conversion makes a second full-size copy.
     side = _tile_side(factor)
@@ -140,7 +169,7 @@ def _shrink(image: Image.Image, factor: int) -> Image.Image:
     white = 65535.0
     if image.mode in ("I", "F") and not (image.mode == "I" and image.format in ("PNG", "PPM")):
         white = max(1.0, *(float(_values(image.crop(box)).max()) for box in boxes))
-    small = Image.new("RGB", (-(-image.width // factor), -(-image.height // factor)))
+    small = Image.new("RGB", _reduced(image.size, factor))
     for box in boxes:
         tile = _to_rgb(image.crop(box), white).reduce(factor)
         small.paste(tile, (box[0] // factor, box[1] // factor))

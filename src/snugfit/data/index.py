@@ -94,6 +94,9 @@ class SpanIndex(Index):
             raise _changed(path)
         encoding, parse = self._file_formats[number]
         record = parse(data.decode(encoding))
+        is_last = position + 1 == len(self) or self._files[position + 1] != number
+        if isinstance(record, Passage) and is_last:
+            return record._replace(is_whole=True)
         return Text(record.text, label) if isinstance(record, Text) else record
 
     def place(self, position: int) -> str:

@@ -10,13 +10,16 @@ MAX_CLASSES = 25_000
 MAX_LABEL_CHARACTERS = 255
 
 _NUMBER = re.compile(r"[-+]?[0-9]+(?:\.[0-9]+)?")
-_WHOLE = re.compile(r"(-?[0-9]+)[.,]0{1,2}")  # how a spreadsheet or pandas may write an integer
+# How a spreadsheet, pandas or NumPy may write an integer.
+_WHOLE = re.compile(r"-?[0-9]{1,9}(?:[.,]00?|(?:\.[0-9]+)?[eE]\+0[0-9])")
 _CHECK = "Check that the right column is the label, or name it with --label-column"
 
 
 def class_name(written: str) -> str:
     name = unicodedata.normalize("NFC", written).strip().strip("\ufeff\u200b")
-    return whole[1] if (whole := _WHOLE.fullmatch(name)) else name
+    if _WHOLE.fullmatch(name) and (value := float(name.replace(",", "."))).is_integer():
+        return str(int(value))
+    return name
 
 
 def ordered(names: Iterable[str]) -> tuple[str, ...]:
@@ -27,7 +30,7 @@ def ordered(names: Iterable[str]) -> tuple[str, ...]:
 
 
 def loosely(name: str) -> str:
-    return re.sub(r"[\s_]+", "", name.casefold())
+    return re.sub(r"[\s_]+|\.$", "", unicodedata.normalize("NFKC", name).casefold())
 
 
 class Labels:
@@ -66,9 +69,12 @@ class Labels:
         apart = [listing(group) for group in alike.values() if len(group) > 1]
         if apart:
             findings.note(
-                f"These labels differ only by case or spaces, and are separate classes: "
+                f"These labels differ only by case, spaces or the like, and are separate classes: "
                 f"{_some(apart)}. If they mean the same, spell them the same."
             )
+        words = [name for name in sorted(self.numbers) if not _NUMBER.fullmatch(name)]
+        if 0 < len(words) * 2 <= len(self.numbers) - len(words):
+            findings.note(f"Most labels are numbers, but these are classes too: {listing(words)}.")
         joined = [listing(sorted(group)) for group in spellings.values() if len(group) > 1]
         if joined:
             findings.note(f"These spellings of a label are read as one class: {_some(joined)}.")

@@ -8,9 +8,9 @@ from snugfit.data.records import Completion, Conversation, Passage, Turn
 from snugfit.data.rows import Fields
 from snugfit.data.text_files import unix_line_ends
 
-_TURN_LISTS = ("messages", "conversations", "conversation")
+TURN_LISTS = ("messages", "conversations", "conversation")
 _ANSWERS = ("completion", "output", "response")
-DIALOGUE_KEYS = (*_TURN_LISTS, "prompt", "instruction", *_ANSWERS)
+DIALOGUE_KEYS = (*TURN_LISTS, "prompt", "instruction", *_ANSWERS)
 
 _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
@@ -22,7 +22,7 @@ _ROLES = {
 
 def is_dialogue(keys: Collection[str]) -> bool:
     asks = "prompt" in keys or "instruction" in keys
-    return any(key in keys for key in _TURN_LISTS) or (asks and any(k in keys for k in _ANSWERS))
+    return any(key in keys for key in TURN_LISTS) or (asks and any(k in keys for k in _ANSWERS))
 
 
 def text_of(value: Any, what: str) -> str:
@@ -50,7 +50,7 @@ def passage(fields: Fields, column: str) -> Passage:
 
 
 def dialogue(fields: Fields) -> Completion | Conversation:
-    if key := next((key for key in _TURN_LISTS if fields.get(key) is not None), None):
+    if key := next((key for key in TURN_LISTS if fields.get(key) is not None), None):
         return _conversation(fields, _turns(fields[key], key))
     answer = next((fields[key] for key in _ANSWERS if fields.get(key) is not None), None)
     if "instruction" in fields:

@@ -4,6 +4,7 @@ import enum
 import itertools
 import os
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,7 +63,8 @@ def find_layout(path: Path, task: Task | None, columns: Columns, findings: Findi
                 f"{shown(path)} holds both class folders of images and {shown(tables[0].name)}. "
                 "Pass --task images, --task text or --task lm."
             )
-        return _from_folders(Task.IMAGES, Form.CLASS_FOLDERS, folders, others, findings)
+        _note_unused(others, findings)
+        return Layout(Task.IMAGES, Form.CLASS_FOLDERS, folders)
 
     texts = [entry for entry in files.entries(path) if files.is_text(entry)]
     if task is Task.TEXT and not tables:
@@ -79,13 +81,9 @@ def find_layout(path: Path, task: Task | None, columns: Columns, findings: Findi
             first = next(parts[split][0] for split in Split if split in parts)
             return Layout(task or Sheet(first, columns, Findings()).task(), Form.TABLES, parts)
     if task is not Task.TEXT and any(map(files.is_text, files.walk(path))):
-        if texts and all(map(_split_of, texts)) and not files.subfolders(path):
-            parts = _by_split(texts)
-            first_layout = _file_layout(texts[0], task, columns)
-            return Layout(first_layout.task, first_layout.form, parts)
-        return _from_folders(Task.LANGUAGE, Form.PLAIN_TEXT, folders, others, findings)
+        return _text_layout(path, texts, task, columns, findings)
     if task is None and any(map(files.is_image, files.walk(path))):
-        return _from_folders(Task.IMAGES, Form.CLASS_FOLDERS, folders, others, findings)
+        return Layout(Task.IMAGES, Form.CLASS_FOLDERS, folders)
     wanted = {
         None: "class folders of images, no .csv, .tsv, .jsonl or .json table and no .txt file",
         Task.TEXT: ".csv, .tsv, .jsonl or .json table of texts and labels",
@@ -121,6 +119,25 @@ def _file_layout(path: Path, task: Task | None, columns: Columns) -> Layout:
     return Layout(Task.LANGUAGE, Form.PLAIN_TEXT, parts)
 
 
+def _text_layout(
+    root: Path, texts: list[Path], task: Task | None, columns: Columns, findings: Findings
+) -> Layout:
+    folders, others = _split_folders(root)
+    named = _by_split(texts)
+    # The_great_train_robbery.txt, among other books, is not a split.
+    is_exact = any(text.stem.lower() == "train" for text in texts)
+    if is_exact or (len(named) > 1 and all(map(_split_of, texts))):
+        first = _file_layout(next(iter(named.values()))[0], task, columns)
+        layout = Layout(first.task, first.form, named)
+        unused = [text for text in texts if not _split_of(text)] + files.subfolders(root)
+    elif folders.get(Split.TRAIN, [root]) == [root] and texts:
+        layout, unused = Layout(Task.LANGUAGE, Form.PLAIN_TEXT, {Split.TRAIN: [root]}), []
+    else:
+        layout, unused = Layout(Task.LANGUAGE, Form.PLAIN_TEXT, folders), texts + others
+    _note_unused(unused, findings)
+    return layout
+
+
 def _split_folders(root: Path) -> tuple[Parts, list[Path]]:
     """The splits' folders and the folders beside them. Without splits, the root is TRAIN."""
     parts: Parts = {}
@@ -131,17 +148,22 @@ def _split_folders(root: Path) -> tuple[Parts, list[Path]]:
         else:
             others.append(folder)
     # "train" may also be a class, beside "bus" and "car".
-    if parts and (not others or (Split.TRAIN in parts and len(parts) > 1)):
+    if parts and not others:
+        return parts, others
+    if Split.TRAIN in parts and (len(parts) > 1 or _is_deeper(parts[Split.TRAIN][0], others)):
         return parts, others
     return {Split.TRAIN: [root]}, []
 
 
-def _from_folders(
-    task: Task, form: Form, folders: Parts, others: list[Path], findings: Findings
-) -> Layout:
-    for folder in others:
-        findings.count("Folders ignored, since they are not named for a split", f"{shown(folder)}.")
-    return Layout(task, form, folders)
+def _is_deeper(train: Path, others: list[Path]) -> bool:
+    if len(files.subfolders(train)) < 2 or any(map(files.is_image, files.entries(train))):
+        return False
+    return not any(map(files.subfolders, others))
+
+
+def _note_unused(paths: Iterable[Path], findings: Findings) -> None:
+    for path in paths:
+        findings.count("Ignored, since not named for a split", f"{shown(path)}.")
 
 
 def _has_class_folders(folders: Parts) -> bool:
@@ -213,7 +235,5 @@ def _table_parts(root: Path, tables: list[Path], findings: Findings) -> Parts:
             "called train, and at most one each called val and test."
         )
     used = {table for part in parts.values() for table in part}
-    for table in tables:
-        if table not in used:
-            findings.count("Tables ignored, since they are not named for a split", shown(table))
+    _note_unused((table for table in tables if table not in used), findings)
     return parts

@@ -144,8 +144,8 @@ def _training_classes(reader: Reader, layout: Layout) -> tuple[str, ...]:
         hint = f" {CLASS_FOLDERS_HINT}" if layout.form is Form.CLASS_FOLDERS else ""
         raise DataError(
             reader.findings.explain(
-                f"Training needs two classes or more, and {shown(layout.parts[Split.TRAIN][0])} "
-                f"has only {quoted(classes[0])}.{hint}"
+                f"{shown(layout.parts[Split.TRAIN][0])} has only the class {quoted(classes[0])}, "
+                f"and training needs two classes or more.{hint}"
             )
         )
     if rare := [name for name in classes if counts[reader.labels.numbers[name]] == 1]:

@@ -33,6 +33,7 @@ class Reader:
         root = root if os.path.isdir(root) else root.parent
         self._spans, self._pictures = SpanIndex(root), PictureIndex(root)
         self._task, self._columns, self._make_room = task, columns, make_room
+        self._chosen = Columns()
         self.index: Index = self._pictures if task is Task.IMAGES else self._spans
         self.findings = findings
         self.labels = Labels()
@@ -45,6 +46,7 @@ class Reader:
         if self._task is Task.LANGUAGE:
             return True
         sheet = Sheet(path, self._columns, Findings())
+        sheet.follow(self._chosen)
         return sheet.has_labels(self._input_column(sheet))
 
     def read_class_folders(self, root: Path) -> None:
@@ -83,6 +85,7 @@ class Reader:
 
     def read_table(self, path: Path, *, with_labels: bool = True) -> None:
         sheet = Sheet(path, self._columns, self.findings)
+        sheet.follow(self._chosen)
         table = sheet.table
         if self._task is Task.LANGUAGE and with_labels:
             if sheet.has_dialogues():
@@ -91,7 +94,10 @@ class Reader:
             return self._read_rows(table, lambda fields: language.passage(fields, text), None)
         column = self._input_column(sheet)
         label = sheet.column("label", besides=column) if with_labels else None
-        if self._task is Task.IMAGES:
+        is_images = self._task is Task.IMAGES
+        if self._chosen == Columns():
+            self._chosen = Columns(**{"image" if is_images else "text": column}, label=label)
+        if is_images:
             return self._read_picture_rows(table, column, label)
         return self._read_rows(table, lambda fields: _text(fields.get(column)), label)
 
@@ -162,11 +168,11 @@ class Reader:
 def _text(value: object) -> Text:
     if not (text := language.text_of(value, "text").strip()):
         raise UnusableError("has no text")
-    return Text(text, None)
+    return Text(unicodedata.normalize("NFC", text), None)
 
 
 def _passage(text: str) -> Passage:
-    return Passage(unix_line_ends(text))
+    return Passage(unix_line_ends(text), is_whole=False)  # the index knows which ends its file
 
 
 def _locate(table: Path, name: str) -> Path:

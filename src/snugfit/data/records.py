@@ -33,6 +33,7 @@ class Passage(NamedTuple):
     """Plain text, all of which is learned."""
 
     text: str
+    is_whole: bool = True  # False for a piece of a plain text file, unless the file ends with it
 
 
 class Completion(NamedTuple):
