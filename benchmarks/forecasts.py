@@ -47,16 +47,20 @@ def _train(model: str, data: str, out: str, budget_bytes: str, turns: str) -> di
     """What `snugfit train` does, with the time of each step."""
     from snugfit import Runtime
     from snugfit.cli.output import prepare_recipes
-    from snugfit.recipes.job import Job
+    from snugfit.recipes.job import Job, Observer, Source
 
     prepare_recipes()
-    from snugfit.recipes.image_classification import train
+    from snugfit.recipes.host import Host
+    from snugfit.recipes.training import train
 
     steps = _WARM_UP_STEPS + int(turns)
-    job = Job(model=model, data=Path(data), out=Path(out), batch_size=_BATCH, max_steps=steps)
-    progress = []
+    job = Job(
+        model=Source(model), data=Path(data), out=Path(out), batch_size=_BATCH, max_steps=steps
+    )
+    progress, observer = [], Observer()
+    observer.stepped = progress.append
     with Runtime(int(budget_bytes)) as runtime:
-        train(job, runtime.step, progress.append)
+        train(job, Host(runtime), observer)
     speed = statistics.median(step.examples_per_second for step in progress[1 + _WARM_UP_STEPS :])
     return {"measured_seconds": _BATCH / speed, "peak_bytes": runtime.stats().peak_bytes}
 

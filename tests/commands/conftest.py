@@ -15,7 +15,9 @@ def run_in_fork(arguments):
     """Saves the seconds that a new process spends on imports."""
     import transformers
 
-    import snugfit.recipes.image_classification  # noqa: F401
+    import snugfit.recipes.models.images
+    import snugfit.recipes.models.language
+    import snugfit.recipes.training  # noqa: F401
     from snugfit.cli import main
 
     assert transformers.AutoImageProcessor

@@ -27,7 +27,7 @@ def test_training_reports_energy_without_the_evaluation(
 def test_a_bad_compute_is_named(snugfit, tiny_model, colours, tmp_path):
     job = "--model", tiny_model, "--data", colours, "--out", tmp_path
     result = snugfit("train", *job, "--compute", "cuda")
-    assert (result.returncode, "compute is 'cuda'" in result.stderr) == (1, True)
+    assert (result.returncode, "compute is 'cuda'" in result.stderr) == (2, True)
 
 
 def test_doctor_measures_a_gpu_and_escapes_its_name(snugfit, stand_in):

@@ -55,20 +55,25 @@ def test_a_budget_changes_nothing_but_memory(snugfit, tiny_model, colours, tmp_p
 
 
 @pytest.mark.parametrize(
-    ("options", "cause"),
+    ("options", "status", "cause"),
     [
-        (("--memory", "900"), "ambiguous"),
-        (("--memory", "50MiB"), "needs at least"),
-        (("--data", "no\x1b[31mwhere"), "no\\x1b[31mwhere does not exist"),
-        (("--model", "./nowhere"), "does not exist"),
-        (("--out", "/proc/out"), "cannot be written"),
+        (("--memory", "900"), 2, "ambiguous"),
+        (("--memory", "50MiB"), 4, "needs at least"),
+        (("--data", "no\x1b[31mwhere"), 3, "no\\x1b[31mwhere does not exist"),
+        (("--model", "./nowhere"), 3, "does not exist"),
+        (("--out", "/proc/out"), 5, "cannot be written"),
+        (("--device", "cpu", "--gpu-memory", "1GiB"), 2, "does not apply with --device cpu"),
+        (("--lora-rank", "4"), 2, "--lora-rank does not apply to image classification"),
+        (("--train-blocks", "9"), 2, "the model has 2 blocks"),
     ],
 )
-def test_mistakes_get_one_clear_line(snugfit, tiny_model, colours, tmp_path, options, cause):
+def test_mistakes_get_one_clear_line(
+    snugfit, tiny_model, colours, tmp_path, options, status, cause
+):
     result = snugfit(
         "train", "--model", tiny_model, "--data", colours, "--out", tmp_path, *options, "--json"
     )
-    assert result.returncode == 1
+    assert result.returncode == status
     [line] = result.stderr.splitlines()
     assert cause in line
     assert result.fields["error"]

@@ -6,18 +6,24 @@ from snugfit.cli import snapshots
 from snugfit.cli.bench import bench
 from snugfit.cli.demo import demo
 from snugfit.cli.doctor import doctor
+from snugfit.cli.evaluate import evaluate
+from snugfit.cli.export import export
+from snugfit.cli.generate import generate
 from snugfit.cli.plan import plan
+from snugfit.cli.predict import predict
 from snugfit.cli.train import train
 
 app = typer.Typer(
     help="Train PyTorch models inside a hard memory budget.",
+    epilog="Exit status: 2 for a wrong option, 3 for bad data or a bad model, 4 for too small a "
+    "budget, 5 for a drive, 6 for snapshots, and 1 for anything else.",
     no_args_is_help=True,
     add_completion=False,
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, plan, demo, doctor, bench):
-    app.command()(command)
+for command in (train, plan, evaluate, predict, generate, export, demo, doctor, bench):
+    app.command("eval" if command is evaluate else None)(command)
 app.add_typer(snapshots.app, name="snapshots")
 
 

@@ -5,6 +5,7 @@ from typing import Annotated
 
 import typer
 
+from snugfit.cli.options import BudgetOptions, Device
 from snugfit.cli.output import (
     JsonFlag,
     SwapDirOption,
@@ -36,7 +37,7 @@ def demo(
             job = recipe.prepare(out)
         except OSError as error:
             raise StorageError(f"The folder {out} cannot be written: {error.strerror}.") from error
-        pretrained = job.model == recipe.PRETRAINED
+        pretrained = job.model.name == recipe.PRETRAINED
         if not pretrained:
             say("The model hub is out of reach, so this trains a small built-in network instead.")
 
@@ -50,7 +51,8 @@ def demo(
             verdict = "killed, most likely for memory"
         say(f"Plain PyTorch: {verdict}. Training with snugfit in {format_size(budget_bytes)}.")
 
-        fields, rows = run_job(recipe.fit_to_time(job, plain), budget_bytes, swap_dir)
+        budget = BudgetOptions(f"{budget_bytes}B", swap_dir=swap_dir, device=Device.CPU)
+        fields, rows = run_job(recipe.fit_to_time(job, plain), budget)
         fields |= {"pretrained": pretrained, "plain_peak_bytes": plain and plain.peak_bytes}
         rows["snugfit"] = rows.pop("memory")
         show(as_json, fields, rows | {"plain PyTorch": verdict})

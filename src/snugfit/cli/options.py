@@ -1,44 +1,114 @@
-"""The options that `train` and `plan` share."""
+"""Groups of options that several commands share, and the decorator that spreads them out."""
 
+import dataclasses
+import enum
+import functools
+import inspect
 import math
-from pathlib import Path
-from typing import Annotated
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Annotated, Any
 
 import typer
+from typer import Option
+
+from snugfit.cli.output import SwapDirOption
+from snugfit.data.tasks import Columns
+from snugfit.recipes.job import Source
 
 
-def _positive(value: float | None) -> float | None:
+def grouped(command: Callable[..., None]) -> Callable[..., None]:
+    """Each parameter that is a dataclass becomes its fields, which is what typer can read."""
+    parameters = inspect.signature(command).parameters
+    groups: dict[str, Any] = {
+        name: parameter.annotation
+        for name, parameter in parameters.items()
+        if dataclasses.is_dataclass(parameter.annotation)
+    }
+    fields = {name: inspect.signature(group).parameters for name, group in groups.items()}
+
+    @functools.wraps(command)
+    def flat(**options: Any) -> None:
+        made = {name: groups[name](**{f: options.pop(f) for f in fields[name]}) for name in groups}
+        command(**made, **options)
+
+    spread = [
+        field.replace(kind=inspect.Parameter.KEYWORD_ONLY)
+        for name, parameter in parameters.items()
+        for field in (fields[name].values() if name in groups else [parameter])
+    ]
+    vars(flat)["__signature__"] = inspect.Signature(spread)
+    flat.__annotations__ = {parameter.name: parameter.annotation for parameter in spread}
+    return flat
+
+
+def positive(value: float | None) -> float | None:
     if value is not None and not 0 < value < math.inf:
         raise typer.BadParameter("it must be a positive number")
     return value
 
 
-Model = Annotated[
-    str, typer.Option(metavar="NAME_OR_DIR", help="A Hugging Face model, or its folder.")
+Memory = Annotated[str, Option(metavar="SIZE", help="The budget: 900MiB, 2g, 60%.")]
+BatchSize = Annotated[
+    int | None,
+    Option(min=1, metavar="N", help="[default: 16 images, 32 texts, or 4 for a language model]"),
 ]
-Data = Annotated[Path, typer.Option(metavar="DIR", help="A folder of class folders.")]
-Memory = Annotated[str, typer.Option(metavar="SIZE", help="The budget, such as 900MiB, 2g or 60%.")]
-WriteLimit = Annotated[
-    str,
-    typer.Option(metavar="RATE", help="For swap and snapshots, such as 20GB/day, 0 or unlimited."),
+MaxLength = Annotated[
+    int | None,
+    Option(min=8, metavar="N", help="Tokens in an example. [default: the model's, up to 512]"),
 ]
-Epochs = Annotated[int | None, typer.Option(min=1, help="[default: 3, or as --max-steps needs]")]
-MaxSteps = Annotated[int | None, typer.Option(min=1, help="Stop after this many.")]
-BatchSize = Annotated[int, typer.Option(min=1, help="The most images in a step.")]
-LearningRate = Annotated[
-    float | None,
-    typer.Option(callback=_positive, help="[default: 1e-3 with batch norm, else 1e-4]"),
-]
-Seed = Annotated[int, typer.Option(min=0, max=2**32 - 1)]
-ImageSize = Annotated[
-    int | None, typer.Option(min=8, help="Pixels a side. [default: the model's own]")
-]
-SaveMinutes = Annotated[float, typer.Option(callback=_positive, help="Save a snapshot this often.")]
-SaveSteps = Annotated[int | None, typer.Option(min=1, help="Save every so many too.")]
-Restart = Annotated[bool, typer.Option("--restart", help="Start over, though DIR has snapshots.")]
-Compute = Annotated[
-    str, typer.Option(metavar="WHERE", help="cpu, auto, opencl, opencl:NAME or opencl@40%.")
-]
-Optimize = Annotated[
-    str, typer.Option(metavar="GOAL", help="Tune a device's share for speed or for energy.")
-]
+Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="For all that is random.")]
+
+
+@dataclass(frozen=True)
+class ModelOptions:
+    model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A Hugging Face model, or a folder.")]
+    trust_remote_code: Annotated[
+        bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
+    ] = False
+    allow_pickle: Annotated[
+        bool, Option("--allow-pickle", help="Load weights that are not safetensors.")
+    ] = False
+
+    @property
+    def source(self) -> Source:
+        return Source(self.model, self.trust_remote_code, self.allow_pickle)
+
+
+_Column = Annotated[str | None, Option(metavar="NAME", help="[default: detected]")]
+
+
+@dataclass(frozen=True)
+class ColumnOptions:
+    text_column: _Column = None
+    label_column: _Column = None
+    image_column: _Column = None
+
+    @property
+    def columns(self) -> Columns:
+        return Columns(text=self.text_column, label=self.label_column, image=self.image_column)
+
+
+class Device(str, enum.Enum):
+    AUTO = "auto"
+    CPU = "cpu"
+    CUDA = "cuda"
+
+
+@dataclass(frozen=True)
+class BudgetOptions:
+    memory: Memory = "auto"
+    write_limit: Annotated[
+        str, Option(metavar="RATE", help="For swap and snapshots: 20GB/day, 0, unlimited.")
+    ] = "auto"
+    swap_dir: SwapDirOption = None
+    device: Annotated[Device, Option(help="auto takes a CUDA GPU if there is one.")] = Device.AUTO
+    gpu_memory: Annotated[
+        str | None, Option(metavar="SIZE", help="The budget on a CUDA GPU. [default: auto]")
+    ] = None
+    compute: Annotated[
+        str, Option(metavar="WHERE", help="cpu, auto, opencl, opencl:NAME or opencl@40%.")
+    ] = "cpu"
+    optimize: Annotated[
+        str, Option(metavar="GOAL", help="Tune OpenCL's share for speed or for energy.")
+    ] = "speed"

@@ -12,7 +12,19 @@ from typing import Annotated, Any
 
 import typer
 
+from snugfit import errors
 from snugfit.errors import BudgetError, SnugfitError
+from snugfit.system.terminal import printable
+
+# The first that fits. Any other error is 1.
+_EXIT_STATUSES = (
+    (errors.OptionError, 2),
+    (errors.SizeError, 2),
+    (errors.DataError, 3),
+    (errors.BudgetError, 4),
+    (errors.StorageError, 5),
+    (errors.SnapshotError, 6),
+)
 
 JsonFlag = Annotated[bool, typer.Option("--json", help="Print one JSON object on standard output.")]
 SwapDirOption = Annotated[
@@ -22,7 +34,7 @@ SwapDirOption = Annotated[
 
 
 def say(message: str) -> None:
-    print(_printable(message), file=sys.stderr, flush=True)
+    print(printable(message), file=sys.stderr, flush=True)
 
 
 def show(as_json: bool, fields: Mapping[str, Any], rows: Mapping[str, str]) -> None:
@@ -32,7 +44,7 @@ def show(as_json: bool, fields: Mapping[str, Any], rows: Mapping[str, str]) -> N
         return
     width = max(map(len, rows))
     for name, value in rows.items():
-        print(f"{name:<{width}}  {_printable(value)}")
+        print(f"{name:<{width}}  {printable(value)}")
 
 
 @contextlib.contextmanager
@@ -49,7 +61,8 @@ def reporting_problems(as_json: bool) -> Iterator[None]:
                     {"minimum_bytes": error.minimum_bytes} if isinstance(error, BudgetError) else {}
                 )
                 print(json.dumps({"error": str(error), **needed}))
-            raise typer.Exit(1) from None
+            statuses = (status for kind, status in _EXIT_STATUSES if isinstance(error, kind))
+            raise typer.Exit(next(statuses, 1)) from None
 
 
 def prepare_recipes(*more_modules: str) -> None:
@@ -60,8 +73,3 @@ def prepare_recipes(*more_modules: str) -> None:
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
-
-
-def _printable(text: str) -> str:
-    """File names may hold escape sequences, which must not reach the terminal as such."""
-    return "".join(c if c.isprintable() or c == "\n" else ascii(c)[1:-1] for c in text)

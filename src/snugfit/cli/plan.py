@@ -6,43 +6,27 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from snugfit.cli import options
-from snugfit.cli.output import (
-    JsonFlag,
-    SwapDirOption,
-    prepare_recipes,
-    reporting_problems,
-    say,
-    show,
-)
-from snugfit.recipes.job import Job
+from snugfit.cli.hosting import make_runtime
+from snugfit.cli.job_options import JobOptions
+from snugfit.cli.options import BudgetOptions, ColumnOptions, Device, ModelOptions, grouped
+from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, say, show
+from snugfit.errors import OptionError
 from snugfit.units import format_days, format_size
 
 if TYPE_CHECKING:
     from snugfit.recipes.forecasting import Forecast, Prospect
 
 
+@grouped
 def plan(
-    model: options.Model,
-    data: options.Data,
+    model: ModelOptions,
+    options: JobOptions,
+    columns: ColumnOptions,
+    budget: BudgetOptions,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Ignored.", show_default=False)] = Path(),
-    memory: options.Memory = "auto",
-    write_limit: options.WriteLimit = "auto",
-    compute: options.Compute = "cpu",
-    optimize: options.Optimize = "speed",
-    epochs: options.Epochs = None,
-    max_steps: options.MaxSteps = None,
-    batch_size: options.BatchSize = 16,
-    lr: options.LearningRate = None,
-    seed: options.Seed = 0,
-    image_size: options.ImageSize = None,
-    save_minutes: options.SaveMinutes = 10,
-    save_steps: options.SaveSteps = None,
-    restart: options.Restart = False,
-    swap_dir: SwapDirOption = None,
     as_json: JsonFlag = False,
 ) -> None:
-    """Show what `train` would need: memory, time and drive life, across budgets.
+    """Show what `train` would need on the CPU: memory, time and drive life, across budgets.
 
     It takes the arguments of `train`, and trains nothing.
 
@@ -50,25 +34,13 @@ def plan(
     Example:
       snugfit plan --model microsoft/resnet-50 --data pets --batch-size 32
     """
-    job = Job(
-        model=model,
-        data=data,
-        out=out,
-        epochs=epochs,
-        max_steps=max_steps,
-        batch_size=batch_size,
-        learning_rate=lr,
-        seed=seed,
-        image_pixels=image_size,
-    )
     with reporting_problems(as_json):
+        if budget.device is Device.CUDA or budget.gpu_memory:
+            raise OptionError("plan forecasts only the CPU. Leave out --device and --gpu-memory.")
         prepare_recipes()
         from snugfit.recipes.forecasting import forecast
-        from snugfit.runtime import Runtime
 
-        runtime = Runtime(
-            memory, swap_dir=swap_dir, write_limit=write_limit, compute=compute, optimize=optimize
-        )
+        job, runtime = options.job(model, columns, out), make_runtime(budget)
         result = forecast(job, runtime, lambda: say("Timing a few steps, with no training."))
     show(as_json, dataclasses.asdict(result), _summary(result))
     if not as_json:

@@ -6,29 +6,55 @@ import time
 from collections.abc import Callable, Iterator
 
 from snugfit.cli.output import say
-from snugfit.recipes.job import Progress
+from snugfit.recipes.job import Observer, Progress
 from snugfit.stats import Stats
 from snugfit.units import MIB
 
 _LINE_SECONDS = 10
 
 
-@contextlib.contextmanager
-def progress_display(stats: Callable[[], Stats]) -> Iterator[Callable[[Progress], None]]:
-    def describe(progress: Progress) -> str:
-        now = stats()
+class Display(Observer):
+    """It also adds up the energy of training steps, since evaluation makes steps too."""
+
+    def __init__(self, stats: Callable[[], Stats]) -> None:
+        self.energy: dict[str, float | None] = {"joules_per_step": None, "joules_per_example": None}
+        self.show: Callable[[Progress], None] = lambda _: None
+        self._stats = stats
+        self._joules = self._joules_seen = 0.0
+        self._steps = 0
+
+    def stepped(self, progress: Progress) -> None:
+        if progress.loss is None and progress.step:
+            say(f"Resuming after step {progress.step} of {progress.steps}.")
+        self._steps += progress.loss is not None
+        if (joules := self._take_joules()) and progress.examples:
+            self._joules += joules
+            self.energy["joules_per_step"] = self._joules / self._steps
+            self.energy["joules_per_example"] = self._joules / progress.examples
+        self.show(progress)
+
+    def say(self, message: str) -> None:
+        """Other work than training ends with a message."""
+        self._take_joules()
+        say(message)
+
+    def describe(self, progress: Progress) -> str:
+        now = self._stats()
         memory = f"memory {now.peak_bytes / MIB:.0f}/{now.budget_bytes / MIB:.0f} MiB"
         if progress.loss is None:
             return memory
-        return f"loss {progress.loss:.3f}  {progress.examples_per_second:.1f} img/s  {memory}"
+        return f"loss {progress.loss:.3f}  {progress.examples_per_second:.1f} examples/s  {memory}"
 
-    def report(progress: Progress) -> None:
-        if progress.loss is None and progress.step:
-            say(f"Resuming after step {progress.step} of {progress.steps}.")
-        display(progress)
+    def _take_joules(self) -> float:
+        before, self._joules_seen = self._joules_seen, self._stats().joules or 0
+        return self._joules_seen - before
 
-    with (_bar if sys.stderr.isatty() else _lines)(describe) as display:
-        yield report
+
+@contextlib.contextmanager
+def progress_display(stats: Callable[[], Stats]) -> Iterator[Display]:
+    display = Display(stats)
+    with (_bar if sys.stderr.isatty() else _lines)(display.describe) as display.show:
+        yield display
 
 
 @contextlib.contextmanager

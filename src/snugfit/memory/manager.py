@@ -171,6 +171,13 @@ class Manager:
         else:
             self.verdict = self._reviewer.review(recording, before, counters, self.spill)
 
+    def make_room(self, size_bytes: int, purpose: str) -> None:
+        """Returns when the process may grow by this much. `purpose` is the error's subject."""
+        try:
+            self._core.make_room(size_bytes)
+        except RefusedError as refusal:
+            raise self.budget.explain(refusal, purpose) from None
+
     def restore_dropped(self) -> None:
         """What an exception in a step has left dropped."""
         if os.getpid() == self._process:

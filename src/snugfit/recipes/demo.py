@@ -8,7 +8,7 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
-from snugfit.recipes.job import Job, Progress
+from snugfit.recipes.job import Augmentation, Job, Observer, Progress, Source
 from snugfit.system.limits import peak_bytes
 
 PRETRAINED = "microsoft/resnet-50"
@@ -22,6 +22,13 @@ _PLANNED_SECONDS, _MOST_SECONDS = 130, 160
 class PlainRun:
     peak_bytes: int
     step_seconds: float
+
+
+class _Speeds(Observer):
+    step_seconds = 0.0  # of the last
+
+    def stepped(self, progress: Progress) -> None:
+        self.step_seconds = progress.step_seconds
 
 
 def prepare(out: Path) -> Job:
@@ -42,7 +49,7 @@ def fit_to_time(job: Job, plain: PlainRun | None) -> Job:
     steps = job.max_steps
     if plain and steps:
         steps = min(max(int(_PLANNED_SECONDS / plain.step_seconds), PLAIN_STEPS), steps)
-    return dataclasses.replace(job, max_steps=steps, max_seconds=_MOST_SECONDS)
+    return dataclasses.replace(job, max_steps=steps, eval_steps=steps, max_seconds=_MOST_SECONDS)
 
 
 def _fresh_process() -> ProcessPoolExecutor:
@@ -52,20 +59,21 @@ def _fresh_process() -> ProcessPoolExecutor:
 def _prepare(out: Path) -> Job:
     _write_digits(out / "digits")
     job = Job(
-        model=PRETRAINED,
+        model=Source(PRETRAINED),
         data=out / "digits",
         out=out,
         max_steps=3 * _STEPS_PER_EPOCH,
         batch_size=_BATCH_SIZE,
         learning_rate=3e-3,
         image_pixels=64,
+        augmentation=Augmentation.NONE,
     )
     if _download(PRETRAINED):
         return job
     _write_small_network(out / "small-network")
     return dataclasses.replace(
         job,
-        model=str(out / "small-network"),
+        model=Source(str(out / "small-network")),
         max_steps=26,  # two epochs
         batch_size=128,
         image_pixels=96,
@@ -107,13 +115,14 @@ def _write_small_network(folder: Path) -> None:
 
 
 def _measure_plain(job: Job) -> PlainRun:
-    from snugfit.recipes.image_classification import train
+    from snugfit.recipes.host import Host
+    from snugfit.recipes.training import train
 
     # If memory runs out, the kernel should kill this process and not another.
     with contextlib.suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
-    progress: list[Progress] = []
+    speeds = _Speeds()
     with tempfile.TemporaryDirectory(dir=job.out) as out:
         short = dataclasses.replace(job, out=Path(out), max_steps=PLAIN_STEPS)
-        train(short, contextlib.nullcontext, progress.append)
-    return PlainRun(peak_bytes(), job.batch_size / progress[-1].examples_per_second)
+        train(short, Host(), speeds)
+    return PlainRun(peak_bytes(), speeds.step_seconds)

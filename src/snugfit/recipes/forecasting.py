@@ -15,6 +15,7 @@ from snugfit.memory.write_limit import WriteLimit
 from snugfit.plan.forecast import in_room, smallest_room_bytes, typical, untiled_room_bytes
 from snugfit.plan.planner import Planner
 from snugfit.plan.records import Machine
+from snugfit.recipes.host import Host
 from snugfit.recipes.job import Job
 from snugfit.runtime import Runtime
 from snugfit.system.drive import measure_speed
@@ -59,14 +60,14 @@ class Forecast:
 
 def forecast(job: Job, runtime: Runtime, on_start: Callable[[], None]) -> Forecast:
     """`runtime` has the job's budget, swap folder and write limit, and has not been entered."""
-    from snugfit.recipes.image_classification import rehearse
+    from snugfit.recipes.training import rehearse
 
     traces: list[Trace] = []
     runtime._tuning = Tuning(dry_run=traces.append)
     with runtime:
         manager = runtime._manager
         assert manager
-        steps = rehearse(job, runtime.step, _DRY_STEPS, on_start)
+        steps = rehearse(job, Host(runtime), _DRY_STEPS, on_start)
         fixed_bytes = manager.counters().most_fixed_bytes + _EXTRA_BYTES
     budget, limit = manager.budget, manager.account.limit
     return _Forecaster(typical(traces[1:]), fixed_bytes, budget, limit).forecast(steps)

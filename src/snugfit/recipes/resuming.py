@@ -5,7 +5,7 @@ import shutil
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from types import FrameType
 from typing import Any
@@ -26,6 +26,13 @@ from snugfit.snapshots.snapshots import Snapshots
 from snugfit.snapshots.store import Store, writing
 
 
+class _Interrupted(Exception):
+    """Unwinds the work between two steps, before the snapshot that a signal has asked for."""
+
+    def __init__(self, step: int) -> None:
+        self.step = step
+
+
 class Checkpoints:
     """The snapshots of one run. If the job is not resumable, it does nothing.
 
@@ -39,6 +46,7 @@ class Checkpoints:
         self._run = {"identity": identity, "machine": _machine()}
         self._saved_at = time.monotonic()
         self._signal: int | None = None
+        self.before_saving: Callable[[], None] = lambda: None
 
     def resume(self) -> int:
         """Restores the state, and returns the steps that are done."""
@@ -72,14 +80,20 @@ class Checkpoints:
         elif by_steps or time.monotonic() > self._saved_at + job.save_seconds:
             self._save(step, background=True)
 
+    def heed_signal(self, step: int) -> None:
+        """For long work that changes no state, inside `stopping_on_signals`."""
+        if self._signal:
+            raise _Interrupted(step)
+
     def finish(self, step: int) -> None:
         """Saves the last step of this process."""
-        if self._job.resumable:
+        if self._job.resumable and step:
             self._save(step, background=False)
         if self._signal:
             raise Stopped(step, self._signal)
 
     def _save(self, step: int, *, background: bool) -> None:
+        self.before_saving()
         self._snapshots.save(step, self._state | {"run": self._run}, background=background)
         self._saved_at = time.monotonic()
 
@@ -103,6 +117,8 @@ class Checkpoints:
             signal.signal(number, note)
         try:
             yield
+        except _Interrupted as interruption:
+            self.finish(interruption.step)
         finally:
             restore_handlers()
 
@@ -114,6 +130,10 @@ def set_aside(directory: Path) -> None:
         with writing(directory), contextlib.closing(Store(directory)):  # not from under a run
             shutil.rmtree(previous, ignore_errors=True)
             directory.rename(previous)
+
+
+def digest_identity(identity: dict[str, Any]) -> str:
+    return xxhash.xxh3_128_hexdigest(ascii(identity).encode())
 
 
 def digest_weights(weights: dict[str, torch.Tensor]) -> bytes:

@@ -1,0 +1,87 @@
+"""The options that `train` and `plan` share."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from snugfit.cli.options import BatchSize, ColumnOptions, MaxLength, ModelOptions, Seed, positive
+from snugfit.data.tasks import Task
+from snugfit.recipes.job import Augmentation, Job
+
+
+def _count(help: str, least: int = 1) -> object:
+    return Option(min=least, metavar="N", help=help)
+
+
+def _number(help: str) -> object:
+    return Option(callback=positive, metavar="X", help=help)
+
+
+@dataclass(frozen=True)
+class JobOptions:
+    data: Annotated[
+        Path, Option(metavar="PATH", help="Class folders, a table, JSON Lines or plain text.")
+    ]
+    task: Annotated[Task | None, Option(help="[default: detected from the data]")] = None
+    epochs: Annotated[int | None, _count("[default: 3, or as --max-steps needs]")] = None
+    max_steps: Annotated[int | None, _count("Stop after this many.")] = None
+    max_minutes: Annotated[
+        float | None, _number("Stop after this long. The same command goes on.")
+    ] = None
+    batch_size: BatchSize = None
+    accumulate: Annotated[int, _count("Batches in a step.")] = 1
+    lr: Annotated[float | None, _number("The peak learning rate. [default: by the model]")] = None
+    seed: Seed = 0
+    freeze: Annotated[bool, Option("--freeze", help="Keep the backbone fixed.")] = False
+    train_blocks: Annotated[int | None, _count("Freeze all but the last N blocks.", 0)] = None
+    no_cache: Annotated[
+        bool, Option("--no-cache", help="Compute the frozen part's outputs in every epoch.")
+    ] = False
+    image_size: Annotated[int | None, _count("Pixels a side. [default: the model's]", 8)] = None
+    augment: Annotated[
+        Augmentation | None, Option(help="flip crops too. [default: crop, or none with --freeze]")
+    ] = None
+    max_length: MaxLength = None
+    lora_rank: Annotated[int | None, _count("Of a language model's adapter. [default: 8]")] = None
+    lora_targets: Annotated[
+        str | None, Option(metavar="NAMES", help="Such as q_proj,v_proj. [default: all linear]")
+    ] = None
+    full: Annotated[bool, Option("--full", help="Train a language model with no LoRA.")] = False
+    eval_steps: Annotated[
+        int | None, _count("Evaluate every so many. [default: each epoch, up to 10 times]")
+    ] = None
+    save_minutes: Annotated[float, _number("Save a snapshot this often.")] = 10
+    save_steps: Annotated[int | None, _count("Save one every so many too.")] = None
+    restart: Annotated[bool, Option("--restart", help="Start over, despite snapshots.")] = False
+
+    def job(self, model: ModelOptions, columns: ColumnOptions, out: Path) -> Job:
+        return Job(
+            model=model.source,
+            data=self.data,
+            out=out,
+            task=self.task,
+            columns=columns.columns,
+            epochs=self.epochs,
+            max_steps=self.max_steps,
+            max_seconds=60 * (self.max_minutes or math.inf),
+            batch_size=self.batch_size,
+            accumulate=self.accumulate,
+            learning_rate=self.lr,
+            seed=self.seed,
+            eval_steps=self.eval_steps,
+            image_pixels=self.image_size,
+            augmentation=self.augment,
+            max_tokens=self.max_length,
+            lora_rank=self.lora_rank,
+            lora_targets=tuple((self.lora_targets or "").replace(",", " ").split()),
+            full=self.full,
+            trained_blocks=(self.train_blocks or 0) if self.freeze else self.train_blocks,
+            cache=not self.no_cache,
+            resumable=True,
+            restart=self.restart,
+            save_steps=self.save_steps,
+            save_seconds=60 * self.save_minutes,
+        )

@@ -1,0 +1,110 @@
+"""`snugfit predict`."""
+
+import csv
+import dataclasses
+import io
+import itertools
+import re
+import sys
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from snugfit.cli import options
+from snugfit.cli.hosting import hosting, memory_rows
+from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, show
+from snugfit.data.tasks import Task
+from snugfit.errors import OptionError, StorageError
+from snugfit.system.durable import NewFile
+from snugfit.system.terminal import printable
+
+if TYPE_CHECKING:
+    from snugfit.recipes.predicting import Prediction
+
+# A spreadsheet runs a cell that starts so, unless it is a plain number.
+_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@]")
+
+
+@options.grouped
+def predict(
+    model: options.ModelOptions,
+    columns: options.ColumnOptions,
+    budget: options.BudgetOptions,
+    inputs: Annotated[
+        list[Path] | None,
+        typer.Argument(metavar="[PATH]...", help="Images, folders, tables or lines of text."),
+    ] = None,
+    data: Annotated[list[Path] | None, typer.Option(metavar="PATH", help="The same.")] = None,
+    text: Annotated[list[str] | None, typer.Option(help="A text to classify.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new CSV file.")] = None,
+    top: Annotated[int, typer.Option(min=1, metavar="N", help="Labels for each input.")] = 1,
+    batch_size: options.BatchSize = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Classify new images or texts, under a memory budget. It prints CSV.
+
+    \b
+    Examples:
+      snugfit predict --model run photos/ --out labels.csv
+      snugfit predict --model run --text "My card has not arrived" --top 3
+    """
+    with reporting_problems(as_json):
+        if not (paths := [*(inputs or ()), *(data or ())]) and not text:
+            raise OptionError(
+                "There is nothing to classify. Name files or folders, or pass --text."
+            )
+        if out and out.exists():
+            raise OptionError(f"{out} exists. Remove it, or choose another --out.")
+        prepare_recipes()
+        with hosting(budget) as (runtime, host):
+            from snugfit.recipes import predicting, using
+            from snugfit.recipes.models.base import Classifier
+
+            trained = using.load_trained(model.source, host, Task.IMAGES, Task.TEXT)
+            assert isinstance(trained, Classifier)
+            opened = predicting.open_all(trained, paths, text or (), columns.columns, host)
+            predictions = itertools.chain.from_iterable(
+                predicting.predict(trained, examples, top, batch_size, host) for examples in opened
+            )
+            fields: dict[str, Any] = {"examples": sum(map(len, opened))}
+            if out:
+                _write(out, _csv_lines(predictions))
+            elif as_json:
+                fields["predictions"] = list(map(_as_fields, predictions))
+            else:
+                sys.stdout.writelines(_csv_lines(predictions))
+                return
+    rows = {"predicted": f"{fields['examples']} inputs, in {out}", **memory_rows(runtime.stats())}
+    show(as_json, dataclasses.asdict(runtime.stats()) | fields, rows)
+
+
+def _as_fields(prediction: "Prediction") -> dict[str, Any]:
+    best, *others = ({"label": name, "probability": p} for name, p in prediction.ranking)
+    return {"input": prediction.input, **best, "others": others}
+
+
+def _csv_lines(predictions: Iterable["Prediction"]) -> Iterator[str]:
+    for number, (shown, ranking) in enumerate(predictions):
+        if not number:
+            ranks = ["", *(f"_{rank}" for rank in range(2, len(ranking) + 1))]
+            yield _line(["input", *(n + rank for rank in ranks for n in ("label", "probability"))])
+        yield _line([shown, *(cell for name, p in ranking for cell in (name, f"{p:.4f}"))])
+
+
+def _line(cells: list[str]) -> str:
+    line, texts = io.StringIO(), map(printable, cells)
+    writer = csv.writer(line, lineterminator="\n")
+    writer.writerow(f"'{text}" if _FORMULA.match(text) else text for text in texts)
+    return line.getvalue()
+
+
+def _write(path: Path, lines: Iterable[str]) -> None:
+    try:
+        with NewFile(path) as file:
+            for line in lines:
+                file.write(line.encode())
+            file.commit()
+    except OSError as error:
+        raise StorageError(f"{path} cannot be written: {error.strerror}.") from error

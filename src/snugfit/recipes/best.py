@@ -1,0 +1,75 @@
+"""Keeps a run's best model, and writes it as seldom as it can."""
+
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from snugfit.recipes.job import Score
+from snugfit.recipes.models.base import Model
+from snugfit.recipes.saving import Card, finish_saving, read_card, save_model
+from snugfit.units import MIB
+
+_MOST_HELD_BYTES = 16 * MIB
+
+
+class Best:
+    """A better model is written at once, unless little of it changes.
+
+    That little is held in memory, and in the run's snapshots, until `flush`. What is in the folder
+    is known from its own card, since a snapshot could be older than the model.
+    """
+
+    def __init__(self, model: Model, changing: dict[str, torch.Tensor], folder: Path) -> None:
+        self._model, self._folder = model, folder
+        is_little = sum(tensor.nbytes for tensor in changing.values()) <= _MOST_HELD_BYTES
+        self._changing = changing if is_little and not model.has_adapter else {}
+        self._copies = {name: torch.zeros_like(tensor) for name, tensor in self._changing.items()}
+        self.state: dict[str, Any] = {"copies": self._copies, "unwritten": None}
+        self.card = self._written = Card()
+        self.written_bytes = 0
+
+    def begin(self, run: str, *, restart: bool) -> None:
+        """Once `state` has been restored."""
+        finish_saving(self._folder)
+        found = read_card(self._folder)
+        self.card = self._written = found if found.run == run and not restart else Card(run=run)
+        if unwritten := self.state["unwritten"]:
+            card = Card.parse(unwritten)
+            is_better = card.score and self._is_best(card.score)
+            self.card, self.state["unwritten"] = (card, unwritten) if is_better else (found, None)
+
+    def offer(self, step: int, score: Score) -> None:
+        if not self._is_best(score):
+            return
+        self.card = Card(**self._model.usage, run=self.card.run, step=step, score=score)
+        if not self._changing:
+            self._write()
+            return
+        for name, tensor in self._changing.items():
+            self._copies[name].copy_(tensor.detach())
+        self.state["unwritten"] = self.card.dump()
+
+    def flush(self) -> None:
+        if self.state["unwritten"]:
+            self._exchange()
+            try:
+                self._write()
+            finally:
+                self._exchange()
+            self.state["unwritten"] = None
+
+    def _is_best(self, score: Score) -> bool:
+        return not self.card.score or score.beats(self.card.score)
+
+    def _write(self) -> None:
+        """A model from another run stays, as `<folder>.previous`."""
+        is_first = not self._written.score
+        self.written_bytes += save_model(self._model, self.card, self._folder, keep_old=is_first)
+        self._written = self.card
+
+    def _exchange(self) -> None:
+        for name, tensor in self._changing.items():
+            current = tensor.detach().clone()
+            tensor.detach().copy_(self._copies[name])
+            self._copies[name].copy_(current)

@@ -1,0 +1,52 @@
+"""What a recipe needs from the machine that it runs on."""
+
+import contextlib
+import math
+import threading
+from collections.abc import Iterator
+
+import torch
+
+from snugfit.runtime import Runtime
+from snugfit.units import MIB
+
+# The watchdog absorbs this much.
+_SMALL_BYTES = 8 * MIB
+
+
+class Host:
+    """An entered `Runtime` and a device. With no runtime, a recipe is plain PyTorch."""
+
+    def __init__(self, runtime: Runtime | None = None, device: str = "cpu") -> None:
+        self.device = torch.device(device)
+        self._runtime = runtime
+        self._manager = runtime._manager if runtime else None
+        self._room = threading.RLock()  # whoever holds it has the free memory to itself
+
+    @contextlib.contextmanager
+    def step(self) -> Iterator[None]:
+        with self._room, self._runtime.step() if self._runtime else contextlib.nullcontext():
+            yield
+
+    @contextlib.contextmanager
+    def make_room(self, size_bytes: int) -> Iterator[None]:
+        """For memory that the allocator does not see. It waits for the end of a running step."""
+        if size_bytes <= _SMALL_BYTES or not self._manager:
+            yield
+            return
+        with self._room:
+            self._manager.make_room(size_bytes, "Decoding the data")
+            yield
+
+    @property
+    def bytes_per_day(self) -> float:
+        """The write limit."""
+        return self._manager.account.limit.bytes_per_day if self._manager else math.inf
+
+    @property
+    def swap_written_bytes(self) -> int:
+        return self._runtime.stats().swap_written_bytes if self._runtime else 0
+
+    @property
+    def snapshot_written_bytes(self) -> int:
+        return self._manager.account.snapshot_bytes if self._manager else 0

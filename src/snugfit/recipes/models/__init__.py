@@ -1,0 +1,1 @@
+"""Hugging Face models, each with the way from examples to its loss."""

@@ -1,0 +1,135 @@
+"""What training needs from a model, whatever its task."""
+
+import abc
+import contextlib
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, NamedTuple
+
+import numpy as np
+import torch
+import xxhash
+from numpy.typing import NDArray
+from torch.nn import functional
+
+from snugfit.data.records import Examples
+from snugfit.data.tasks import Task
+
+Indexes = Sequence[int]
+MakeRoom = Callable[[int], contextlib.AbstractContextManager[None]]
+
+
+class Batch(NamedTuple):
+    inputs: dict[str, torch.Tensor]
+    targets: torch.Tensor
+    features: torch.Tensor | None = None  # the frozen part's output, if it is known
+
+    def to(self, device: torch.device) -> "Batch":
+        inputs = {name: tensor.to(device) for name, tensor in self.inputs.items()}
+        features = None if self.features is None else self.features.to(device)
+        return Batch(inputs, self.targets.to(device), features)
+
+
+class Outcome(NamedTuple):
+    loss: float  # summed over the targets
+    logits: torch.Tensor | None = None  # of a classifier
+
+
+@dataclass(kw_only=True)
+class Items(abc.ABC):
+    """Examples as a model takes them. A long text may be several items."""
+
+    examples: Examples
+    tokens: NDArray[np.uint32]  # in each item, or 0
+    targets: NDArray[np.uint32]  # that the loss falls on, in each item
+    truncated: int = 0
+    notes: tuple[str, ...] = ()
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @abc.abstractmethod
+    def batch(self, indexes: Indexes, variation: str | None = None) -> Batch:
+        """`variation` seeds the augmentation. With None there is none."""
+
+    def frame(self, indexes: Indexes) -> Batch:
+        """A batch for a model whose frozen part is skipped. Its inputs may be stand-ins."""
+        return self.batch(indexes)
+
+
+class Model(abc.ABC):
+    task: ClassVar[Task]
+    batch_size: ClassVar[int]  # by default
+
+    def __init__(self, network: Any, processor: Any, fresh_keys: frozenset[str]) -> None:
+        self.network = network
+        self.processor = processor  # an image processor or a tokenizer
+        self.fresh_keys = fresh_keys  # of weights that were drawn at random, such as a new head
+        self.has_adapter = False
+        # Makes the network start from known features, and skip what comes before them.
+        self.starting_from: Callable[[torch.Tensor], contextlib.AbstractContextManager[None]]
+
+    @abc.abstractmethod
+    def index(self, examples: Examples) -> Items: ...
+
+    @abc.abstractmethod
+    def run(self, batch: Batch, scale: float | None = None) -> Outcome:
+        """With a scale, it also adds the gradients of the loss times that."""
+
+    @property
+    @abc.abstractmethod
+    def learning_rate(self) -> float:
+        """By default."""
+
+    @property
+    @abc.abstractmethod
+    def settings(self) -> dict[str, Any]:
+        """What the options came to, by their names."""
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        """How it takes its inputs, as fields of its `Card`."""
+        return {}
+
+    def merge(self) -> bool:
+        """Folds any adapter into the weights. Returns whether there was one."""
+        return False
+
+    def logits(self, batch: Batch) -> torch.Tensor:
+        features = batch.features
+        with contextlib.nullcontext() if features is None else self.starting_from(features):
+            logits: torch.Tensor = self.network(**batch.inputs).logits
+        return logits
+
+    def pretrained_weights(self) -> dict[str, torch.Tensor]:
+        return {k: v for k, v in self.network.state_dict().items() if k not in self.fresh_keys}
+
+    def digest_settings(self) -> bytes:
+        """Of its configuration and preprocessing, wherever it was loaded from."""
+        config = self.network.config.to_dict()
+        config = {k: v for k, v in config.items() if k[0] != "_" and k != "transformers_version"}
+        text = json.dumps([config, self._describe_processor()], sort_keys=True, default=str)
+        return xxhash.xxh3_64_digest(text.encode())
+
+    @abc.abstractmethod
+    def _describe_processor(self) -> Any: ...
+
+
+class Classifier(Model):
+    @property
+    def classes(self) -> tuple[str, ...]:
+        names = self.network.config.id2label
+        return tuple(str(names[index]) for index in range(len(names)))
+
+    def run(self, batch: Batch, scale: float | None = None) -> Outcome:
+        logits = self.logits(batch)
+        loss = functional.cross_entropy(logits, batch.targets, reduction="sum")
+        if scale is not None:
+            (loss * scale).backward()
+        return Outcome(loss.item(), logits.detach())
+
+
+def class_numbers(labels: Sequence[int | None]) -> torch.Tensor:
+    """An input to `predict` has no label, and its loss is not used."""
+    return torch.tensor([label or 0 for label in labels])

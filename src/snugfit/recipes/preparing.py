@@ -1,0 +1,131 @@
+"""From a job to its data and its model, with every choice that it left open made."""
+
+from typing import Any
+
+import torch
+
+from snugfit.data.opening import open_dataset
+from snugfit.data.records import Dataset
+from snugfit.data.tasks import Task
+from snugfit.errors import OptionError
+from snugfit.recipes.batching import count_steps
+from snugfit.recipes.freezing import FrozenPart
+from snugfit.recipes.host import Host
+from snugfit.recipes.job import Augmentation, Job
+from snugfit.recipes.models.base import Model
+from snugfit.recipes.resuming import digest_weights
+
+_DEFAULT_EPOCHS = 3
+_DEFAULT_TOKENS = 512
+_HEAD_LEARNING_RATE = 3e-3
+
+
+def passage_characters(max_tokens: int | None) -> int:
+    """English has about four characters a token, so few such passages need cutting again."""
+    return 3 * (max_tokens or _DEFAULT_TOKENS)
+
+
+def open_data(job: Job, host: Host) -> Dataset:
+    characters = passage_characters(job.max_tokens)
+    dataset = open_dataset(
+        job.data, job.task, job.columns, make_room=host.make_room, passage_characters=characters
+    )
+    _check_options(job, dataset.task)
+    return dataset
+
+
+class Setup:
+    """A job that is ready for its first step."""
+
+    def __init__(self, job: Job, dataset: Dataset, host: Host) -> None:
+        torch.manual_seed(job.seed)
+        self.job, self.dataset, self.host = job, dataset, host
+        self.model = model = _load_model(job, dataset, host)
+        self.train, self.held_out = model.index(dataset.train), model.index(dataset.held_out)
+        self._weights_digest = digest_weights(model.pretrained_weights())
+        self.frozen: FrozenPart | None = None
+        if job.trained_blocks is not None:
+            sample = self.train.batch([int(self.train.tokens.argmin())])
+            self.frozen = FrozenPart(model, sample, job.trained_blocks)
+        model.network.to(host.device)
+
+        self.batch_size = job.batch_size or model.batch_size
+        self.steps_per_epoch = count_steps(len(self.train), self.batch_size, job.accumulate)
+        epochs = job.epochs or (None if job.max_steps else _DEFAULT_EPOCHS)
+        self.steps = min(n for n in (epochs and epochs * self.steps_per_epoch, job.max_steps) if n)
+        is_head_alone = job.trained_blocks == 0 and dataset.task is not Task.LANGUAGE
+        default_rate = _HEAD_LEARNING_RATE if is_head_alone else model.learning_rate
+        self.learning_rate = job.learning_rate or default_rate
+
+    @property
+    def has_fixed_inputs(self) -> bool:
+        return self.model.settings.get("--augment") in (None, Augmentation.NONE)
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(self.train.notes + self.held_out.notes))
+
+    def features_identity(self) -> dict[str, Any]:
+        """All that the frozen part's outputs depend on."""
+        return {
+            "--task": self.dataset.task.value,
+            "--batch-size": self.batch_size,
+            **self.model.settings,
+            "the first trained layer (--freeze, --train-blocks)": self.frozen and self.frozen.name,
+            "the classes": ", ".join(self.dataset.classes),
+            "the number of examples": len(self.dataset.train) + len(self.dataset.held_out),
+            "the examples (--data)": self.dataset.digest,
+            "the model's settings (--model)": self.model.digest_settings(),
+            "the model's first weights (--model)": self._weights_digest,
+        }
+
+    def identity(self) -> dict[str, Any]:
+        """All that the result depends on."""
+        return {
+            "--lr": self.learning_rate,
+            "--seed": self.job.seed,
+            "--accumulate": self.job.accumulate,
+            "the number of steps (--epochs, --max-steps)": self.steps,
+            **self.features_identity(),
+        }
+
+
+def _load_model(job: Job, dataset: Dataset, host: Host) -> Model:
+    """Each task imports only its own libraries, since they come out of the budget."""
+    if dataset.task is Task.IMAGES:
+        from snugfit.recipes.models.images import ImageClassifier
+
+        usual = Augmentation.CROP if job.trained_blocks is None else Augmentation.NONE
+        settings = job.image_pixels, job.augmentation or usual
+        return ImageClassifier(job.model, dataset.classes, host.make_room, *settings)
+    if dataset.task is Task.TEXT:
+        from snugfit.recipes.models.texts import TextClassifier
+
+        return TextClassifier(job.model, dataset.classes, job.max_tokens)
+    from snugfit.recipes.models.language import LanguageModel
+
+    model = LanguageModel(job.model, job.max_tokens)
+    if job.full:
+        model.merge()
+    else:
+        model.adapt(job.lora_rank, job.lora_targets)
+    return model
+
+
+def _check_options(job: Job, task: Task) -> None:
+    only_for = {
+        "--image-size": (job.image_pixels, {Task.IMAGES}),
+        "--augment": (job.augmentation, {Task.IMAGES}),
+        "--max-length": (job.max_tokens, {Task.TEXT, Task.LANGUAGE}),
+        "--lora-rank": (job.lora_rank, {Task.LANGUAGE}),
+        "--lora-targets": (job.lora_targets, {Task.LANGUAGE}),
+    }
+    for name, (value, tasks) in only_for.items():
+        if value and task not in tasks:
+            raise OptionError(
+                f"{name} does not apply to {task.description}, which this data is for."
+            )
+    if job.full and (job.lora_rank or job.lora_targets):
+        raise OptionError(
+            "--full trains with no LoRA, so leave out --lora-rank and --lora-targets."
+        )

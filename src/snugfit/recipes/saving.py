@@ -1,0 +1,109 @@
+"""A model's folder: whole after a power cut, with a card that says how it was trained."""
+
+import dataclasses
+import json
+import os
+import shutil
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError
+
+from snugfit.errors import StorageError
+from snugfit.recipes.job import Score
+from snugfit.recipes.models.base import Model
+from snugfit.system import durable
+
+_CARD = "snugfit.json"
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Card:
+    """All of it is optional, since any model of transformers can be used."""
+
+    max_tokens: int | None = None
+    is_chat: bool | None = None
+    run: str | None = None  # a digest of all that its training depended on
+    step: int | None = None
+    score: Score | None = None
+
+    def dump(self) -> str:
+        return json.dumps(dataclasses.asdict(self))
+
+    @classmethod
+    def parse(cls, text: str | bytes) -> "Card":
+        fields = json.loads(text)
+        known = {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
+        if score := known.get("score"):
+            confusion = tuple((true, said, count) for true, said, count in score.pop("confusion"))
+            known["score"] = Score(**score, confusion=confusion)
+        return cls(**known)
+
+
+def read_card(folder: Path) -> Card:
+    try:
+        card = Card.parse((folder / _CARD).read_bytes())
+    except (OSError, ValueError, TypeError, KeyError, AttributeError):
+        return Card()
+    return card if isinstance(card.max_tokens, int | None) else Card()
+
+
+def save_model(model: Model, card: Card, folder: Path, *, keep_old: bool = False) -> int:
+    """Replaces the folder, which may be kept as `<folder>.previous`. Returns the bytes written."""
+    partial, old = (_beside(folder, end) for end in ("partial", "replaced"))
+    try:
+        finish_saving(folder)
+        shutil.rmtree(partial, ignore_errors=True)
+        model.network.save_pretrained(partial, **_saving_options(model))
+        model.processor.save_pretrained(partial)
+        (partial / _CARD).write_text(card.dump())
+        size_bytes = sum(_settle(path) for path in partial.rglob("*"))
+        durable.sync(partial)
+        if folder.exists() and keep_old:
+            shutil.rmtree(old := _beside(folder, "previous"), ignore_errors=True)
+        if folder.exists():
+            folder.rename(old)
+        partial.rename(folder)
+        durable.sync(folder.parent)
+        finish_saving(folder)
+    except (OSError, SafetensorError) as error:
+        shutil.rmtree(partial, ignore_errors=True)
+        raise StorageError(f"The model cannot be saved in {folder}: {error}.") from error
+    return size_bytes
+
+
+def finish_saving(folder: Path) -> None:
+    """A power cut between the two renames leaves the last whole model under another name."""
+    if (replaced := _beside(folder, "replaced")).exists() and not folder.exists():
+        replaced.rename(folder)
+    shutil.rmtree(replaced, ignore_errors=True)
+
+
+def _beside(folder: Path, ending: str) -> Path:
+    return folder.with_name(f"{folder.name}.{ending}")
+
+
+def _saving_options(model: Model) -> dict[str, Any]:
+    """safetensors takes each tensor's address, which would pin a GPU's tensors there."""
+    is_adapter = model.has_adapter
+    copies: dict[int, torch.Tensor] = {}  # tied weights stay tied
+    state = {}
+    for name, tensor in model.network.state_dict(keep_vars=True).items():
+        if tensor.requires_grad or "lora_" in name or not is_adapter:
+            if id(tensor) not in copies:
+                copies[id(tensor)] = tensor.detach().cpu()
+            state[name] = copies[id(tensor)]
+    # Otherwise peft asks the hub whether the vocabulary has changed.
+    return {"state_dict": state} | ({"save_embedding_layers": False} if is_adapter else {})
+
+
+def _settle(path: Path) -> int:
+    """Makes it durable, and takes it out of the page cache. Returns its size."""
+    fd = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(fd)
+        durable.uncache(fd)
+        return os.fstat(fd).st_size
+    finally:
+        os.close(fd)

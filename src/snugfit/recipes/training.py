@@ -1,0 +1,271 @@
+"""Fine-tunes a model on a user's files: steps, evaluations, the best model, and snapshots."""
+
+import contextlib
+import dataclasses
+import functools
+import json
+import math
+import statistics
+import tempfile
+import time
+from collections import deque
+from collections.abc import Callable
+from typing import Any
+
+from snugfit.data.records import Dataset
+from snugfit.data.tasks import Task
+from snugfit.errors import SnugfitError, StorageError, warn
+from snugfit.recipes.best import Best
+from snugfit.recipes.caching import FeatureCache, NotCachedError
+from snugfit.recipes.evaluating import evaluate
+from snugfit.recipes.host import Host
+from snugfit.recipes.job import Job, Observer, Progress, Result, Score
+from snugfit.recipes.preparing import Setup, open_data
+from snugfit.recipes.resuming import Checkpoints, digest_identity, set_aside
+from snugfit.recipes.updating import Update, Updater
+from snugfit.recipes.using import load_trained
+from snugfit.report.metrics import Metrics
+from snugfit.report.records import Row
+from snugfit.snapshots.snapshots import Snapshots
+from snugfit.system.limits import peak_bytes
+from snugfit.system.terminal import printable
+from snugfit.units import format_size
+
+_KEPT_SNAPSHOTS = 2
+_MOST_EVALUATIONS = 10  # each may save the model, which wears flash
+_MOST_AVERAGED_STEPS = 1000
+
+
+def train(job: Job, host: Host, observer: Observer) -> Result:
+    deadline = time.monotonic() + job.max_seconds
+    dataset = open_data(job, host)
+    for note in dataset.notes:
+        warn(note)
+    _prepare_out(job, dataset)
+    result = _fit(Setup(job, dataset, host), observer, deadline)
+    if dataset.test:
+        observer.say(f"Testing the model of step {result.best_step}.")
+        source = dataclasses.replace(job.model, name=result.model_dir)
+        model = load_trained(source, host)
+        score = evaluate(model, model.index(dataset.test), job.batch_size or model.batch_size, host)
+        result = dataclasses.replace(result, test=score)
+    return result
+
+
+def rehearse(job: Job, host: Host, count: int, on_start: Callable[[], None]) -> int:
+    """Makes a few steps on the largest batch, and keeps nothing. Returns the job's batches."""
+    setup = Setup(job, open_data(job, host), host)
+    on_start()
+    Updater(setup).rehearse(count)
+    return setup.steps * job.accumulate
+
+
+def _prepare_out(job: Job, dataset: Dataset) -> None:
+    try:
+        job.out.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=job.out).close()
+        if dataset.skipped:
+            lines = (printable(line).replace("\n", "\\n") + "\n" for line in dataset.skipped)
+            (job.out / "skipped.txt").write_text("".join(lines), encoding="utf-8")
+            warn(f"What is left out is listed in {job.out / 'skipped.txt'}.")
+        else:
+            (job.out / "skipped.txt").unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(
+            f"The output folder {job.out} cannot be written: {error.strerror}."
+        ) from error
+
+
+def _fit(setup: Setup, observer: Observer, deadline: float) -> Result:
+    job = setup.job
+    if job.restart:
+        set_aside(job.snapshot_directory)
+    with contextlib.ExitStack() as stack:
+        snapshots = stack.enter_context(Snapshots(job.snapshot_directory, keep=_KEPT_SNAPSHOTS))
+        return _Run(setup, snapshots, observer, stack).fit(deadline)
+
+
+class _Run:
+    def __init__(
+        self, setup: Setup, snapshots: Snapshots, observer: Observer, stack: contextlib.ExitStack
+    ) -> None:
+        self._setup, self._job, self._observer, self._stack = setup, setup.job, observer, stack
+        self._updater = Updater(setup)
+        self._losses: deque[float] = deque(maxlen=min(setup.steps_per_epoch, _MOST_AVERAGED_STEPS))
+        self._past: dict[str, Any] = {"seconds": 0.0, "initial_loss": None, "unjudged_row": None}
+        self._best = Best(setup.model, self._updater.changing, self._job.model_directory)
+        state = {
+            "model": self._updater.changing,
+            "optimizer": self._updater.optimizer,
+            "best": self._best.state,
+            "losses": self._losses,
+            "past": self._past,
+        }
+        identity = setup.identity()
+        self._checkpoints = Checkpoints(self._job, snapshots, identity, state)
+        self._resumed_step = self._checkpoints.resume()
+        self._metrics = stack.enter_context(Metrics(self._job.metrics_path, self._resumed_step))
+        self._checkpoints.before_saving = self._metrics.flush
+        self._best.begin(digest_identity(identity), restart=self._job.restart)
+        self._cache: FeatureCache | None = None
+        self._notes = list(setup.dataset.notes)
+        self._train_seconds = self._cache_seconds = 0.0
+        for note in setup.notes:
+            self._warn(note)
+
+    def fit(self, deadline: float) -> Result:
+        setup, checkpoints, done = self._setup, self._checkpoints, self._resumed_step
+        self._observer.stepped(Progress(step=done, steps=setup.steps, loss=None))
+        with checkpoints.stopping_on_signals():
+            self._fill_cache(done)
+            if self._past["unjudged_row"]:  # a signal cut that step's evaluation short
+                self._judge_row(Row(**json.loads(self._past["unjudged_row"])))
+                checkpoints.finish(done)
+            if done < setup.steps:
+                if setup.dataset.task is Task.LANGUAGE and not done:
+                    self._past["initial_loss"] = self._evaluate(done).loss
+                done = self._make_steps(done, deadline)
+            elif not self._best.card.score:  # its folder has been removed
+                self._judge(done)
+            self._best.flush()
+            if done > self._resumed_step:
+                checkpoints.finish(done)
+        return self._result(done)
+
+    def _make_steps(self, done: int, deadline: float) -> int:
+        setup, examples, started = self._setup, 0, time.monotonic()
+        epochs_between = math.ceil(setup.steps / setup.steps_per_epoch / _MOST_EVALUATIONS)
+        steps_between = self._job.eval_steps or epochs_between * setup.steps_per_epoch
+        with contextlib.closing(self._updater.updates(done)) as updates:
+            for update in updates:
+                done, examples = done + 1, examples + update.examples
+                if not math.isfinite(update.loss):
+                    raise SnugfitError(f"The loss is {update.loss} at step {done}. Lower --lr.")
+                seconds = time.monotonic() - started
+                self._note_step(done, update, seconds, examples)
+                is_last = done == setup.steps or time.monotonic() + seconds > deadline
+                is_judged = is_last or done % steps_between == 0
+                row = self._row(done, update, seconds)
+                if is_judged:
+                    self._judge_row(row)
+                else:
+                    self._metrics.append(row)
+                if is_last:
+                    break
+                self._checkpoints.after_step(done)
+                started = time.monotonic()
+        return done
+
+    def _note_step(self, done: int, update: Update, seconds: float, examples: int) -> None:
+        self._losses.append(update.loss)
+        self._train_seconds += seconds
+        self._past["seconds"] += seconds
+        progress = Progress(
+            step=done,
+            steps=self._setup.steps,
+            loss=update.loss,
+            step_seconds=seconds,
+            examples_per_second=update.examples / seconds,
+            examples=examples,
+        )
+        self._observer.stepped(progress)
+
+    def _judge_row(self, row: Row) -> None:
+        self._past["unjudged_row"] = json.dumps(dataclasses.asdict(row))
+        score = self._judge(row.step)
+        self._past["unjudged_row"] = None
+        judged = dataclasses.replace(row, eval_loss=score.loss, eval_accuracy=score.accuracy)
+        self._metrics.append(judged)
+
+    def _judge(self, done: int) -> Score:
+        """Evaluates, and keeps the model if it is the best."""
+        with self._updater.settled(done):
+            score = self._evaluate(done)
+            if not math.isfinite(score.loss):
+                raise SnugfitError(f"The held-out loss is {score.loss} at step {done}. Lower --lr.")
+            self._best.offer(done, score)
+        return score
+
+    def _evaluate(self, done: int) -> Score:
+        setup = self._setup
+        between = functools.partial(self._checkpoints.heed_signal, done)
+        score = evaluate(setup.model, setup.held_out, setup.batch_size, setup.host, between)
+        self._observer.say(f"step {done}/{setup.steps}  held-out {score}")
+        return score
+
+    def _fill_cache(self, done: int) -> None:
+        setup, started = self._setup, time.monotonic()
+        pays = setup.steps > setup.steps_per_epoch and done < setup.steps
+        if not (setup.frozen and self._job.cache and setup.has_fixed_inputs and pays):
+            return
+        splits = {"train": setup.train, "held-out": setup.held_out}
+        try:
+            cache = FeatureCache(
+                setup.model, setup.frozen, setup.host, self._job.out / "cache", splits
+            )
+        except NotCachedError as reason:
+            self._warn(f"The frozen part's outputs are not cached, since {reason}.")
+            return
+        self._cache = self._stack.enter_context(contextlib.closing(cache))
+        self._observer.say(f"Caching the frozen part's outputs in {self._job.out / 'cache'}.")
+        key = digest_identity(setup.features_identity()).encode()
+        between = functools.partial(self._checkpoints.heed_signal, done)
+        setup.train, setup.held_out = (
+            cache.fill(name, key, setup.batch_size, between) for name in splits
+        )
+        self._cache_seconds = time.monotonic() - started
+        added = format_size(cache.written_bytes)
+        self._observer.say(
+            f"The cache is ready after {self._cache_seconds:.0f} s, with {added} added."
+        )
+
+    def _warn(self, note: str) -> None:
+        self._notes.append(note)
+        warn(note)
+
+    def _written_bytes(self) -> dict[str, int]:
+        return {
+            "snapshots": self._setup.host.snapshot_written_bytes,
+            "model": self._best.written_bytes,
+            "cache": self._cache.written_bytes if self._cache else 0,
+        }
+
+    def _row(self, done: int, update: Update, seconds: float) -> Row:
+        host = self._setup.host
+        return Row(
+            step=done,
+            epoch=done / self._setup.steps_per_epoch,
+            seconds=self._past["seconds"],
+            loss=update.loss,
+            learning_rate=update.learning_rate,
+            examples_per_second=update.examples / seconds,
+            peak_bytes=peak_bytes(),
+            written_bytes=host.swap_written_bytes + sum(self._written_bytes().values()),
+        )
+
+    def _result(self, done: int) -> Result:
+        setup, dataset = self._setup, self._setup.dataset
+        best = self._best.card
+        assert best.score
+        return Result(
+            task=dataset.task,
+            steps=done,
+            planned_steps=setup.steps,
+            resumed_step=self._resumed_step,
+            classes=dataset.classes,
+            train_examples=len(dataset.train),
+            skipped_examples=len(dataset.skipped),
+            truncated_examples=setup.train.truncated + setup.held_out.truncated,
+            trained_parameters=sum(weight.numel() for weight in self._updater.weights.values()),
+            train_loss=statistics.fmean(self._losses),
+            train_seconds=self._train_seconds,
+            data_seconds=self._updater.data_seconds,
+            cache_seconds=self._cache_seconds,
+            cached=bool(self._cache),
+            best_step=best.step or 0,
+            initial_eval_loss=self._past["initial_loss"],
+            held_out=best.score,
+            model_dir=str(self._job.model_directory),
+            notes=tuple(self._notes),
+            written_bytes=self._written_bytes(),
+        )

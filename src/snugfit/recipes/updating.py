@@ -1,0 +1,145 @@
+"""One optimizer step after another: the optimizer, its schedule, and accumulation."""
+
+import contextlib
+import itertools
+import math
+from collections.abc import Generator, Iterator
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from snugfit.recipes.batching import Prefetcher, Step, training_steps
+from snugfit.recipes.models.base import Batch
+from snugfit.recipes.preparing import Setup
+from snugfit.units import MIB
+
+_WARM_UP_SHARE = 0.1
+_MOST_GRADIENT_NORM = 1.0
+
+# A fused update is several times as fast, but cannot be tiled. So it leaves out larger weights.
+_MOST_FUSED_BYTES = 16 * MIB
+
+# In a run of fewer steps, batch norm's running statistics trail far behind the weights.
+_LEAST_STEPS_TO_SETTLE, _MOST_SETTLING_BATCHES = 100, 4
+
+
+class Update(NamedTuple):
+    loss: float
+    examples: int
+    learning_rate: float
+
+
+class _Order(NamedTuple):
+    step: Step
+    number: int  # of the batch in its step
+
+
+class Updater:
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._network = setup, setup.model.network
+        self.weights = {n: p for n, p in self._network.named_parameters() if p.requires_grad}
+        self.optimizer = torch.optim.AdamW(_groups(self.weights), setup.learning_rate)
+        self._prefetcher = Prefetcher(self._prepare)
+
+    @property
+    def changing(self) -> dict[str, torch.Tensor]:
+        """What a snapshot needs of the model. Frozen weights come from its own files again."""
+        saved = self._network.state_dict().keys()
+        return {n: b for n, b in self._network.named_buffers() if n in saved} | self.weights
+
+    @property
+    def data_seconds(self) -> float:
+        return self._prefetcher.seconds
+
+    def updates(self, done: int) -> Generator[Update, None, None]:
+        """Makes the remaining steps, one for each item that is taken."""
+        steps = itertools.islice(self._steps(done), self._setup.steps - done)
+        orders = (_Order(step, number) for step in steps for number in range(len(step.batches)))
+        loss = 0.0
+        with contextlib.closing(self._prefetcher(orders)) as batches:
+            for (step, number), batch in batches:
+                if not self._network.training:
+                    self._start_training()
+                is_last, rate = number == len(step.batches) - 1, self._rate(done)
+                targets = sum(int(self._setup.train.targets[b].sum()) for b in step.batches)
+                loss += self._learn(batch, 1 / targets, rate if is_last else None) / targets
+                if is_last:
+                    yield Update(loss, sum(map(len, step.batches)), rate)
+                    done, loss = done + 1, 0.0
+
+    def rehearse(self, count: int) -> None:
+        """Steps on the first batch, which is the largest."""
+        self._start_training()
+        batch = self._prepare(_Order(next(self._steps(0)), 0))
+        for _ in range(count):
+            self._learn(batch, 1, self._setup.learning_rate)
+
+    @contextlib.contextmanager
+    def settled(self, done: int) -> Iterator[None]:
+        """Early on, batch norm's statistics are measured afresh while this lasts."""
+        setup = self._setup
+        layers = [
+            layer
+            for layer in self._network.modules()
+            if isinstance(layer, nn.BatchNorm2d)
+            and layer.track_running_stats
+            and not (setup.frozen and layer in setup.frozen.modules)
+        ]
+        if done >= _LEAST_STEPS_TO_SETTLE or not layers:
+            yield
+            return
+        self._network.eval()
+        with contextlib.ExitStack() as stack:
+            for layer in layers:
+                stack.callback(setattr, layer, "momentum", layer.momentum)
+                for buffer in layer.buffers():
+                    stack.callback(buffer.copy_, buffer.clone())
+                layer.reset_running_stats()
+                layer.train().momentum = None  # a plain average
+            chosen = itertools.chain.from_iterable(step.batches for step in self._steps(0))
+            for indexes in itertools.islice(chosen, min(done, _MOST_SETTLING_BATCHES)):
+                batch = setup.train.batch(indexes)
+                with setup.host.step(), torch.no_grad():
+                    setup.model.logits(batch.to(setup.host.device))
+            yield
+
+    def _steps(self, done: int) -> Iterator[Step]:
+        setup, job = self._setup, self._setup.job
+        return training_steps(setup.train.tokens, setup.batch_size, job.accumulate, job.seed, done)
+
+    def _prepare(self, order: _Order) -> Batch:
+        variation = f"{self._setup.job.seed}/{order.step.epoch}"
+        return self._setup.train.batch(order.step.batches[order.number], variation)
+
+    def _start_training(self) -> None:
+        self._network.train()
+        if self._setup.frozen:
+            self._setup.frozen.hold_still()
+
+    def _rate(self, done: int) -> float:
+        """Up in a line, and down in another."""
+        steps = self._setup.steps
+        warm_up = math.ceil(steps * _WARM_UP_SHARE)
+        share = min((done + 1) / warm_up, (steps - done) / (steps - warm_up + 1))
+        return self._setup.learning_rate * share
+
+    def _learn(self, batch: Batch, scale: float, rate: float | None) -> float:
+        """With no rate, it only accumulates."""
+        host = self._setup.host
+        with host.step():
+            loss = self._setup.model.run(batch.to(host.device), scale).loss
+            if rate is not None:
+                for group in self.optimizer.param_groups:
+                    group["lr"] = rate
+                nn.utils.clip_grad_norm_(self.weights.values(), _MOST_GRADIENT_NORM)
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+        return loss
+
+
+def _groups(weights: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
+    groups: dict[bool, list[nn.Parameter]] = {}
+    for weight in weights.values():
+        groups.setdefault(weight.is_cuda or weight.nbytes <= _MOST_FUSED_BYTES, []).append(weight)
+    return [{"params": group, "fused": is_fused} for is_fused, group in groups.items()]
