@@ -11,7 +11,7 @@ test: $(VENV)/built
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 cuda: $(VENV)/built
-	$(BIN)/pytest -rs tests/gpu tests/snapshots/test_cuda.py -k 'not stand' $(ARGS)
+	$(BIN)/pytest -rs tests/gpu tests/snapshots/test_cuda.py -k cuda $(ARGS)
 	$(BIN)/python -m benchmarks cuda
 
 lint: $(VENV)/built

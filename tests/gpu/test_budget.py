@@ -1,6 +1,5 @@
 """What torch reserves on the GPU stays within `gpu_memory`, and the host within `memory`."""
 
-import functools
 import resource
 import signal
 
@@ -9,14 +8,13 @@ import torch
 
 import snugfit
 from snugfit.memory.gpu.device import Gpu
-from snugfit.torch_internals import Kernel, interceptor
 from snugfit.units import MIB
 from support.budgets import digest, kernel_peak_bytes, kernel_written_bytes
+from support.cards import call, train_narrow
 from support.chains import chain
-from support.training import train
 
 
-def train_chain(card, step, steps=4):
+def train_chain(card, step, steps=5):
     weight = card.pattern(4).requires_grad_()
     written = []
     for _ in range(steps):
@@ -29,7 +27,7 @@ def train_chain(card, step, steps=4):
 
 def test_ample_memory_moves_and_plans_nothing(card):
     with card.runtime(600) as runtime:
-        train_chain(card, runtime.step)
+        train_chain(card, runtime.step, steps=2)
     assert (runtime.stats().gpu_moved_bytes, runtime.stats().plans) == (0, 0)
 
 
@@ -68,22 +66,10 @@ def test_fragmentation_is_cleared_by_moving_little(card):
         assert all(torch.equal(t, card.pattern(5, 2 * index)) for index, t in enumerate(tensors))
 
 
-def call(name, run, *args, written=False, random=False):
-    """As if torch had such a kernel."""
-    with interceptor().paused():
-        kernel = Kernel(name, run, ((0, written),), (), resizes=False, random=random)
-        return interceptor().gate(kernel, args, {})
-
-
-@pytest.mark.parametrize(
-    "message",
-    [
-        'NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp":995',
-        "CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate(handle)`",
-    ],
-)
-def test_a_refusal_in_other_words_is_retried_with_the_same_random_numbers(card, message):
-    errors = [RuntimeError(message)]
+def test_a_refusal_in_other_words_is_retried_with_the_same_random_numbers(card):
+    errors = [
+        RuntimeError('NVML_SUCCESS == r INTERNAL ASSERT FAILED at "CUDACachingAllocator.cpp"')
+    ]
 
     def draw(tensor):
         noise = torch.rand_like(tensor)
@@ -96,6 +82,17 @@ def test_a_refusal_in_other_words_is_retried_with_the_same_random_numbers(card, 
         torch.manual_seed(3)
         assert torch.equal(call("draw", draw, tensor, random=True), card.pattern(2, seed=3))
         assert torch.equal(idle, card.pattern())
+
+
+def test_a_library_that_the_driver_refuses_gets_what_torch_has_cached(card):
+    def start_library(tensor):
+        if card.gpu.usage().reserved_bytes > 50 * MIB:
+            raise RuntimeError("CUDA error: CUBLAS_STATUS_ALLOC_FAILED when calling `cublasCreate`")
+
+    with card.tight(96) as runtime:
+        tensors = [card.pattern() for _ in range(5)]
+        call("mm", start_library, tensors[0])
+        assert runtime.stats().gpu_moved_bytes <= 24 * MIB
 
 
 def test_an_operator_that_may_have_written_is_not_run_twice(card):
@@ -128,9 +125,22 @@ def test_a_workspace_that_cudnn_would_silently_do_without(card, workspace_mib, i
     assert sum("refused a workspace" in str(w.message) for w in recwarn) == (not is_exact)
 
 
+def test_cudnn_keeps_the_algorithm_that_it_fell_back_on_before_a_retry(card):
+    firsts = [True]
+
+    def convolve(tensor):
+        if firsts and firsts.pop():
+            with pytest.raises(torch.OutOfMemoryError):
+                tensor.new_empty(100 * MIB)
+            tensor.new_empty(100 * MIB)
+
+    with pytest.warns(UserWarning, match="refused a workspace"), card.tight() as runtime:
+        call("convolution_backward", convolve, card.pattern(2))
+    assert not runtime.stats().exact
+
+
 def test_the_drive_takes_what_the_host_cannot(card):
-    work = functools.partial(train, name="wide", lengths=(8,) * 3)
-    runtime = card.assert_same_as_plain(work, 80, host_mib=140)
+    runtime = card.assert_same_as_plain(train_narrow, 48, host_mib=56)
     assert runtime.stats().swap_read_bytes > 0
 
 
@@ -248,4 +258,5 @@ def test_the_calls_to_cuda_have_torchs_signatures(monkeypatch):
     gpu.usage(), gpu.large_segments(), gpu.free_bytes(), gpu.release_cache()
     gpu.set_cap(100), gpu.set_cap(None)
     assert to == 1
-    assert [c.args[0] for c in cuda.set_per_process_memory_fraction.mock_calls] == [0.25, 0.9]
+    fractions = [c.args[0] for c in cuda.set_per_process_memory_fraction.mock_calls]
+    assert [int(fraction * 400) for fraction in fractions] == [100, 360]

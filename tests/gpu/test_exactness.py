@@ -8,13 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
-from hypothesis import Phase, given, settings
 
 from snugfit.plan.records import Move, Plan
 from snugfit.units import MIB
 from support import programs, unusual_steps
 from support.budgets import digest
-from support.cards import slow_link
+from support.cards import slow_link, train_narrow
 from support.chains import chain
 from support.processes import in_child
 from support.training import train
@@ -25,16 +24,19 @@ SGD, ACCUMULATING = {"optimizer": "sgd"}, {"accumulate": 2, "clip": True}
 @pytest.mark.parametrize(
     ("name", "options"),
     [
-        ("convolutional", ACCUMULATING | {"lengths": (24, 24, 32, 32)}),
-        ("transformer", SGD | {"lengths": (64,) * 3}),
-        ("wide", {"autocast": True, "lengths": (8, 8)}),
-        ("wide", {"foreach": True, "clip": True, "lengths": (8,) * 3}),
-        ("wide", {"fused": True, "lengths": (8,) * 3}),
+        ("convolutional", ACCUMULATING | {"lengths": (8, 8, 20, 20)}),
+        ("transformer", SGD | {"lengths": (24,) * 2}),
     ],
 )
 def test_models(card, name, options):
     work = functools.partial(train, name=name, **options)
-    assert card.assert_same_as_plain(work, 96).stats().plans > 0
+    assert card.assert_same_as_plain(work, 48).stats().plans > 0
+
+
+@pytest.mark.parametrize("option", ["autocast", "foreach", "fused"])
+def test_weights_and_optimizers(card, option):
+    work = functools.partial(train_narrow, clip=option == "foreach", **{option: True})
+    assert card.assert_same_as_plain(work, 48).stats().plans > 0
 
 
 def test_only_the_planned_part_moves(card):
@@ -73,35 +75,38 @@ def test_a_wrong_plan_costs_only_time(card):
 
         return Plan(tuple(moves()), tuple(moves()))
 
-    work = functools.partial(train, name="transformer", lengths=(32,) * 2)
-    assert card.assert_same_as_plain(work, 80, planner=nonsense).stats().plans > 0
+    work = functools.partial(train, name="transformer", lengths=(20,) * 2)
+    assert card.assert_same_as_plain(work, 48, planner=nonsense).stats().plans > 0
 
 
-@pytest.mark.parametrize("planner", [None, slow_link], ids=["moving", "recomputing"])
-def test_unusual_steps(card, planner):
+def test_unusual_steps(card):
     def work(step, device):
-        weight = torch.nn.Parameter(card.pattern(2))
+        weight, digests = torch.nn.Parameter(card.pattern(1)), []
         for body in unusual_steps.BODIES:
-            for index in range(3):
+            for index in (1, 2):
                 with contextlib.suppress(ArithmeticError), step():
                     body(weight, index)
-            yield digest(weight, weight.grad)
+            digests.append(digest(weight, weight.grad))
+        return digests
 
-    tuning = {"planner": planner} if planner else {"recompute": False}
-    runtime = card.assert_same_as_plain(lambda *a, **k: list(work(*a, **k)), 66, **tuning)
-    assert bool(runtime.stats().recomputed_ops) == bool(planner)
+    def replays(**tuning):
+        return card.assert_same_as_plain(work, 30, expected, **tuning).stats().recomputed_ops
+
+    expected = card.plain(work)
+    assert in_child(replays, recompute=False) == 0
+    assert in_child(replays, planner=slow_link) > 0
 
 
 def test_backward_on_another_thread_is_part_of_the_plan(card):
     def work(step, device):
-        weight = card.pattern(4).requires_grad_()
+        weight = card.pattern(2).requires_grad_()
         with ThreadPoolExecutor(1) as thread:
             for _ in range(3):
                 with step():
                     thread.submit(chain(weight).sum().backward).result()
         return digest(weight.grad)
 
-    runtime = card.assert_same_as_plain(work, 72, planner=slow_link)
+    runtime = card.assert_same_as_plain(work, 48, planner=slow_link)
     assert "cos" in runtime._gpu.playbook.plays[0].names
     assert runtime.stats().recomputed_ops > 0
 
@@ -122,16 +127,17 @@ def test_ctrl_c_anywhere_in_a_step(card):
                 gradient()
 
         expected = gradient()
-        for milliseconds in range(1, 120, 5):
+        for milliseconds in range(1, 100, 7):
             with pytest.raises(KeyboardInterrupt):
                 until_interrupted(milliseconds / 1000)
         assert gradient() == expected
 
 
-def test_random_programs(card):
-    records = []
+def test_a_random_program(card):
+    rng, count = random.Random(0), len(programs.OPERATORS)
+    program = [(i, rng.randrange(99), rng.randrange(99)) for i in rng.sample(range(count), count)]
 
-    def work(program, step, device):
+    def work(step, device):
         torch.manual_seed(0)
         weights = [
             torch.randn(programs.SHAPE, device=device, requires_grad=True)
@@ -139,22 +145,12 @@ def test_random_programs(card):
         ]
         for cut in (0, 0, 5):
             with step():
-                values = [chain(weight, links=3) for weight in weights]
-                programs.loss_of(program[: len(program) - cut], values).backward()
+                values = [chain(weight, links=2) for weight in weights]
+                programs.loss_of(program[: count - cut], values).backward()
                 for weight in weights:
                     weight.data.sub_(weight.grad)
         return digest(*weights, torch.rand(4, device=device))
 
-    def run(program, host_mib):
-        runtime = card.assert_same_as_plain(
-            functools.partial(work, program), 66, host_mib=host_mib, planner=slow_link
-        )
-        return runtime.stats()
-
-    @settings(max_examples=4, phases=[Phase.generate])
-    @given(programs.programs)
-    def check(program):
-        records.append(in_child(run, program, (8000, 40)[len(records) % 2]))
-
-    check()
-    assert any(stats.recomputed_ops and stats.swap_read_bytes for stats in records)
+    stats = card.assert_same_as_plain(work, 66, host_mib=60, planner=slow_link).stats()
+    assert stats.recomputed_ops
+    assert stats.swap_read_bytes

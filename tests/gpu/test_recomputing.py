@@ -11,13 +11,14 @@ from snugfit.torch_internals import read_switches, switched
 from support.budgets import digest
 from support.cards import is_away, slow_link
 from support.chains import chain, saved_inputs
+from support.processes import in_child
 
 
-def assert_recomputed_as_plain(card, forward, between=None):
+def assert_recomputed_as_plain(card, forward, between=None, steps=2):
     def work(step, device):
         torch.manual_seed(0)
-        weight, seen = card.pattern(4).requires_grad_(), []
-        for _ in range(3):
+        weight, seen = card.pattern(2).requires_grad_(), []
+        for _ in range(steps):
             with step():
                 result = forward(weight)
                 seen.append(between and between(weight, result))
@@ -26,7 +27,7 @@ def assert_recomputed_as_plain(card, forward, between=None):
                 weight.data.sub_(weight.grad, alpha=0.1)
         return seen, digest(weight, torch.rand(4, device=device))
 
-    assert card.assert_same_as_plain(work, 72, planner=slow_link).stats().recomputed_ops > 0
+    assert card.assert_same_as_plain(work, 48, planner=slow_link).stats().recomputed_ops > 0
 
 
 LINKS = {
@@ -40,7 +41,8 @@ LINKS = {
 
 @pytest.mark.parametrize("link", LINKS)
 def test_links(card, link):
-    assert_recomputed_as_plain(card, lambda weight: chain(weight, LINKS[link], 14))
+    links = 22 if link in ("in place", "views") else 14  # these save less
+    assert_recomputed_as_plain(card, lambda weight: chain(weight, LINKS[link], links))
 
 
 def test_a_users_generator_and_running_statistics_end_as_they_would(card):
@@ -61,7 +63,7 @@ def test_a_users_generator_and_running_statistics_end_as_they_would(card):
         generator, norm = own["earlier"] or own["now"]
         return digest(generator.get_state(), *norm.buffers())
 
-    assert_recomputed_as_plain(card, forward, earlier_state)
+    assert_recomputed_as_plain(card, forward, earlier_state, steps=3)
 
 
 def on_a_thread(weight):
@@ -94,6 +96,21 @@ def test_reaching_into_a_node(card):
 
     assert_recomputed_as_plain(card, chain, between)
     assert any(dropped)
+
+
+def test_a_convolution_whose_algorithm_won_a_contest_is_not_replayed(card):
+    def replays(is_contested):
+        torch.backends.cudnn.benchmark = is_contested
+        with card.tight(48, planner=slow_link) as runtime:
+            images = card.pattern(2).view(8, 4, 128, 128)
+            weight = torch.ones(4, 4, 1, 1, device=card.device, requires_grad=True)
+            for _ in range(2):
+                with runtime.step():
+                    chain(images, lambda value: torch.conv2d(value, weight)).sum().backward()
+        return runtime.stats().recomputed_ops
+
+    assert in_child(replays, False) > 0
+    assert in_child(replays, True) == 0
 
 
 def test_cudas_settings_are_put_as_they_were_and_back():

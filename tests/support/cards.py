@@ -1,7 +1,9 @@
 """The `card` fixture, which runs a test on the stand-in and on CUDA."""
 
 import contextlib
+import ctypes
 import dataclasses
+import gc
 import os
 import shutil
 from pathlib import Path
@@ -10,6 +12,9 @@ import pytest
 
 from snugfit.plan.planner import make_plan
 from snugfit.units import MIB
+
+AMPLE_MIB = 8000
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
 
 
 @dataclasses.dataclass
@@ -25,12 +30,10 @@ class Card:
 
     def open(self, **stand_in):
         from snugfit.memory.gpu.device import Gpu
-        from support.budgets import warm_up
         from support.stand_in_cuda import StandIn
 
         if not self.gpu:
-            warm_up()
-            self._be_deterministic()
+            self._prepare_process()
             self.gpu = StandIn(self.library, **stand_in) if self.library else Gpu()
         return self.gpu
 
@@ -39,18 +42,23 @@ class Card:
         from support.processes import in_child
 
         def run():
-            self._be_deterministic()
+            self._prepare_process()
+            for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30)):
+                ctypes.CDLL(None).mallopt(option, value)  # page faults would take half of the time
             return work(contextlib.nullcontext, device=self.device)
 
         return in_child(run)
 
-    def runtime(self, gpu_mib, host_mib=8000, write_limit="unlimited", **tuning):
+    def runtime(self, gpu_mib, host_mib=AMPLE_MIB, write_limit="unlimited", **tuning):
         """`host_mib` is room, above what the process has now."""
         import snugfit
         from snugfit.memory.manager import Tuning
         from snugfit.system.limits import resident_bytes
 
-        self.open()
+        if host_mib == AMPLE_MIB:
+            self.open()
+        else:
+            self._open_with_steady_memory(host_mib if gpu_mib == "auto" else gpu_mib)
         runtime = snugfit.Runtime(
             resident_bytes() + host_mib * MIB,
             write_limit=write_limit,
@@ -70,8 +78,8 @@ class Card:
             assert kernel_peak_bytes() <= runtime.stats().budget_bytes
         assert runtime.stats().gpu_moved_bytes > 0
 
-    def assert_same_as_plain(self, work, gpu_mib, **options):
-        expected = self.plain(work)
+    def assert_same_as_plain(self, work, gpu_mib, expected=None, **options):
+        expected = expected or self.plain(work)
         with self.tight(gpu_mib, **options) as runtime:
             assert work(runtime.step, device=self.device) == expected
         assert runtime.stats().exact
@@ -91,9 +99,26 @@ class Card:
         assert [torch.ones(3 * MIB, device=self.device) for _ in range(count)]
         assert all(map(is_away, tensors))
 
-    def _be_deterministic(self):
+    def _open_with_steady_memory(self, gpu_mib):
+        """Using the GPU must take none of the little room that the host is about to be given."""
+        from support.budgets import warm_up
+
+        os.environ["CUDA_MODULE_LOADING"] = "EAGER"
+        self.open()
+        warm_up()
+        if self.library:
+            self.gpu.allocator.make_resident(gpu_mib * MIB)
+            return
+        if self.gpu.shares_memory:
+            pytest.skip("the host's memory is no tier on this GPU")
+        self.gpu.start_libraries()
+        Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading them
+
+    def _prepare_process(self):
         import torch
 
+        gc.freeze()  # or each search for tensors would copy the parent's pages
+        torch.set_num_threads(1)
         if not self.library:
             os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":16:8"
             torch.use_deterministic_algorithms(True)
@@ -105,6 +130,28 @@ def slow_link(trace, machine):
     return make_plan(trace, slow)
 
 
+def train_narrow(step, **options):
+    """Its weights, gradients and optimizer state take 54 MiB, and its activations nothing."""
+    import torch
+
+    from support.training import MODELS, train
+
+    def build():
+        return torch.nn.Sequential(*(torch.nn.Linear(750, 750) for _ in range(6)))
+
+    MODELS["narrow"] = build, lambda length: torch.randn(length, 750)
+    return train(step, "narrow", lengths=(8,) * 3, **options)
+
+
+def call(name, run, *args, written=False, random=False):
+    """As if torch had such a kernel."""
+    from snugfit.torch_internals import Kernel, interceptor
+
+    with interceptor().paused():
+        kernel = Kernel(name, run, ((0, written),), (), resizes=False, random=random)
+        return interceptor().gate(kernel, args, {})
+
+
 def is_away(tensor):
     import torch
 
@@ -113,8 +160,10 @@ def is_away(tensor):
 
 @pytest.fixture(scope="session")
 def allocator_library(tmp_path_factory):
+    from snugfit.torch_internals import interceptor
     from support.stand_in_cuda import build_allocator
 
+    interceptor()  # once, and not in each fork. It is off, and runs no operator
     return build_allocator(tmp_path_factory.mktemp("stand-in"))
 
 

@@ -66,8 +66,11 @@ void reserve_segment(size_t wanted, bool small) {
                     c10::str("CUDA out of memory. Tried to allocate ", bytes, " bytes."));
   }
   char* segment = map_segment(bytes);
-  if (is_counted) memset(segment, 0xff, bytes);
-  for (int64_t i = 0; !is_counted && i < bytes; i += kFrame) {
+  for (int64_t i = 0; i < bytes; i += kFrame) {
+    if (card.empty()) {
+      memset(segment + i, 0xff, kFrame);
+      continue;
+    }
     mremap(card.back(), kFrame, kFrame, MREMAP_MAYMOVE | MREMAP_FIXED, segment + i);
     card.pop_back();
   }
@@ -137,11 +140,15 @@ extern "C" {
 
 void install(int64_t total_bytes, int64_t counted) {
   cap = total_bytes;
-  if (!(is_counted = counted)) {
-    char* memory = static_cast<char*>(memset(map_segment(total_bytes), 0xff, total_bytes));
-    for (int64_t i = 0; i < total_bytes; i += kFrame) card.push_back(memory + i);
-  }
+  is_counted = counted;
   c10::SetCPUAllocator(new Allocator, 255);
+}
+
+// So that reserving this much later adds nothing to the process's resident memory.
+void make_resident(int64_t bytes) {
+  for (int64_t i = 0; !is_counted && i < bytes; i += kFrame) {
+    card.push_back(static_cast<char*>(memset(map_segment(kFrame), 0xff, kFrame)));
+  }
 }
 
 void set_cap(int64_t bytes) { cap = bytes; }

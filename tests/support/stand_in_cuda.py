@@ -34,7 +34,7 @@ ALLOCATIONS = "allocations"  # a key of the clocks, beside the streams
 def build_allocator(folder):
     root, library = Path(torch.__file__).parent, folder / "allocator.so"
     source = Path(__file__).with_name("stand_in_allocator.cpp")
-    flags = ["-std=c++20", "-O1", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib"]
+    flags = ["-std=c++20", "-O0", "-shared", "-fPIC", f"-I{root}/include", f"-L{root}/lib"]
     subprocess.run(["c++", *flags, source, "-lc10", "-o", library], check=True)
     return library
 
@@ -104,6 +104,7 @@ class StandIn(Gpu):
         self.allocator = allocator = ctypes.CDLL(str(library))
         allocator.usage.restype = ctypes.POINTER(ctypes.c_int64 * 5)
         allocator.born.argtypes = allocator.set_cap.argtypes = (ctypes.c_int64,)
+        allocator.make_resident.argtypes = (ctypes.c_int64,)
         allocator.install(ctypes.c_int64(self.total_bytes), ctypes.c_int64(bool(sharing)))
         snugfit.runtime.Gpu = lambda: self
         adopt = Adopter.adopt  # the core knows a GPU's tensors by their device
@@ -123,7 +124,10 @@ class StandIn(Gpu):
         torch._C.PyTorchFileWriter.write_record = write_record
 
     def owns(self, storage):
-        address = storage_address(storage) if storage.device == self.device else 1
+        try:
+            address = storage_address(storage) if storage.device == self.device else 1
+        except RuntimeError:  # zeros that have no memory
+            return True
         return not address or bool(self.allocator.born(address))
 
     def current_stream(self):

@@ -1,6 +1,7 @@
 """Intercepting more than the CPU's tracer needs, for memory that takes no page faults."""
 
 import contextlib
+import functools
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -12,9 +13,11 @@ from snugfit.torch_internals.dispatch import (
     KEY_NAME,
     LOOPS_INSIDE,
     LOOPS_OVER_OPERATORS,
+    Handler,
     Kernel,
     hide_from_compiler,
     interceptor,
+    kernel_named,
     touches_memory,
 )
 
@@ -25,6 +28,8 @@ _OWN_NAMESPACES = ("aten", "prim", "profiler")
 
 
 class Gate(Protocol):
+    device_type: str
+
     def __call__(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:
         """Runs one of torch's own kernels."""
 
@@ -64,7 +69,7 @@ def gating(gate: Gate) -> Iterator[None]:
         threading.setprofile(on_new_thread)
         stack.callback(hooks.follow_gate)
         stack.callback(setattr, hooks, "gate", None)
-        hooks.gate = gate
+        hooks.gate = _after_autocast(gate)
         hooks.follow_gate()
         yield
 
@@ -77,6 +82,30 @@ def takes_lists(kernel: Kernel) -> bool:
 def in_transform() -> bool:
     """Under `torch.func`, whose backward pass cannot be intercepted."""
     return bool(_C._are_functorch_transforms_active())
+
+
+def _after_autocast(gate: Gate) -> Handler:
+    """Autocast goes first, or the gate would not see it take a weight's copy from its cache."""
+    device_type, own_key = gate.device_type, _C._parse_dispatch_key(KEY_NAME)
+    keys = _C.DispatchKeySet(_C._parse_dispatch_key(f"Autocast{device_type.upper()}"))
+
+    def is_cached(value: Any) -> bool:
+        is_weight = isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
+        return is_weight and value.device.type == device_type
+
+    def entry(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if kernel.is_autocast(device_type) and any(map(is_cached, args)) and not in_transform():
+            with _C._SetExcludeDispatchKeyGuard(own_key, False):
+                return _overload(kernel).redispatch(keys, *args, **kwargs)
+        return gate(kernel, args, kwargs)
+
+    return entry
+
+
+@functools.cache
+def _overload(kernel: Kernel) -> Any:
+    overloads = getattr(torch.ops.aten, kernel.name).op_overloads()
+    return next(overload for overload in overloads if kernel_named(overload.name()) is kernel)
 
 
 def _foreign_entry(gate: Gate) -> Callable[..., Any]:

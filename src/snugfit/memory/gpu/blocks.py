@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from snugfit.memory.gpu.tiers import Piece, Transfer
-from snugfit.torch_internals import storage_bytes
+from snugfit.torch_internals import storage_address, storage_bytes
 from snugfit.trace.recording import BlockRecord
 
 _LEFT_ALONE = "_snugfit_left_alone"  # set on a storage
@@ -73,7 +73,7 @@ class Ledger:
         size_bytes = storage_bytes(storage)
         if size_bytes < self.smallest_bytes or _LEFT_ALONE in vars(storage):
             return None
-        if not storage.resizable():
+        if not storage.resizable() or not _has_memory(storage):
             return None
         number, step = next(self._numbers), self._steps * (is_new and self._in_step)
         reference = weakref.ref(storage, functools.partial(self._dead.__setitem__, number))
@@ -132,3 +132,11 @@ class Ledger:
     def _record(self, block: Block, ended: int) -> BlockRecord:
         older = block.born_in_step != self._steps
         return BlockRecord(block.size_bytes, ended, older, self.is_changing(block))
+
+
+def _has_memory(storage: torch.UntypedStorage) -> bool:
+    """The zeros that some gradients are made of have only a size."""
+    try:
+        return bool(storage_address(storage))
+    except RuntimeError:
+        return False

@@ -66,6 +66,16 @@ class Gpu:
         self.compute = self.current_stream()
         self._own_fraction = torch.cuda.get_per_process_memory_fraction(self.device)
 
+    def start_libraries(self) -> None:
+        """cuBLAS keeps a workspace for this thread and one for autograd's, from their first use.
+
+        Later, each could land in a large free segment, which torch could then never give back.
+        """
+        self.release_cache()
+        with torch.inference_mode(False), torch.enable_grad():
+            square = torch.ones(8, 8, dtype=torch.float32, device=self.device, requires_grad=True)
+            torch.addmm(square[0], square, square).sum().backward()
+
     def owns(self, storage: torch.UntypedStorage) -> bool:
         return storage.device == self.device
 
@@ -94,6 +104,8 @@ class Gpu:
         return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
     def release_pinned(self) -> None:
+        """torch keeps a buffer until the streams that have used it are past its freeing."""
+        torch.cuda.synchronize(self.device)
         release_pinned_memory()
 
     def usage(self) -> Usage:
@@ -120,7 +132,9 @@ class Gpu:
 
     def set_cap(self, cap_bytes: int | None) -> None:
         """The allocator refuses to reserve more. None puts back what the program had set."""
-        fraction = self._own_fraction if cap_bytes is None else cap_bytes / self.total_bytes
+        fraction = self._own_fraction
+        if cap_bytes is not None:
+            fraction = (cap_bytes + 0.5) / self.total_bytes  # torch rounds the product down
         torch.cuda.set_per_process_memory_fraction(min(fraction, 1.0), self.device)
 
     def release_cache(self) -> None:

@@ -5,17 +5,19 @@ from typing import Any
 
 import torch
 
-from snugfit.torch_internals import Kernel, is_dense
+from snugfit.torch_internals import Kernel
 
 # Their last argument is a tensor with one number for each entry of the lists.
 _WITH_SCALARS = ("_foreach_addcdiv", "_foreach_addcmul")
 
 
-def in_groups(kernel: Kernel, args: tuple[Any, ...], most_bytes: int) -> Iterator[tuple[Any, ...]]:
+def in_groups(
+    kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], most_bytes: int
+) -> Iterator[tuple[Any, ...]]:
     """The arguments of each group. Each tensor gets the bits that the whole call would give it."""
-    count = len(args[0])
     lists = [arg for arg in args if type(arg) is list and arg and isinstance(arg[0], torch.Tensor)]
-    if any(len(tensors) != count for tensors in lists) or not _are_alike(lists):
+    is_whole = "out" in kwargs or kernel.name == "_foreach_mm"  # cuBLAS chooses by the whole list
+    if is_whole or len(set(map(len, lists))) != 1 or not _are_alike(lists):
         yield args
         return
 
@@ -31,18 +33,30 @@ def in_groups(kernel: Kernel, args: tuple[Any, ...], most_bytes: int) -> Iterato
             yield tuple(cut(arg, place, slice(start, index)) for place, arg in enumerate(args))
             start, size_bytes = index, 0
         size_bytes += entry_bytes
-    yield tuple(cut(arg, place, slice(start, count)) for place, arg in enumerate(args))
+    yield tuple(cut(arg, place, slice(start, None)) for place, arg in enumerate(args))
 
 
 def _are_alike(lists: list[list[torch.Tensor]]) -> bool:
     """If not, torch takes a slow path, which rounds otherwise than a group's fast one might."""
     for tensors in lists:
         for tensor, first in zip(tensors, lists[0], strict=True):
-            if not is_dense(tensor) or tensor.dtype != tensors[0].dtype:
+            if not _is_dense(tensor) or tensor.dtype != tensors[0].dtype:
                 return False
             is_counter = tensors[0].dim() == tensor.dim() == 0  # of a fused optimizer's steps
             if not is_counter and _layout(tensor) != _layout(first):
                 return False
+    return True
+
+
+def _is_dense(tensor: torch.Tensor) -> bool:
+    """From its strides alone, since a tensor that has left can have no view made here."""
+    if tensor.layout != torch.strided or tensor.is_nested:
+        return False
+    count = 1
+    for step, size in sorted((step, size) for size, step in _layout(tensor) if size > 1):
+        if step != count:
+            return False
+        count *= size
     return True
 
 

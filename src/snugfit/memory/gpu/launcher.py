@@ -34,7 +34,7 @@ class Launcher:
     def __init__(self, vtensors: VTensors) -> None:
         self.exact = True
         self.retries = 0
-        self.is_timing = False
+        self.is_timing = self.is_in_kernel = False
         self.appetites = Appetites()
         self._vtensors, self._gpu = vtensors, vtensors.gpu
         self._ledger, self._budget = vtensors.ledger, vtensors.budget
@@ -131,8 +131,10 @@ class Launcher:
             if self._budget.widen(asked_bytes) or (asked_bytes and vtensors.make_gap(asked_bytes)):
                 continue
             if vtensors.evict(relief_bytes := max(2 * relief_bytes, asked_bytes)):
+                if not asked_bytes:  # the driver may have refused a library, which has no cache
+                    self._gpu.release_cache()
                 continue
-            if blocks and not has_compacted:  # they come back side by side
+            if not has_compacted:  # they come back side by side
                 has_compacted = True
                 vtensors.take_out(blocks)
                 self._gpu.release_cache()
@@ -174,16 +176,21 @@ class Launcher:
         is_timed = self.is_timing and self.appetites.wants_timing(appetite)
         started = gpu.mark(gpu.compute, timed=True) if is_timed else None
         try:
+            self.is_in_kernel = True
             result = kernel.run(*operator.args, **operator.kwargs)
         except RuntimeError as error:
-            was_refused = before and gpu.usage().refusals > before.refusals
-            if not (was_refused or is_out_of_memory(error)):
+            refusals = gpu.usage().refusals - before.refusals if before else 0
+            if not (refusals or is_out_of_memory(error)):
                 raise
+            if refusals > 1 and is_out_of_memory(error):  # cuDNN remembers what it fell back on
+                self._give_up_exactness(operator)
             if generator:
                 generator.set_state(random_state)
             if not operator.is_repeatable:
                 raise _Unrepeatable(requested_bytes(error)) from None
             raise torch.OutOfMemoryError(str(error)) from None
+        finally:
+            self.is_in_kernel = False
         if started:
             self.appetites.note_timing(appetite, started, gpu.mark(gpu.compute, timed=True))
         if before:

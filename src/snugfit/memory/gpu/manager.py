@@ -40,6 +40,7 @@ class GpuManager:
 
     def __init__(self, gpu: Gpu, total_bytes: int | None, host: Manager, tuning: Tuning) -> None:
         self.gpu, self._host = gpu, host
+        gpu.start_libraries()
         self.budget = budget = GpuBudget(gpu, total_bytes, host.budget)
         self.ledger = Ledger(_SMALLEST_BYTES)
         self.tiers = Tiers(gpu, PinnedPool(gpu, budget.may_pin), SpillFile(host.budget))

@@ -10,6 +10,7 @@ import torch
 
 from snugfit.memory.gpu.device import Event, Gpu
 from snugfit.memory.operands import describe, tensors_in
+from snugfit.memory.recompute.replayable import UNMARKED_WRITES
 from snugfit.torch_internals import COMMON_TYPES, Kernel, saved_tensors, storages_in, takes_lists
 
 # They make all their allocations before they write, or write the same whatever was there.
@@ -17,6 +18,15 @@ _REPEATABLE = """
     copy_ fill_ zero_ set_ resize_ resize_as_ masked_fill_ tril_ triu_ addmm_ baddbmm_
     bernoulli_ normal_ uniform_ exponential_ random_
 """
+
+# With those of the operators that are never replayed.
+_UNMARKED_WRITES = UNMARKED_WRITES | {
+    "batch_norm_update_stats": (1, 2),
+    "batch_norm_gather_stats": (3, 4),
+    "batch_norm_gather_stats_with_counts": (3, 4),
+    "_cudnn_rnn": (15,),  # the state of its dropout
+    "_cudnn_rnn_backward": (19, 20),
+}
 
 _MOST_REMEMBERED = 50_000
 
@@ -69,6 +79,10 @@ class Operator:
     def chooses_by_room(self) -> bool:
         """Refused its workspace, cuDNN silently takes another algorithm, which gives other bits."""
         return "convolution" in self.kernel.name
+
+    def secretly_written(self) -> list[Any]:
+        """The arguments that it writes although its schema does not say so."""
+        return [self.args[place] for place in _UNMARKED_WRITES.get(self.kernel.name, ())]
 
     def made_storages(self, result: Any, gpu: Gpu) -> list[torch.UntypedStorage]:
         """Its results', and those of the copies that autograd or autocast has made and saved."""
@@ -160,4 +174,4 @@ def _layout(value: Any) -> Hashable:
         return (value.shape, value.dtype) if not value.is_nested else None
     if isinstance(value, list | tuple):
         return tuple(map(_layout, value))
-    return value if isinstance(value, int | torch.dtype) else None
+    return value if isinstance(value, int | torch.dtype | torch.device) else None

@@ -39,6 +39,7 @@ class Tracer:
 
     def __init__(self, vtensors: VTensors, launcher: Launcher, tape: Tape) -> None:
         self.lock = threading.RLock()
+        self.device_type = vtensors.gpu.device.type
         self.appetites: list[Appetite] = []  # of the step's layers
         self._vtensors, self._gpu, self._ledger = vtensors, vtensors.gpu, vtensors.ledger
         self._launcher, self._tape, self._interceptor = launcher, tape, interceptor()
@@ -66,7 +67,7 @@ class Tracer:
         with self.lock:
             if not takes_lists(kernel):
                 return self._run(operator)
-            groups = in_groups(kernel, args, self._group_bytes)
+            groups = in_groups(kernel, args, kwargs, self._group_bytes)
             results = [self._run(Operator(self._gpu, kernel, group, kwargs)) for group in groups]
             return None if results[0] is None else [item for items in results for item in items]
 
@@ -84,7 +85,7 @@ class Tracer:
             blocks = list(filter(None, map(self._ledger.find, storages_of(tensor))))
             if all(block.is_present for block in blocks):
                 return run(True)
-            if is_sound and is_ordinary(tensor, self._gpu.device.type):
+            if is_sound and is_ordinary(tensor, self.device_type):
                 return run(False)
             return self.reach("A view", blocks, lambda: run(True))
 
@@ -107,6 +108,13 @@ class Tracer:
             self._clear_ways(blocks, [block in written for block in blocks])
             return self._launcher.run(subject, blocks, attempt)
 
+    def lend(self, storages: Iterable[torch.UntypedStorage]) -> None:
+        """Some of torch's own kernels are Python. They need addresses only while they run."""
+        with self.lock:
+            if self._launcher.is_in_kernel:
+                storages = [s for s in storages if (b := self._ledger.find(s)) and not b.pins]
+            self.leave_alone(storages)
+
     def leave_alone(self, storages: Iterable[torch.UntypedStorage]) -> None:
         """For good, since they may be reached at any time, on any stream, without the gate."""
         with self.lock:
@@ -122,6 +130,8 @@ class Tracer:
     def _run(self, operator: Operator) -> Any:
         gpu, launcher, thread = self._gpu, self._launcher, threading.get_ident()
         self._vtensors.catch_up()
+        if unmarked := operator.secretly_written():  # a copy of one would go stale
+            self.leave_alone(storages_in(unmarked))
         if thread in self._foreign_threads or in_transform() or gpu.current_stream() != gpu.compute:
             self.leave_alone(operator.storages)
             result = launcher.launch(operator, [None] * len(operator.storages)).result
@@ -183,9 +193,11 @@ class Tracer:
         return overwritten
 
     def _can_replay(self, operator: Operator, numbers: list[int]) -> bool:
-        kernel, device_type = operator.kernel, self._gpu.device.type
+        kernel, device_type = operator.kernel, self.device_type
         if not is_replayable_on_gpu(kernel) or kernel.is_autocast(device_type):
             return False
+        if operator.chooses_by_room and torch.backends.cudnn.benchmark:
+            return False  # autograd's thread would hold its own contest of algorithms
         for number, storage in zip(numbers, operator.storages, strict=True):
             if not number and storage_bytes(storage) >= self._ledger.smallest_bytes:
                 return False

@@ -1,13 +1,14 @@
 """Wraps the methods that reach a storage's memory without the dispatcher."""
 
 import contextlib
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.utils.dlpack
 
-from snugfit.memory.gpu.blocks import Ledger
+from snugfit.memory.gpu.blocks import Block, Ledger
 from snugfit.memory.gpu.device import Gpu
 from snugfit.memory.gpu.tracer import Tracer
 from snugfit.memory.tripwires import wrapped
@@ -16,6 +17,7 @@ from snugfit.torch_internals import (
     STORAGE_TAKERS,
     STORAGE_WRITERS,
     interceptor,
+    is_ordinary,
     storages_in,
     without_overrides,
 )
@@ -26,13 +28,32 @@ _Method = Callable[..., Any]
 _FIRST_NAME, _NAME_BYTES = 2**62, 2**40
 _NAMES = 2**21
 
+# These functions of safetensors, Hugging Face and torch only compare addresses, to find ties.
+_COMPARERS = {
+    *("_is_complete", "_end_ptr", "_filter_shared_not_shared", "_find_disjoint", "_find_identical"),
+    "flatten_parameters",
+}
+_COMPARING_PACKAGES = ("safetensors", "huggingface_hub", "transformers", "torch")
+
 
 @contextlib.contextmanager
 def tripwires(gpu: Gpu, ledger: Ledger, tracer: Tracer) -> Iterator[None]:
-    def lend(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
+    def give(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
         with interceptor().paused(), without_overrides():
             tracer.leave_alone(storages_in(owner))
         return original(owner, *args, **kwargs)
+
+    def lend(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        with interceptor().paused(), without_overrides():
+            tracer.lend(storages_in(owner))
+        return original(owner, *args, **kwargs)
+
+    def address(original: _Method, tensor: torch.Tensor) -> Any:
+        if not (is_ordinary(tensor, gpu.device.type) and _is_caller_comparing()):
+            return lend(original, tensor)
+        block = ledger.find(tensor.untyped_storage())
+        offset_bytes = tensor.storage_offset() * tensor.element_size()
+        return _name_of(block) + offset_bytes if block else original(tensor)
 
     def size(original: _Method, storage: torch.UntypedStorage) -> Any:
         block = ledger.find(storage)
@@ -41,12 +62,12 @@ def tripwires(gpu: Gpu, ledger: Ledger, tracer: Tracer) -> Iterator[None]:
     def name(original: _Method, storage: torch.UntypedStorage) -> Any:
         """Savers tell tied tensors by their storage's address, and a real one would be reused."""
         block = ledger.find(storage)
-        return _FIRST_NAME + block.number % _NAMES * _NAME_BYTES if block else original(storage)
+        return _name_of(block) if block else original(storage)
 
     def reaching(*, writes: bool) -> _Method:
         def reach(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
             if args and isinstance(args[0], slice) and not writes:  # it gives an alias
-                return lend(original, owner, *args, **kwargs)
+                return give(original, owner, *args, **kwargs)
             with without_overrides():
                 own, others = list(storages_in(owner)), list(storages_in(args))
             may_allocate = original.__name__ in ("to", "cuda")
@@ -63,10 +84,12 @@ def tripwires(gpu: Gpu, ledger: Ledger, tracer: Tracer) -> Iterator[None]:
 
     tensor, storage = torch.Tensor, torch.UntypedStorage
     wires: list[tuple[object, tuple[str, ...], Any]] = [
-        (tensor, ("data_ptr", "numpy", "__dlpack__"), lend),
+        (tensor, ("data_ptr",), address),
+        (tensor, ("__dlpack__",), lend),
+        (tensor, ("numpy",), give),
         (tensor, ("tolist",), reaching(writes=False)),
         (torch.utils.dlpack, ("to_dlpack",), lend),
-        (storage, STORAGE_TAKERS, lend),
+        (storage, STORAGE_TAKERS, give),
         (storage, STORAGE_READERS, reaching(writes=False)),
         (storage, STORAGE_WRITERS, reaching(writes=True)),
         (storage, ("nbytes", "size", "__len__"), size),
@@ -77,3 +100,20 @@ def tripwires(gpu: Gpu, ledger: Ledger, tracer: Tracer) -> Iterator[None]:
             for method in names:
                 stack.enter_context(wrapped(owner, method, wrapper))
         yield
+
+
+def _name_of(block: Block) -> int:
+    return _FIRST_NAME + block.number % _NAMES * _NAME_BYTES
+
+
+def _is_caller_comparing() -> bool:
+    frame = inspect.currentframe()
+    while frame:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "snugfit":
+            name = frame.f_code.co_name
+            if name == "<setcomp>" and frame.f_back:  # a frame of its own before Python 3.12
+                name = frame.f_back.f_code.co_name
+            return package in _COMPARING_PACKAGES and name in _COMPARERS
+        frame = frame.f_back
+    return False
