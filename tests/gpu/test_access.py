@@ -227,14 +227,14 @@ def test_after_the_block_everything_is_back_and_plain(card):
         assert all(torch.equal(t, card.pattern(seed=seed)) for seed, t in enumerate(tensors))
 
 
-def test_tensors_that_the_card_cannot_hold_stay_valid_after_the_block(stand_in):
-    stand_in.open(total_mib=80)
-    with pytest.warns(UserWarning, match="goes on moving them"), stand_in.tight():
-        tensors = [stand_in.pattern(seed=seed) for seed in range(9)]
+def test_tensors_that_the_card_cannot_hold_stay_valid_after_the_block(stand_in_card):
+    stand_in_card.open(total_mib=80)
+    with pytest.warns(UserWarning, match="goes on moving them"), stand_in_card.tight():
+        tensors = [stand_in_card.pattern(seed=seed) for seed in range(9)]
     for seed, tensor in enumerate(tensors):
-        assert torch.equal(tensor, stand_in.pattern(seed=seed))
-    with pytest.raises(snugfit.SnugfitError, match="still do not fit"), stand_in.runtime(64):
+        assert torch.equal(tensor, stand_in_card.pattern(seed=seed))
+    with pytest.raises(snugfit.SnugfitError, match="still do not fit"), stand_in_card.runtime(64):
         pass
     del tensors[2:]
-    with stand_in.runtime(64):
-        assert torch.equal(tensors[0], stand_in.pattern())
+    with stand_in_card.runtime(64):
+        assert torch.equal(tensors[0], stand_in_card.pattern())

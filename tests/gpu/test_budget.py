@@ -198,11 +198,11 @@ def test_a_failed_read_is_tried_again(card, monkeypatch):
 
 
 @pytest.mark.parametrize("sharing", [True, False], ids=["counted", "uncounted"])
-def test_on_shared_memory_one_budget_covers_both_and_steady_steps_write_nothing(stand_in, sharing):
-    expected = stand_in.plain(lambda step, device: train_chain(stand_in, step)[0])
-    gpu = stand_in.open(sharing=sharing)
-    with stand_in.runtime("auto", host_mib=130, write_limit=0) as runtime:
-        outcome, written = train_chain(stand_in, runtime.step)
+def test_on_shared_memory_one_budget_covers_both_and_steady_steps_write_nothing(stand_in_card, sharing):
+    expected = stand_in_card.plain(lambda step, device: train_chain(stand_in_card, step)[0])
+    gpu = stand_in_card.open(sharing=sharing)
+    with stand_in_card.runtime("auto", host_mib=130, write_limit=0) as runtime:
+        outcome, written = train_chain(stand_in_card, runtime.step)
         uncounted_bytes = gpu.usage().peak_reserved_bytes * (not sharing)
         assert kernel_peak_bytes() + uncounted_bytes <= runtime.stats().budget_bytes
     assert outcome == expected
@@ -212,13 +212,13 @@ def test_on_shared_memory_one_budget_covers_both_and_steady_steps_write_nothing(
     assert runtime._gpu.tiers.pool.size_bytes == 0
 
 
-def test_on_shared_memory_errors_name_memory(stand_in):
-    stand_in.open(sharing=True)
-    with stand_in.runtime("auto", host_mib=130, write_limit=0) as runtime:
+def test_on_shared_memory_errors_name_memory(stand_in_card):
+    stand_in_card.open(sharing=True)
+    with stand_in_card.runtime("auto", host_mib=130, write_limit=0) as runtime:
         with pytest.raises(snugfit.BudgetError, match="Raise memory") as error:
-            stand_in.pattern(200)
+            stand_in_card.pattern(200)
         assert error.value.minimum_bytes > runtime.stats().budget_bytes + 70 * MIB
-        state = [stand_in.pattern(4) for _ in range(30)]
+        state = [stand_in_card.pattern(4) for _ in range(30)]
 
         def steps():
             for _ in range(12):

@@ -41,12 +41,12 @@ def workout(card, skipped_wait):
             assert torch.equal(tensor, card.pattern(seed=seed))
 
 
-def test_with_every_wait(stand_in):
+def test_with_every_wait(stand_in_card):
     assert len(WAITS) >= 8
-    workout(stand_in, None)
+    workout(stand_in_card, None)
 
 
 @pytest.mark.parametrize("wait", WAITS, ids=lambda wait: f"{wait[0]}:{wait[1]}")
-def test_without_one(stand_in, wait):
+def test_without_one(stand_in_card, wait):
     with pytest.raises(pytest.fail.Exception, match=r"torch\.equal|host\.view|must be completed"):
-        in_child(workout, stand_in, wait)
+        in_child(workout, stand_in_card, wait)

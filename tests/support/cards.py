@@ -168,14 +168,14 @@ def allocator_library(tmp_path_factory):
 
 
 @pytest.fixture
-def stand_in(allocator_library):
+def stand_in_card(allocator_library):
     return Card(allocator_library)
 
 
 @pytest.fixture(params=["stand-in", "cuda"])
 def card(request):
     if request.param == "stand-in":
-        return request.getfixturevalue("stand_in")
+        return request.getfixturevalue("stand_in_card")
     if not shutil.which("nvidia-smi") and not Path("/etc/nv_tegra_release").exists():
         required = request.config.getoption("--require-cuda")
         (pytest.fail if required else pytest.skip)("there is no CUDA GPU")

@@ -6,8 +6,8 @@ from pathlib import Path
 
 import pytest
 
+from snugfit.compute.choosing import choose, parse_request
 from snugfit.compute.opencl.driver import DeviceError
-from snugfit.compute.probe import list_devices
 from support.processes import ROOT, in_child
 
 
@@ -19,8 +19,9 @@ def missing(pytestconfig):
 
 @pytest.fixture(scope="session")
 def opencl(missing):
+    """PoCL's wheel cannot compile for processors newer than itself. The system's PoCL can."""
     try:
-        list_devices()
+        choose(parse_request("opencl", "speed"))
     except DeviceError as error:
         missing(str(error))
 
