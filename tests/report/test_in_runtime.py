@@ -71,7 +71,7 @@ def test_a_swapping_step_is_shown_and_not_a_larger_evaluation(tmp_path, parse):
     assert kernel_peak_bytes() <= runtime.stats().budget_bytes
 
     page = parse((tmp_path / "new" / "report.html").read_text())
-    assert "This training step" in page.text
+    assert "largest planned training step" in page.text
     assert all(page.paths(f"area {band}") for band in ("blue", "orange away", "green away"))
     assert not page.paths("area purple away")
     assert "Loss" not in page.text
@@ -132,7 +132,7 @@ def test_a_gpu_has_its_own_section_and_process(stand_in, tmp_path, parse):
         runtime.write_report(tmp_path / "report.html")
         runtime.write_trace(tmp_path / "trace.json")
     text = parse((tmp_path / "report.html").read_text()).text.partition("GPU memory")[2]
-    assert "This training step" in text
+    assert "largest planned training step" in text
     assert "budget, 64 MiB" in text
     assert "GPU: a planned step" in (tmp_path / "trace.json").read_text()
 

@@ -63,7 +63,8 @@ def curves_section(path: Path) -> Html:
         return section("Training", tag("p", f"{path.name} has no rows yet."))
 
     steps = linear_axis(0, last_step, least_pitch=1, widen=False)
-    figures = [_figure(panel, series, steps) for panel in _PANELS]
+    loss, accuracy, *rest = (_figure(panel, series, steps) for panel in _PANELS)
+    more = tag("div", *rest, class_="columns")
     problems = [
         f"The {curve.name} was NaN or infinite in {counted(one.undrawable, 'row')}, first at step "
         f"{one.first_undrawable_step:,}. Those are not drawn."
@@ -72,12 +73,13 @@ def curves_section(path: Path) -> Html:
     ]
     thinning = ""
     if (width := series["loss"].width) > 1:
-        thinning = f" A point is the mean of up to {width:,} rows, and the band is their range."
+        thinning = f"A point is the mean of up to {width:,} rows, and the band is their range."
     return section(
         "Training",
         *(tag("p", problem, class_="alert") for problem in problems),
-        tag("div", *figures, class_="columns"),
-        remark(f"From {path.name}.{thinning}"),
+        tag("div", loss, accuracy, class_="columns"),
+        tag("details", tag("summary", "Learning rate and speed"), more) if any(rest) else "",
+        remark(thinning) if thinning else "",
     )
 
 

@@ -85,8 +85,8 @@ def _picture(step: TracedStep, budget_bytes: int) -> Html:
     operators = counted(len(step.recording.events), "operator")
     if step.plan:
         summary = (
-            f"This {kind} has {format_size(need_bytes)} live at its fullest. "
-            f"Its plan holds at most {format_size(held_bytes)} in memory. {_costs(timeline)}"
+            f"The largest planned {kind} has {format_size(need_bytes)} live at its fullest. "
+            f"{_outcome(timeline, held_bytes)}"
         )
         source = (
             f"The sizes and times of its {operators} were measured. Where the bytes are is the "
@@ -104,10 +104,13 @@ def _picture(step: TracedStep, budget_bytes: int) -> Html:
     return join([tag("p", summary), figure, remark(source)])
 
 
-def _costs(timeline: Timeline) -> str:
+def _outcome(timeline: Timeline, held_bytes: int) -> str:
     simulation = timeline.simulation
     replays = sum(moment.is_replay for moment in timeline.moments)
+    if not (replays or simulation.written_bytes or simulation.read_bytes):
+        return f"It holds {format_size(held_bytes)} in memory, and moves and recomputes nothing."
     return (
+        f"Its plan holds at most {format_size(held_bytes)} in memory. "
         f"Each time, it writes {_size(simulation.written_bytes)}, reads "
         f"{_size(simulation.read_bytes)} and recomputes {counted(replays, 'operator')}."
     )
