@@ -123,9 +123,9 @@ def test_ample_memory_and_no_steps(tmp_path, parse):
 
 
 @forked
-def test_a_gpu_has_its_own_section_and_process(stand_in, tmp_path, parse):
-    with stand_in.tight(64) as runtime:
-        weight = stand_in.pattern(4).requires_grad_()
+def test_a_gpu_has_its_own_section_and_process(stand_in_card, tmp_path, parse):
+    with stand_in_card.tight(64) as runtime:
+        weight = stand_in_card.pattern(4).requires_grad_()
         for _ in range(2):
             with runtime.step():
                 chain(weight).sum().backward()
