@@ -198,7 +198,9 @@ def test_a_failed_read_is_tried_again(card, monkeypatch):
 
 
 @pytest.mark.parametrize("sharing", [True, False], ids=["counted", "uncounted"])
-def test_on_shared_memory_one_budget_covers_both_and_steady_steps_write_nothing(stand_in_card, sharing):
+def test_on_shared_memory_one_budget_covers_both_and_steady_steps_write_nothing(
+    stand_in_card, sharing
+):
     expected = stand_in_card.plain(lambda step, device: train_chain(stand_in_card, step)[0])
     gpu = stand_in_card.open(sharing=sharing)
     with stand_in_card.runtime("auto", host_mib=130, write_limit=0) as runtime:

@@ -166,3 +166,25 @@ def test_snapshots_count_against_a_rate_and_not_against_zero(tmp_path):
         warnings.simplefilter("error")
         assert allowed_after_saves(0) == 0
         assert 0 < allowed_after_saves("9TB/s") < 9e12 - 1000
+
+
+def test_training_does_not_follow_an_evaluation_with_the_same_operators():
+    """The evaluations, of many sizes, must not use up the planning either."""
+
+    def forward(length):
+        value = weight[: length * MIB // 16]
+        for _ in range(30):
+            value = value.sin()
+        return value.sum()
+
+    def train(index):
+        forward(lengths[index]).backward()
+        weight.grad = None
+
+    lengths = [16, 16, 16, 14, 12, 14, 12]
+    with runtime_with_room(ROOM_MIB, write_limit=0) as runtime:
+        weight, ballast = pattern(4).requires_grad_(), pattern(28)
+        for length in (14, 12, 10, 8, 6):
+            with runtime.step(), torch.no_grad():
+                forward(length), ballast.sin()
+        assert writes_of_steps(runtime, len(lengths), train)[3:] == [0] * 4

@@ -68,7 +68,9 @@ class Executor:
         self._candidates = matching = [
             play
             for play in self._candidates
-            if layer < len(play.names) and play.names[layer] == event.name
+            if layer < len(play.names)
+            and play.names[layer] == event.name
+            and play.latest[layer].with_grad == event.with_grad
         ]
         if len(matching) > 1 and matching[0].total_bytes[layer] != event.total_bytes:
             matching.sort(key=lambda play: play.misfit(layer, event.total_bytes))

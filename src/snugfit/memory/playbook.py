@@ -35,6 +35,7 @@ class Playbook:
         self._planner = planner
         self._previous: Play | None = None
         self._credit = float(_FREE_PLANS)
+        self._sequences = 0  # that have been planned
         self._unplanned: OrderedDict[int, None] = OrderedDict()  # sequences seen once, by hash
 
     def candidates(self) -> list[Play]:
@@ -54,17 +55,20 @@ class Playbook:
         def misfit(play: Play) -> Misfit:
             return play.misfit(-1, events[-1].total_bytes)
 
-        play = min((p for p in self.plays if p.names == names), key=misfit, default=None)
-        outgrown, error = misfit(play) if play else (False, 0)
+        alike = [play for play in self.plays if play.has_sequence(events)]
+        for other in alike:
+            other.is_one_off, other.latest = False, events  # one copy, since each takes megabytes
+        play = min(alike, key=misfit, default=None)
+        outgrown, _, error = misfit(play) if play else (False, False, 0)
         if play and not outgrown and error <= _SIZE_TOLERANCE:
             play = self._revise(play, recording, machine, wrote_too_much)
-        elif self._may_plan(names, known=bool(play), urgent=outgrown):
+        elif self._may_plan(names, known=bool(play), urgent=outgrown or wrote_too_much):
             play = self._plan(recording, machine, play.margin_bytes if play else 0)
+            play.is_one_off = not alike and hash(tuple(names)) not in self._unplanned
         elif play:
             play.served += 1
 
         if play:
-            play.latest = events
             self.plays.sort(key=lambda other: other is not play)
         for dropped in self.plays[_MOST_PLAYS:]:
             dropped.follower = None
@@ -94,11 +98,13 @@ class Playbook:
     def _may_plan(self, names: list[str], known: bool, urgent: bool) -> bool:
         """Control flow can make every step new, so later sequences have to come twice.
 
-        A step that has outgrown its plan writes until it has another, so it may borrow.
+        A step that writes too much, or has outgrown its plan, goes on so. It may borrow.
         """
         key = hash(tuple(names))
-        recurs = known or key in self._unplanned or self.plans_made < _FREE_PLANS // 2
+        is_early = self._sequences < _FREE_PLANS // 2
+        recurs = known or is_early or key in self._unplanned
         if recurs and self._credit >= (1 - _FREE_PLANS if urgent else 1):
+            self._sequences += not known
             self._credit -= 1
             return True
         self._unplanned[key] = None

@@ -35,6 +35,7 @@ class Misfit(NamedTuple):
     """How far a step's size is from a play's. The least is the best."""
 
     outgrown: bool  # the step would write more than the limit lets it
+    is_one_off: bool  # as a first step is, whose plan leaves no room for the optimizer's state
     error: float
 
 
@@ -53,6 +54,7 @@ class Play:
     recorded: frozenset[int] = frozenset()  # the layers that a replay may need
     follower: "Play | None" = None  # what came after the last step
     served: int = 0  # steps
+    is_one_off: bool = False  # its sequence has come only once
     is_second_look: bool = False  # at a step that was over the write limit
     margin_bytes: int = 0  # of room that it left unused, since an earlier plan wrote too much
     # Only if it is over the write limit: finds the room in which it would not be, which is slow.
@@ -72,11 +74,17 @@ class Play:
         """Whether the core should go to some lengths to write nothing, as the plan does."""
         return self.is_limited and not self.predicted.written_bytes
 
+    def has_sequence(self, events: Sequence[Event]) -> bool:
+        return len(events) == len(self.latest) and all(
+            ours.name == theirs.name and ours.with_grad == theirs.with_grad
+            for ours, theirs in zip(self.latest, events, strict=True)
+        )
+
     def misfit(self, layer: int, total_bytes: int) -> Misfit:
         planned_bytes = self.total_bytes[layer]
         error = abs(planned_bytes - total_bytes) / max(planned_bytes, total_bytes, 1)
         is_larger = total_bytes > planned_bytes and error > _HARMLESS_GROWTH
-        return Misfit(self.is_limited and is_larger, error)
+        return Misfit(self.is_limited and is_larger, self.is_one_off, error)
 
     def take(self, plan: Plan, trace: Trace, anchors: Sequence[Anchor]) -> None:
         rewritten = plan.recomputation

@@ -120,6 +120,7 @@ class Tracer:
                     is_tiled,
                     has_rule(kernel),
                     masks.unpacking_seconds(kernel, run.result) if results else None,
+                    torch.is_grad_enabled(),
                 )
             )
         return run.result

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 # Items are sorted by length within pools of this many batches: little padding, and still shuffled.
 _POOL_BATCHES = 50
 
-# A plan serves steps that are smaller than its own, and takes this many to learn.
-_LEADING_BATCHES = 3
+# A plan serves the steps that are smaller than its own. The first step is not like the rest.
+_LEADING_BATCHES = 2
 
 Order = TypeVar("Order")
 Product = TypeVar("Product")
@@ -66,7 +66,7 @@ def _shuffled(
     for pool in range(0, count, _POOL_BATCHES):
         part = order[starts[pool] : starts[min(pool + _POOL_BATCHES, count)]]
         part[:] = part[np.argsort(shortness[part], kind="stable")]
-    longest = np.argsort(shortness, kind="stable")[:leading]
+    longest = np.argsort(shortness, kind="stable")[:leading][::-1]
     for batch, item in enumerate(longest):
         order[order == item], order[starts[batch]] = order[starts[batch]], item
     for batch in itertools.chain(range(leading), leading + chance.permutation(count - leading)):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
-from snugfit.recipes.batching import Prefetcher, Step, training_steps
+from snugfit.recipes.batching import Prefetcher, Step, longest_first, training_steps
 from snugfit.recipes.models.base import Batch
 from snugfit.recipes.preparing import Setup
 from snugfit.units import MIB
@@ -69,9 +69,10 @@ class Updater:
                     done, loss = done + 1, 0.0
 
     def rehearse(self, count: int) -> None:
-        """Steps on the first batch, which is the largest."""
+        """Steps on the largest batch."""
         self._start_training()
-        batch = self._prepare(_Order(next(self._steps(0)), 0))
+        items = self._setup.train
+        batch = items.batch(next(longest_first(items.tokens, self._setup.batch_size)))
         for _ in range(count):
             self._learn(batch, 1, self._setup.learning_rate)
 

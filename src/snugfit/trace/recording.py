@@ -20,6 +20,7 @@ class Event(NamedTuple):
     tiled: bool = False
     tileable: bool = False
     shortcut_seconds: float | None = None
+    with_grad: bool = False  # tells training from an evaluation that runs the same operators
 
 
 class BlockRecord(NamedTuple):

@@ -168,7 +168,7 @@ class Tracer:
         workspace_bytes, total_bytes = appetite.workspace_bytes, self._total_bytes
         self._pending = Event(
             kernel.name, run.blocks, operator.written, workspace_bytes, 0, total_bytes, results
-        )
+        )._replace(with_grad=torch.is_grad_enabled())
         self.appetites.append(appetite)
         self._ledger.layers = layer + 1
         return result
