@@ -35,7 +35,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
     OpenMP does not survive a fork, so no other test may run a torch operator in this process.
     """
-    if pyfuncitem.path.parent.name not in ("memory", "snapshots", "compute", "gpu"):
+    if pyfuncitem.path.parent.name not in ("memory", "snapshots", "compute", "gpu", "recipes"):
         return None
     from support.processes import in_child
 

@@ -23,7 +23,7 @@ def evaluate(
     data: Annotated[Path, typer.Option(metavar="PATH", help="Laid out as for train.")],
     columns: options.ColumnOptions,
     budget: options.BudgetOptions,
-    batch_size: options.BatchSize = None,
+    batch_size: options.ForwardBatchSize = None,
     max_length: options.MaxLength = None,
     as_json: JsonFlag = False,
 ) -> None:

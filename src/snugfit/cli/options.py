@@ -53,6 +53,9 @@ BatchSize = Annotated[
     int | None,
     Option(min=1, metavar="N", help="[default: 16 images, 32 texts, or 4 for a language model]"),
 ]
+ForwardBatchSize = Annotated[
+    int | None, Option(min=1, metavar="N", help="[default: 16 texts to classify, else 4]")
+]
 MaxLength = Annotated[
     int | None,
     Option(min=8, metavar="N", help="Tokens in an example. [default: the model's, up to 512]"),

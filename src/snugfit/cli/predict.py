@@ -40,7 +40,7 @@ def predict(
     text: Annotated[list[str] | None, typer.Option(help="A text to classify.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new CSV file.")] = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Labels for each input.")] = 1,
-    batch_size: options.BatchSize = None,
+    batch_size: options.ForwardBatchSize = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Classify new images or texts, under a memory budget. It prints CSV.

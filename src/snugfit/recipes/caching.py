@@ -19,9 +19,6 @@ from snugfit.recipes.host import Host
 from snugfit.recipes.models.base import Batch, Indexes, Items, Model
 from snugfit.units import format_size
 
-# As fast on a CPU as a larger batch, and needs no swapping.
-_MOST_IMAGES = 4
-
 
 class NotCachedError(Exception):
     """The reason, which completes "... are not cached, since"."""
@@ -99,7 +96,7 @@ class FeatureCache:
         items, layout = self._splits[name], self._layout
         file = FeatureFile(self._paths[name], key + name.encode(), layout.count_values(items))
         self._files.append(file)
-        batch_size = batch_size if items.tokens.any() else min(batch_size, _MOST_IMAGES)
+        batch_size = min(batch_size, self._model.forward_batch_size)
         missing = (b for b in longest_first(items.tokens, batch_size) if not all(map(file.has, b)))
         with contextlib.closing(Prefetcher(items.batch)(missing)) as batches:
             for indexes, batch in batches:

@@ -56,7 +56,11 @@ def predict(
     model: Classifier, examples: Examples, top: int, batch_size: int | None, host: Host
 ) -> Iterator[Prediction]:
     """In the order of the inputs."""
-    items, classes, size = model.index(examples), model.classes, batch_size or model.batch_size
+    items, classes, size = (
+        model.index(examples),
+        model.classes,
+        batch_size or model.forward_batch_size,
+    )
     for note in items.notes:
         warn(note)
     orders = (range(start, min(start + size, len(items))) for start in range(0, len(items), size))

@@ -1,5 +1,6 @@
 """A model's folder: whole after a power cut, with a card that says how it was trained."""
 
+import contextlib
 import dataclasses
 import json
 import os
@@ -58,6 +59,9 @@ def save_model(model: Model, card: Card, folder: Path, *, keep_old: bool = False
         model.network.save_pretrained(partial, **_saving_options(model))
         model.processor.save_pretrained(partial)
         (partial / _CARD).write_text(card.dump())
+        for weights in partial.glob("*.safetensors"):  # which only their owner could read
+            with contextlib.suppress(OSError):  # FAT has no modes
+                shutil.copymode(partial / _CARD, weights)
         size_bytes = sum(_settle(path) for path in partial.rglob("*"))
         durable.sync(partial)
         if folder.exists() and keep_old:

@@ -47,7 +47,8 @@ def train(job: Job, host: Host, observer: Observer) -> Result:
         observer.say(f"Testing the model of step {result.best_step}.")
         source = dataclasses.replace(job.model, name=result.model_dir)
         model = load_trained(source, host)
-        score = evaluate(model, model.index(dataset.test), job.batch_size or model.batch_size, host)
+        batch_size = min(job.batch_size or math.inf, model.forward_batch_size)
+        score = evaluate(model, model.index(dataset.test), int(batch_size), host)
         result = dataclasses.replace(result, test=score)
     return result
 

@@ -60,7 +60,7 @@ def score_on(
     items = model.index(dataset.held_out)
     for note in (*dataset.notes, *dataset.skipped[:_MOST_LISTED], *items.notes):
         warn(note)
-    return evaluate(model, items, batch_size or model.batch_size, host)
+    return evaluate(model, items, batch_size or model.forward_batch_size, host)
 
 
 def export(source: Source, out: Path, dtype: str, host: Host) -> dict[str, Any]:

@@ -61,6 +61,7 @@ class Items(abc.ABC):
 class Model(abc.ABC):
     task: ClassVar[Task]
     batch_size: ClassVar[int]  # by default
+    forward_batch_size: ClassVar[int]  # where nothing is learned, a larger one only takes memory
 
     def __init__(self, network: Any, processor: Any, fresh_keys: frozenset[str]) -> None:
         self.network = network

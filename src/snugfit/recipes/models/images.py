@@ -25,7 +25,7 @@ _LEAST_CROP_AREA, _MOST_CROP_STRETCH = 0.6, 4 / 3
 
 class ImageClassifier(Classifier):
     task = Task.IMAGES
-    batch_size = 16
+    batch_size, forward_batch_size = 16, 4
 
     def __init__(
         self,

@@ -22,10 +22,13 @@ from snugfit.units import MIB
 
 _LOGITS_BYTES = 24 * MIB  # at a time
 
+# A later token may change a logit by this share through rounding, as in a mixture of experts.
+_LOOKING_AHEAD = 1e-3
+
 
 class LanguageModel(Model):
     task = Task.LANGUAGE
-    batch_size = 4
+    batch_size, forward_batch_size = 4, 4
 
     def __init__(self, source: Source, max_tokens: int | None = None) -> None:
         with explaining(source, "a language model"):
@@ -140,16 +143,18 @@ class LanguageModel(Model):
 
     def _try_out(self) -> bool:
         """Whether the logits are the head's output as it is. Some models scale or cap them."""
-        ids = torch.tensor([[1, 2, 3], [1, 2, 4]], device=self.network.device)
-        with torch.no_grad(), self._feeding_head(ids.new_tensor([1, 4])) as inputs:
-            logits = self.logits(Batch({"input_ids": ids}, ids))[0]
-        if not inputs or not torch.allclose(logits[0], logits[1], atol=1e-3, rtol=1e-3):
+        seen = []
+        for last in (3, 4):  # apart, since the rows of one batch may be rounded differently
+            ids = torch.tensor([[1, 2, last]], device=self.network.device)
+            with torch.no_grad(), self._feeding_head(ids.new_tensor([1])) as inputs:
+                seen.append(self.logits(Batch({"input_ids": ids}, ids)))
+        if not inputs or (seen[0] - seen[1]).abs().max() > _LOOKING_AHEAD * seen[0].abs().max():
             raise DataError(
                 f"{self._source.name} is not a causal language model: it looks ahead in the text."
             )
         with torch.no_grad():
-            own = self.network.get_output_embeddings()(inputs[0][None, :, 1].contiguous())[0]
-        return torch.equal(own, logits)
+            own = self.network.get_output_embeddings()(inputs[0][:, 1:2].clone())
+        return torch.equal(own, seen[1])
 
     def _describe_processor(self) -> Any:
         return tokens.describe_tokenizer(self.processor)

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import pickle
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -90,5 +91,7 @@ def _explain(source: Source, role: str, reason: str) -> str:
             return f"{name} has no safetensors weights. If you trust it, pass --allow-pickle."
     if reason.startswith("Unrecognized configuration class"):
         reason = "its architecture is not one. Check --model and --task."
+    if not Path(name).is_dir() and re.search("couldn't connect|not a local folder|Repo id", reason):
+        return f"{name} is not a folder, and the model hub does not have it or is out of reach."
     first_line = reason.partition("\n")[0]
     return f"{name} cannot be loaded as {role}: {first_line}"

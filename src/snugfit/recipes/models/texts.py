@@ -19,7 +19,7 @@ from snugfit.recipes.models.loading import explaining, load_network
 
 class TextClassifier(Classifier):
     task = Task.TEXT
-    batch_size = 32
+    batch_size, forward_batch_size = 32, 16
 
     def __init__(
         self, source: Source, classes: Sequence[str] | None, max_tokens: int | None = None
