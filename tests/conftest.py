@@ -19,7 +19,7 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("support")
-pytest_plugins = ["support.opencl", "support.cards"]
+pytest_plugins = ["support.opencl", "support.cards", "support.tiny_models"]
 
 
 def pytest_addoption(parser):

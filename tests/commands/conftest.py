@@ -13,6 +13,7 @@ from support.processes import in_child
 
 def run_in_fork(arguments):
     """Saves the seconds that a new process spends on imports."""
+    import peft
     import transformers
 
     import snugfit.recipes.models.images
@@ -21,7 +22,7 @@ def run_in_fork(arguments):
     from snugfit.cli import main
 
     assert transformers.AutoImageProcessor
-    assert transformers.ResNetForImageClassification
+    assert peft.PeftModel
 
     def run():
         sys.argv = ["snugfit", *arguments]
@@ -58,29 +59,5 @@ def snugfit():
 
 
 @pytest.fixture(scope="session")
-def tiny_model(tmp_path_factory):
-    import torch
-    import transformers
-
-    def make():
-        torch.manual_seed(0)
-        config = transformers.ResNetConfig(embedding_size=16, hidden_sizes=[32, 64], depths=[1, 1])
-        transformers.ResNetForImageClassification(config).save_pretrained(folder)
-
-    folder = tmp_path_factory.mktemp("model")
-    in_child(make)
-    return folder
-
-
-@pytest.fixture(scope="session")
-def colours(tmp_path_factory):
-    """Three classes of 20 noisy images, of many sizes."""
-    folder = tmp_path_factory.mktemp("colours")
-    rng = np.random.default_rng(0)
-    for channel, name in enumerate(("red", "green", "blue")):
-        (folder / name).mkdir()
-        for index in range(20):
-            pixels = rng.integers(0, 100, (30 + index, 40, 3), np.uint8)
-            pixels[..., channel] += 150
-            Image.fromarray(pixels).save(folder / name / f"{index}.{'png' if index % 2 else 'JPG'}")
-    return folder
+def tiny_model(tiny):
+    return tiny / "resnet"

@@ -47,6 +47,8 @@ class Setup:
         if job.trained_blocks is not None:
             sample = self.train.batch([int(self.train.tokens.argmin())])
             self.frozen = FrozenPart(model, sample, job.trained_blocks)
+        fresh = (pair for pair in model.network.named_parameters() if pair[0] in model.fresh_keys)
+        self._frozen_fresh_digest = digest_weights({n: p for n, p in fresh if not p.requires_grad})
         model.network.to(host.device)
 
         self.batch_size = job.batch_size or model.batch_size
@@ -77,6 +79,7 @@ class Setup:
             "the examples (--data)": self.dataset.digest,
             "the model's settings (--model)": self.model.digest_settings(),
             "the model's first weights (--model)": self._weights_digest,
+            "the new weights that are frozen (--seed)": self._frozen_fresh_digest,
         }
 
     def identity(self) -> dict[str, Any]:

@@ -97,7 +97,7 @@ class _Pictures(Items):
 
     def frame(self, indexes: Indexes) -> Batch:
         labels = class_numbers([self.examples[index].label for index in indexes])
-        return Batch({"pixel_values": torch.zeros(1, *self.model.shape)}, labels)
+        return Batch({"pixel_values": torch.zeros(()).expand(1, *self.model.shape)}, labels)
 
 
 def augment(image: Image.Image, kind: Augmentation, chance: random.Random) -> Image.Image:

@@ -1,0 +1,84 @@
+"""The recipes' losses and updates, against those of transformers and plain PyTorch."""
+
+import json
+import random
+
+import pytest
+import torch
+from PIL import Image
+
+from snugfit.data.opening import open_dataset
+from snugfit.data.tasks import Columns
+from snugfit.errors import DataError, SnugfitError, SnugfitWarning
+from snugfit.recipes.job import Augmentation, Source
+from snugfit.recipes.models import language
+from snugfit.recipes.models.images import augment
+from support.jobs import assert_same_weights, run
+from support.tiny_models import write_chats, write_table
+
+
+@pytest.mark.parametrize(("name", "in_parts"), [("llama", True), ("gpt2", True), ("gemma2", False)])
+def test_the_loss_and_gradients_are_those_of_transformers(tiny, tmp_path, name, in_parts):
+    language._LOGITS_BYTES = 3 * 4 * 300
+    model = language.LanguageModel(Source(str(tiny / name)))
+    items = model.index(open_dataset(write_chats(tmp_path / "a.jsonl"), None, Columns()).train)
+    batch, count = items.batch(range(5)), int(items.targets[:5].sum())
+    assert model._is_head_last == in_parts
+
+    loss = model.run(batch, 1 / count).loss / count
+    gradients = [weight.grad for weight in model.network.parameters()]
+    model.network.zero_grad()
+    expected = model.network(**batch.inputs, labels=batch.targets.roll(1, 1)).loss
+    expected.backward()
+    assert loss == pytest.approx(expected.item(), rel=1e-5)
+    torch.testing.assert_close(gradients, [weight.grad for weight in model.network.parameters()])
+
+
+def test_accumulating_equals_a_larger_batch(tiny, tmp_path):
+    """Answers differ in length, so each batch must count by its tokens."""
+    rows = [{"prompt": f"{n}?", "completion": "fig " * (1 + n % 7)} for n in range(13)]
+    (data := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    whole, parts = (
+        run(tiny / "llama", data, tmp_path / str(n), batch_size=12 // n, accumulate=n, max_steps=3)
+        for n in (1, 4)
+    )
+    assert whole.train_examples == 12
+    assert whole.train_loss == pytest.approx(parts.train_loss, rel=1e-5)
+    assert_same_weights(tmp_path / "1", tmp_path / "4", tolerance=2e-5)
+
+
+def test_plain_text_in_full_with_no_chat_template(tiny, tmp_path):
+    (data := tmp_path / "book.txt").write_text("".join(f"plum {n} pear.\n\n" for n in range(150)))
+    result = run(tiny / "gpt2", data, tmp_path, full=True, max_tokens=32, learning_rate=0.01)
+    assert result.held_out.loss < 0.6 * result.initial_eval_loss
+    assert (result.truncated_examples, result.notes) == (0, ())
+    assert (tmp_path / "model/model.safetensors").exists()
+
+
+def test_truncation_is_reported_with_its_place(tiny, tmp_path):
+    with (data := write_table(tmp_path / "a.csv")).open("a") as file:
+        file.write(f"{'fig ' * 5000},fruit\n")
+    with pytest.warns(SnugfitWarning, match=r"truncated to 96 tokens, the first at .*line 62"):
+        assert run(tiny / "bert", data, tmp_path, max_steps=2).truncated_examples == 1
+
+
+def test_an_encoder_is_refused_as_a_language_model(tiny, tmp_path):
+    with pytest.raises(DataError, match="looks ahead"):
+        run(tiny / "bert", write_chats(tmp_path / "a.jsonl"), tmp_path)
+
+
+def test_a_diverged_model_is_not_kept(tiny, tmp_path):
+    with pytest.raises(SnugfitError, match="Lower --lr"):
+        run(tiny / "bert", write_table(tmp_path / "a.csv"), tmp_path, learning_rate=1e30)
+    assert not (tmp_path / "model").exists()
+
+
+def test_only_flip_mirrors():
+    ramp = Image.linear_gradient("L").rotate(90)
+
+    def mirrored(kind):
+        images = [augment(ramp, kind, random.Random(seed)) for seed in range(20)]
+        assert len({image.size for image in images}) > 5
+        return {image.getpixel((0, 0)) > image.getpixel((image.width - 1, 0)) for image in images}
+
+    assert (mirrored(Augmentation.CROP), mirrored(Augmentation.FLIP)) == ({False}, {False, True})

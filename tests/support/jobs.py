@@ -1,0 +1,23 @@
+"""Runs recipes in plain PyTorch."""
+
+import peft  # noqa: F401 (once, and not in each fork)
+import torch
+from safetensors.torch import load_file
+
+from snugfit.recipes.host import Host
+from snugfit.recipes.job import Job, Observer, Source
+from snugfit.recipes.training import train
+
+
+def run(model, data, out, observer=None, host=None, **settings):
+    job = Job(model=Source(str(model)), data=data, out=out, resumable=True, **settings)
+    return train(job, host or Host(), observer or Observer())
+
+
+def weights(out):
+    [path] = (out / "model").glob("*.safetensors")
+    return load_file(path)
+
+
+def assert_same_weights(first, second, tolerance=0):
+    torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=tolerance)
