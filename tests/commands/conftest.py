@@ -4,9 +4,7 @@ import os
 import subprocess
 import sys
 
-import numpy as np
 import pytest
-from PIL import Image
 
 from support.processes import in_child
 

@@ -50,7 +50,9 @@ def test_a_text_classifier(snugfit, tiny, tmp_path):
 def test_a_language_model(snugfit, tiny, tmp_path):
     data, out, merged = write_chats(tmp_path / "a.jsonl"), tmp_path / "run", tmp_path / "merged"
     options = "--epochs", 4, "--lr", 0.01, "--json"
-    fields = snugfit("train", "--model", tiny / "llama", "--data", data, "--out", out, *options).fields
+    fields = snugfit(
+        "train", "--model", tiny / "llama", "--data", data, "--out", out, *options
+    ).fields
     assert fields["eval_loss"] < fields["initial_eval_loss"] / 4
     assert snugfit("export", "--model", out, "--out", merged, "--json").fields["merged"]
     assert snugfit("export", "--model", out, "--out", merged).returncode == 2
@@ -80,7 +82,9 @@ def test_huge_thin_and_broken_images_within_the_budget(snugfit, tiny_model, colo
 
     budget_bytes = train(colours, "--max-steps", 2).fields["peak_bytes"] + 170 * MIB
     data = shutil.copytree(colours, tmp_path / "data")
-    in_child(lambda: Image.new("RGB", (8160, 6120), "red").save(data / "red/a.PNG", compress_level=1))
+    in_child(
+        lambda: Image.new("RGB", (8160, 6120), "red").save(data / "red/a.PNG", compress_level=1)
+    )
     Image.new("RGB", (3, 9000), "blue").save(data / "blue/thin.png")
     (data / "green/broken.jpg").write_bytes(b"not an image")
     result = train(data, "--memory", budget_bytes)

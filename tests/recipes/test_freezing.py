@@ -27,9 +27,11 @@ def test_the_cache_changes_nothing_but_the_work(tiny, colours, tmp_path, name, b
         data = data.rename(data.with_suffix(".jsonl" if name == "llama" else ".csv"))
     outputs = []
     torch.nn.modules.module.register_module_forward_hook(
-        lambda module, args, output: outputs.append(output.numel())
-        if hasattr(module, "weight") and not any(p.requires_grad for p in module.parameters())
-        else None
+        lambda module, args, output: (
+            outputs.append(output.numel())
+            if hasattr(module, "weight") and not any(p.requires_grad for p in module.parameters())
+            else None
+        )
     )
     plain = run(tiny / name, data, tmp_path / "plain", cache=False, **settings)
     frozen_work = sum(outputs)

@@ -34,7 +34,9 @@ def test_the_best_model_is_kept_and_not_the_last(tiny, tmp_path, most_held_bytes
     best._MOST_HELD_BYTES = most_held_bytes
     (data := tmp_path / "data").mkdir()
     text = write_table(data / "train.csv").read_text()
-    (data / "val.csv").write_text(text.replace("fruit", "?").replace("=tool", "fruit").replace("?", "=tool"))
+    (data / "val.csv").write_text(
+        text.replace("fruit", "?").replace("=tool", "fruit").replace("?", "=tool")
+    )
     write_table(data / "test.csv", 9, seed=1)
     job = tiny / "distilbert", data, tmp_path / "run"
     settings = {"epochs": 8, "batch_size": 10, "learning_rate": 0.003}
@@ -78,7 +80,9 @@ def test_a_time_limit_leaves_a_model_and_can_be_resumed(tiny, colours, tmp_path)
     assert (tmp_path / "a/model/model.safetensors").exists()
     run(*job, tmp_path / "a", **settings)
     run(*job, tmp_path / "b", **settings)
-    assert [row[:2] for row in curves(tmp_path / "a")] == [row[:2] for row in curves(tmp_path / "b")]
+    assert [row[:2] for row in curves(tmp_path / "a")] == [
+        row[:2] for row in curves(tmp_path / "b")
+    ]
 
 
 def test_a_power_cut_between_the_renames_loses_no_model(tiny, tmp_path):

@@ -23,7 +23,9 @@ REASONING = CHATML.replace(
 )
 CLOSING = CHATML + "{% if not add_generation_prompt %}<|start|>done{% endif %}"
 
-_TEXTS = st.lists(st.sampled_from(["fig", " axe", "assistant", "\n", "é", "猫", "[/INST]"]), min_size=1)
+_TEXTS = st.lists(
+    st.sampled_from(["fig", " axe", "assistant", "\n", "é", "猫", "[/INST]"]), min_size=1
+)
 _SAID = _TEXTS.map(lambda parts: f"a{''.join(parts[:5])}z")
 
 
@@ -33,7 +35,9 @@ def chat(*contents):
 
 def learned(encoder, encoded):
     runs = itertools.groupby(zip(encoded.ids, encoded.learned, strict=True), lambda pair: pair[1])
-    return [encoder._tokenizer.decode([n for n, _ in run]) for is_learned, run in runs if is_learned]
+    return [
+        encoder._tokenizer.decode([n for n, _ in run]) for is_learned, run in runs if is_learned
+    ]
 
 
 @pytest.mark.parametrize("template", [CHATML, MERGING, CLOSING, PLAIN_TEMPLATE], ids=range(4))

@@ -30,7 +30,9 @@ def test_pickled_weights(tiny, tmp_path, is_adapter):
     else:
         shutil.copytree(tiny / "llama", tmp_path / "model")
     [path] = (folder := tmp_path / "model").glob("*.safetensors")
-    torch.save(load_file(path), folder / ("adapter_model.bin" if is_adapter else "pytorch_model.bin"))
+    torch.save(
+        load_file(path), folder / ("adapter_model.bin" if is_adapter else "pytorch_model.bin")
+    )
     path.unlink()
     with pytest.raises(DataError, match="--allow-pickle"):
         LanguageModel(Source(str(folder)))
@@ -38,12 +40,16 @@ def test_pickled_weights(tiny, tmp_path, is_adapter):
 
 
 def test_a_models_own_code(tiny, tmp_path, monkeypatch):
-    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code"))
+    monkeypatch.setattr(
+        "transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "code")
+    )
     folder, mark = shutil.copytree(tiny / "llama", tmp_path / "model"), tmp_path / "ran"
     (folder / "own.py").write_text(_CODE.format(str(mark)))
     classes = {"AutoConfig": "own.Config", "AutoModelForCausalLM": "own.Model"}
     config = json.loads((folder / "config.json").read_text())
-    (folder / "config.json").write_text(json.dumps(config | {"model_type": "own", "auto_map": classes}))
+    (folder / "config.json").write_text(
+        json.dumps(config | {"model_type": "own", "auto_map": classes})
+    )
     with pytest.raises(DataError, match="--trust-remote-code"):
         LanguageModel(Source(str(folder)))
     assert not mark.exists()
