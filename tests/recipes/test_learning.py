@@ -51,7 +51,8 @@ def test_plain_text_in_full_with_no_chat_template(tiny, tmp_path):
     (data := tmp_path / "book.txt").write_text("".join(f"plum {n} pear.\n\n" for n in range(150)))
     result = run(tiny / "gpt2", data, tmp_path, full=True, max_tokens=32, learning_rate=0.01)
     assert result.held_out.loss < 0.6 * result.initial_eval_loss
-    assert (result.truncated_examples, result.notes) == (0, ())
+    assert result.truncated_examples == 0
+    assert ["learned in pieces" in note for note in result.notes] == [True]
     assert (tmp_path / "model/model.safetensors").exists()
 
 

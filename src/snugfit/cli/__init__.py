@@ -1,5 +1,7 @@
 """The `snugfit` command. Each subcommand parses and prints, and imports its work late."""
 
+import sys
+
 import typer
 
 from snugfit.cli import snapshots
@@ -28,4 +30,10 @@ app.add_typer(snapshots.app, name="snapshots")
 
 
 def main() -> None:
-    app(prog_name="snugfit")
+    # Going through the group makes typer import its validators, which doubles the time of --help.
+    group = typer.main.get_group(app)
+    name, *arguments = sys.argv[1:] or [""]
+    if command := group.commands.get(name):
+        command.main(arguments, prog_name=f"snugfit {name}")
+    else:
+        group.main(prog_name="snugfit")

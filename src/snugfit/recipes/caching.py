@@ -45,8 +45,9 @@ class _Layout:
     def join(self, frame: Batch, records: list[NDArray[np.float32]]) -> Batch:
         width = frame.inputs["input_ids"].shape[1:] if self.has_tokens else ()
         features = torch.zeros(len(records), *width, *self.shape)
-        for row, record in zip(features, records, strict=True):
-            row.view(-1)[: len(record)] = torch.from_numpy(record)
+        rows = features.numpy().reshape(len(records), -1)  # an operator for each costs far more
+        for row, record in zip(rows, records, strict=True):
+            row[: len(record)] = record
         return frame._replace(features=features)
 
 

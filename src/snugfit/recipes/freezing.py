@@ -5,9 +5,10 @@ the input of the first one that is trained.
 """
 
 import contextlib
+import functools
 import itertools
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -18,6 +19,16 @@ from snugfit.recipes.models.base import Batch, Model
 
 class _Reached(Exception):
     """Ends a forward pass at the cut."""
+
+
+class _StandIn(NamedTuple):
+    """For a frozen block. Where its output had its input's shape, that holds for any batch."""
+
+    input_shape: torch.Size | None
+    output: Any
+
+    def answer(self, like: torch.Tensor, /, *args: Any, **kwargs: Any) -> Any:
+        return _zeros(self.output, like, {self.input_shape: _first_shape(args)})
 
 
 class FrozenPart:
@@ -69,11 +80,9 @@ class FrozenPart:
             return args, kwargs | {next(iter(kwargs)): features}
 
         with contextlib.ExitStack() as stack:
-            for block, output in self._stand_ins.items():
+            for block, stand_in in self._stand_ins.items():
                 if block in self.modules:
-                    vars(block)["forward"] = lambda *_, output=output, **__: _zeros(
-                        output, features
-                    )
+                    vars(block)["forward"] = functools.partial(stand_in.answer, features)
                     stack.callback(vars(block).pop, "forward")
             hook = self.cut.register_forward_pre_hook(replace, with_kwargs=True, prepend=True)
             stack.enter_context(hook)
@@ -94,15 +103,15 @@ def _blocks(parent: nn.Module) -> list[nn.Module]:
 
 def _observe(
     model: Model, sample: Batch, blocks: list[nn.Module]
-) -> tuple[list[tuple[nn.Module, bool]], dict[nn.Module, Any]]:
-    """When each module starts and ends, and for each block something of its output's shape."""
+) -> tuple[list[tuple[nn.Module, bool]], dict[nn.Module, _StandIn]]:
+    """When each module starts and ends, and a stand-in for each block."""
     events: list[tuple[nn.Module, bool]] = []
-    stand_ins: dict[nn.Module, Any] = {}
+    stand_ins: dict[nn.Module, _StandIn] = {}
 
     def ended(module: nn.Module, args: Any, output: Any) -> None:
         events.append((module, True))
         if module in blocks:
-            stand_ins[module] = _zeros(output, None)
+            stand_ins[module] = _StandIn(_first_shape(args), _zeros(output, None, {}))
 
     with contextlib.ExitStack() as stack, torch.no_grad():
         for module in model.network.modules():
@@ -128,10 +137,15 @@ def _head(model: Model, starts: list[nn.Module], blocks: list[nn.Module]) -> nn.
     return weighted[-1]
 
 
-def _zeros(output: Any, like: torch.Tensor | None) -> Any:
-    """Of the same shapes, which take no memory."""
+def _first_shape(args: tuple[Any, ...]) -> torch.Size | None:
+    return args[0].shape if args and isinstance(args[0], torch.Tensor) else None
+
+
+def _zeros(output: Any, like: torch.Tensor | None, new_shapes: dict[Any, Any]) -> Any:
+    """Of the same shapes, or their replacements. They take no memory."""
     if isinstance(output, torch.Tensor):
-        return (output if like is None else like).new_zeros(()).expand(output.shape)
+        shape = new_shapes.get(output.shape) or output.shape
+        return (output if like is None else like).new_zeros(()).expand(shape)
     if type(output) in (tuple, list):
-        return type(output)(_zeros(part, like) for part in output)
+        return type(output)(_zeros(part, like, new_shapes) for part in output)
     return output
