@@ -88,6 +88,11 @@ EXPORT void sf_set_source(int64_t id, int64_t fd, int64_t offset) {
 }
 EXPORT void sf_disown_at(char* data, size_t bytes) { core().disown_at(data, bytes); }
 EXPORT int64_t sf_lend(char* data, size_t bytes) { return core().lend(data, bytes); }
+EXPORT int64_t sf_wire(char* data, size_t bytes, int64_t* id) {
+  return status_of([&] { *id = core().wire(data, bytes); });
+}
+EXPORT void sf_unwire(int64_t id) { core().unwire(id); }
+EXPORT void sf_wire_new_blocks(int64_t on) { core().wire_new_blocks(on); }
 EXPORT void sf_expose(char* data, size_t bytes) { core().expose(data, bytes); }
 EXPORT void sf_watch_file(char* begin, size_t bytes) { core().watch_file({begin, bytes}); }
 

@@ -44,6 +44,10 @@ void* Core::allocate(size_t bytes) {
   char* data = pool_.take_whole(size);
   if (!data) data = assemble_patiently(lock, size);
   Block& block = add_block(data, {data, size}, Origin::Pool);
+  if (wiring_new_blocks_) {
+    add_wire(block);
+    wired_new_blocks_.push_back(block.id);
+  }
   if (is_in_operator()) {
     for (VTensor& part : block.parts) part.pinned = true;
     operator_.pinned.push_back(block.id);

@@ -102,6 +102,11 @@ class Core {
   void end_loan(int64_t id);
   void expose(char* data, size_t bytes);
 
+  // wires.cpp
+  int64_t wire(char* data, size_t bytes);
+  void unwire(int64_t id);
+  void wire_new_blocks(bool on);  // of any thread, until each such call has been undone
+
   // operators.cpp
   int64_t begin_step();  // returns the number of the newest block
   std::vector<BlockRecord> end_step();
@@ -176,6 +181,10 @@ class Core {
   VTensor* part_at(char* address);
   void touch(Block& block);
   std::atomic<int>& adoption_count(void* data);
+
+  // wires.cpp
+  void add_wire(Block& block);
+  void remove_wire(int64_t id);
 
   // operators.cpp
   void unpin_all();
@@ -305,6 +314,9 @@ class Core {
 
   std::unordered_map<int64_t, std::vector<VTensor*>> holds_;  // by ticket
   double copied_out_at_ = 0;                                  // a saver's last sign of life
+
+  int wiring_new_blocks_ = 0;
+  std::vector<int64_t> wired_new_blocks_;
 
   std::set<int64_t> summonses_;  // fenced blocks that a thread is waiting for
   std::multiset<pthread_t> summoners_;

@@ -154,7 +154,7 @@ bool Core::evict_oldest(int64_t wanted_bytes, Victims victims) {
   };
   for (auto next = recency_.begin(); next != recency_.end() && !satisfied();) {
     Block& block = **next++;
-    if ((block.loans > 0) != (victims == Victims::Lent)) continue;
+    if (block.wires || (block.loans > 0) != (victims == Victims::Lent)) continue;
     // The newest block may be filling from a file, by a system call that cannot wait.
     if (victims == Victims::Settled && block.id == newest_id_ && block.origin == Origin::Pool)
       continue;

@@ -81,6 +81,8 @@ struct Block {
   // While code outside torch holds the address, a system call may write there at any time. It
   // would fail on a protected page, so a lent block moves only as a last resort.
   int loans = 0;
+  // Loans to a socket, which is at work on the block right now. It stays resident whatever happens.
+  int wires = 0;
   // Its raw address has been asked for since an operator last used it, perhaps for a system call.
   bool exposed = false;
   Fence fence = Fence::None;

@@ -125,6 +125,21 @@ void squeeze_and_read(std::mt19937& random) {
   core.deallocate(data);
 }
 
+// As a socket does: by system calls, which fail where an ordinary write would wait.
+void receive_into(Tensor& tensor, int64_t id) {
+  core.split(id, 0, 1);
+  check(core.wire(tensor.data, tensor.bytes) == id, "wire");
+  tensor.verify();
+  const int zeros = open("/dev/zero", O_RDONLY);
+  for (int round = 0; round < 2; ++round) {
+    core.split(id, 0, 1);
+    check(read(zeros, tensor.data, tensor.bytes) == static_cast<ssize_t>(tensor.bytes), "receive");
+  }
+  close(zeros);
+  tensor.fill();
+  core.unwire(id);
+}
+
 void work(unsigned seed, const char* directory, std::vector<Tensor>* tensors) {
   std::mt19937 random(seed);
   for (int i = 0; i < 12; ++i) tensors->push_back(make_tensor(random, directory));
@@ -134,7 +149,7 @@ void work(unsigned seed, const char* directory, std::vector<Tensor>* tensors) {
     const bool lent = random() % 8 == 0;
     if (!lent) core.end_loan(id);
     const double cut = static_cast<double>(random() % 100) / 100;
-    switch (random() % 8) {
+    switch (random() % 9) {
       case 0:
         core.split(id, 0, 1);
         break;
@@ -164,6 +179,9 @@ void work(unsigned seed, const char* directory, std::vector<Tensor>* tensors) {
         break;
       case 6:
         if (round % 4 == 0) squeeze_and_read(random);
+        break;
+      case 7:
+        receive_into(tensor, id);
         break;
       default:
         free_tensor(tensor);

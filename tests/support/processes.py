@@ -19,6 +19,11 @@ _PR_SET_PDEATHSIG = 1
 
 def in_child(function, /, *args, **kwargs):
     """Calls `function` in a fork, and returns its result."""
+    return start_child(function, *args, **kwargs)()
+
+
+def start_child(function, /, *args, **kwargs):
+    """The same, but it returns at once, with a function that waits for the result."""
     reader, writer = os.pipe()
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", DeprecationWarning)  # about forking with threads
@@ -37,6 +42,10 @@ def in_child(function, /, *args, **kwargs):
         finally:
             os._exit(0)
     os.close(writer)
+    return lambda: _outcome_of(child, reader)
+
+
+def _outcome_of(child, reader):
     try:
         with open(reader, "rb") as pipe:
             problem, value = pickle.load(pipe)

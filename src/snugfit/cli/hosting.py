@@ -11,6 +11,7 @@ from snugfit.stats import Stats
 from snugfit.units import format_size
 
 if TYPE_CHECKING:
+    from snugfit.ranks import Ranks
     from snugfit.recipes.host import Host
     from snugfit.runtime import Runtime
 
@@ -29,7 +30,9 @@ def make_runtime(budget: BudgetOptions, device: str = "cpu") -> "Runtime":
 
 
 @contextlib.contextmanager
-def hosting(budget: BudgetOptions) -> Iterator[tuple["Runtime", "Host"]]:
+def hosting(
+    budget: BudgetOptions, ranks: "Ranks | None" = None
+) -> Iterator[tuple["Runtime", "Host"]]:
     device = choose_device(budget)
     runtime = make_runtime(budget, device)  # a bad size is refused before the slow import
     # A budget that cannot hold the libraries is then refused at entry, and not overrun by them.
@@ -37,7 +40,7 @@ def hosting(budget: BudgetOptions) -> Iterator[tuple["Runtime", "Host"]]:
     from snugfit.recipes.host import Host
 
     with runtime:
-        yield runtime, Host(runtime, device)
+        yield runtime, Host(runtime, device, ranks)
 
 
 def choose_device(budget: BudgetOptions) -> str:

@@ -1,6 +1,7 @@
 """The progress of training: a bar on a terminal, and a line now and then anywhere else."""
 
 import contextlib
+import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -19,12 +20,13 @@ class Display(Observer):
     def __init__(self, stats: Callable[[], Stats]) -> None:
         self.energy: dict[str, float | None] = {"joules_per_step": None, "joules_per_example": None}
         self.show: Callable[[Progress], None] = lambda _: None
+        self.is_quiet = False
         self._stats = stats
         self._joules = self._joules_seen = 0.0
         self._steps = 0
 
     def stepped(self, progress: Progress) -> None:
-        if progress.loss is None and progress.step:
+        if progress.loss is None and progress.step and not self.is_quiet:
             say(f"Resuming after step {progress.step} of {progress.steps}.")
         self._steps += progress.loss is not None
         if (joules := self._take_joules()) and progress.examples:
@@ -36,7 +38,8 @@ class Display(Observer):
     def say(self, message: str) -> None:
         """Other work than training ends with a message."""
         self._take_joules()
-        say(message)
+        if not self.is_quiet:
+            say(message)
 
     def describe(self, progress: Progress) -> str:
         now = self._stats()
@@ -52,7 +55,12 @@ class Display(Observer):
 
 @contextlib.contextmanager
 def progress_display(stats: Callable[[], Stats]) -> Iterator[Display]:
+    """Of the ranks on one machine, only the first shows it."""
     display = Display(stats)
+    if os.environ.get("LOCAL_RANK", "0") != "0":
+        display.is_quiet = True
+        yield display
+        return
     with (_bar if sys.stderr.isatty() else _lines)(display.describe) as display.show:
         yield display
 

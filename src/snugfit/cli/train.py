@@ -1,6 +1,7 @@
 """`snugfit train`."""
 
 import dataclasses
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,12 +10,13 @@ import typer
 from snugfit.cli.hosting import hosting, memory_rows
 from snugfit.cli.job_options import JobOptions
 from snugfit.cli.options import BudgetOptions, ColumnOptions, ModelOptions, grouped
-from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, show
+from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, say, show
 from snugfit.cli.progress import progress_display
 from snugfit.recipes.job import Job, Score, Stopped
 from snugfit.units import format_size
 
 _ENERGY = "{joules_per_step:.4g} J a step, {joules_per_example:.3g} J an example"
+_RANK_FIELDS = "peak_bytes", "budget_bytes", "swap_written_bytes", "exact"
 
 
 @grouped
@@ -29,7 +31,8 @@ def train(
     """Fine-tune a model on your images or texts, under a memory budget.
 
     The best model is kept in DIR/model, and DIR/report.html shows how the run went. Ctrl-C and
-    SIGTERM save a snapshot and stop. The same command then goes on from there.
+    SIGTERM save a snapshot and stop. The same command then goes on from there. Started by
+    torchrun, it trains on several machines at once.
 
     \b
     Examples:
@@ -39,26 +42,35 @@ def train(
       snugfit train --model HuggingFaceTB/SmolLM2-135M-Instruct \\
           --data chats.jsonl --out run --memory 900MiB
     """
-    with reporting_problems(as_json):
+    is_first = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    with reporting_problems(as_json and is_first):
         prepare_recipes()
         try:
-            show(as_json, *run_job(options.job(model, columns, out), budget))
+            fields, rows = run_job(options.job(model, columns, out), budget)
         except Stopped as stop:
             command = "the command without --restart" if options.restart else "the same command"
             when = f"after step {stop.step}, which is saved" if stop.step else "before any step"
             rows = {"stopped": f"{when}. Run {command} to go on."}
-            show(as_json, {"steps": stop.step, "stopped": True}, rows)
+            if is_first:
+                show(as_json, {"steps": stop.step, "stopped": True}, rows)
             raise typer.Exit(128 + stop.signal) from None
+        if is_first:
+            show(as_json, fields, rows)
+        else:
+            say(f"Rank {os.environ['RANK']} is done: {rows['memory']}. Rank 0 has the model.")
 
 
 def run_job(job: Job, budget: BudgetOptions) -> tuple[dict[str, Any], dict[str, str]]:
     """Trains with a progress display. Returns the outcome as `show` takes it."""
-    with hosting(budget) as (runtime, host):
+    from snugfit.ranks import launched_ranks
+
+    with launched_ranks() as ranks, hosting(budget, ranks) as (runtime, host):
         from snugfit.recipes import reporting, training
 
         with progress_display(runtime.stats) as display:
             result = training.train(job, host, display)
-        page = reporting.write_page(job, result, runtime)
+        peaks = ranks.share({name: getattr(runtime.stats(), name) for name in _RANK_FIELDS})
+        page = reporting.write_page(job, result, runtime) if ranks.is_first else ""
     stats, energy = runtime.stats(), display.energy
     rows = reporting.describe(result) | {
         "time": f"{result.train_seconds:.0f} s of training steps",
@@ -69,7 +81,11 @@ def run_job(job: Job, budget: BudgetOptions) -> tuple[dict[str, Any], dict[str, 
         f"{format_size(stats.learning_written_bytes)} of it one-off",
         **memory_rows(stats),
     }
-    fields: dict[str, Any] = dataclasses.asdict(stats) | vars(result) | energy | {"report": page}
+    for rank, theirs in enumerate(peaks[1:], start=1):
+        peak, size = (format_size(theirs[name]) for name in ("peak_bytes", "budget_bytes"))
+        rows[f"rank {rank}"] = f"peak {peak}, budget {size}"
+    fields: dict[str, Any] = dataclasses.asdict(stats) | vars(result) | energy
+    fields |= {"report": page, "ranks": peaks}
     for name, prefix in (("held_out", "eval"), ("test", "test")):
         if score := fields.pop(name):
             fields |= score_fields(score, prefix)

@@ -113,6 +113,9 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "disown": (None, c_int64, py_object),
     "disown_at": (None, c_void_p, c_size_t),
     "lend": (c_int64, c_void_p, c_size_t),
+    "wire": (c_int64, c_void_p, c_size_t, c_void_p),
+    "unwire": (None, c_int64),
+    "wire_new_blocks": (None, c_int64),
     "expose": (None, c_void_p, c_size_t),
     "end_loan": (None, c_int64, py_object),
     "watch_file": (None, c_void_p, c_size_t),
@@ -158,6 +161,8 @@ class Core:
         self.disown: Finalizer = library.sf_disown
         self.disown_at: Callable[[int, int], None] = library.sf_disown_at
         self.lend: Callable[[int, int], int] = library.sf_lend
+        self.unwire: Callable[[int], None] = library.sf_unwire
+        self.wire_new_blocks: Callable[[bool], None] = library.sf_wire_new_blocks
         self.expose: Callable[[int, int], None] = library.sf_expose
         self.end_loan: Finalizer = library.sf_end_loan
         self.watch_file: Callable[[int, int], None] = library.sf_watch_file
@@ -217,6 +222,13 @@ class Core:
         """The same, and the running operator's allocations then leave that much alone."""
         if status := self._library.sf_reserve(size_bytes):
             raise _refusal(status)
+
+    def wire(self, address: int, size_bytes: int) -> int:
+        """Keeps a block resident and writable until `unwire`. Returns it, or 0 if there is none."""
+        block = c_int64()
+        if status := self._library.sf_wire(address, size_bytes, ctypes.byref(block)):
+            raise _refusal(status)
+        return block.value
 
     def hold(self, ticket: int, address: int, size_bytes: int) -> range:
         """Makes writers wait until `release`. Returns the addresses for which it can do that."""

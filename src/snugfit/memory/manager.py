@@ -12,6 +12,7 @@ import torch
 
 from snugfit.memory.adoption import Adopter
 from snugfit.memory.budget import AllocationRefusedError, Budget
+from snugfit.memory.collectives import Collectives
 from snugfit.memory.core import Counters, RefusedError, Settings, load_core
 from snugfit.memory.executor import Executor
 from snugfit.memory.lending import DeviceHost
@@ -82,7 +83,8 @@ class Manager:
         self._ground = HostGround(core, self.tiler, tuning.page_bytes)
         self.tape = Tape(self._ground)
         self._keeper = Keeper(core, self.tape, self._pinner, budget.limit_bytes)
-        parts = self._adopter, self._pinner, self.tiler, self.tape, self._ground
+        self._collectives = Collectives(core, budget, self._adopter)
+        parts = self._adopter, self._pinner, self.tiler, self.tape, self._ground, self._collectives
         self._tracer = Tracer(core, budget, *parts, owns_allocator=self.owns_allocator)
         self._recomputes = tuning.recompute and self.owns_allocator and Holders.can_tell()
         self._reviewer = Reviewer(
@@ -116,6 +118,7 @@ class Manager:
             except RefusedError as refusal:
                 raise self.budget.explain(refusal, "Before any training, this process") from None
             stack.enter_context(tripwires(core, self._adopter))
+            stack.enter_context(self._collectives.watching())
             stack.callback(self._stop_intercepting)
             stack.enter_context(self._keeper.keeping())
             self._interceptor.handler = self._tracer
@@ -148,6 +151,7 @@ class Manager:
                 self._keeper.restore_all()
             finally:
                 tracer.report_to(None, None)
+                self._collectives.end_step()
                 blocks = core.end_step()
                 counters = core.counters()
                 self._set_ample(

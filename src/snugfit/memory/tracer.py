@@ -8,6 +8,7 @@ import torch
 
 from snugfit.memory.adoption import Adopter
 from snugfit.memory.budget import Budget
+from snugfit.memory.collectives import Collectives
 from snugfit.memory.core import Core, FencedError
 from snugfit.memory.executor import Executor
 from snugfit.memory.operands import are_ordinary, describe, find_operands, tensors_in
@@ -64,12 +65,13 @@ class Tracer:
         tiler: Tiler,
         tape: Tape,
         ground: HostGround,
+        collectives: Collectives,
         *,
         owns_allocator: bool,
     ) -> None:
         self._core, self._budget, self._adopter = core, budget, adopter
         self._pinner, self._tiler, self._tape, self._ground = pinner, tiler, tape, ground
-        self._owns_allocator = owns_allocator
+        self._collectives, self._owns_allocator = collectives, owns_allocator
         self.report_to(None, None)
 
     def report_to(self, executor: Executor | None, holders: Holders | None) -> None:
@@ -81,6 +83,8 @@ class Tracer:
     def __call__(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if threading.get_ident() != self._pinner.thread:
             return kernel.run(*args, **kwargs)
+        if self._collectives.under_way:
+            self._collectives.release_finished()
         operator = _Operator(kernel, args, kwargs)
         try:
             return self._trace(operator)

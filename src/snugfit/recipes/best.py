@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from snugfit.ranks import Ranks
 from snugfit.recipes.job import Score
 from snugfit.recipes.models.base import Model
 from snugfit.recipes.saving import Card, finish_saving, read_card, save_model
@@ -17,13 +18,16 @@ class Best:
     """A better model is written at once, unless little of it changes.
 
     That little is held in memory, and in the run's snapshots, until `flush`. What is in the folder
-    is known from its own card, since a snapshot could be older than the model.
+    is known from its own card, since a snapshot could be older than the model. Ranks other than the
+    first only follow the card.
     """
 
-    def __init__(self, model: Model, changing: dict[str, torch.Tensor], folder: Path) -> None:
-        self._model, self._folder = model, folder
+    def __init__(
+        self, model: Model, changing: dict[str, torch.Tensor], folder: Path, ranks: Ranks
+    ) -> None:
+        self._model, self._folder, self._ranks = model, folder, ranks
         is_little = sum(tensor.nbytes for tensor in changing.values()) <= _MOST_HELD_BYTES
-        self._changing = changing if is_little and not model.has_adapter else {}
+        self._changing = changing if is_little and ranks.is_first and not model.has_adapter else {}
         self._copies = {name: torch.zeros_like(tensor) for name, tensor in self._changing.items()}
         self.state: dict[str, Any] = {"copies": self._copies, "unwritten": None}
         self.card = self._written = Card()
@@ -31,18 +35,18 @@ class Best:
 
     def begin(self, run: str, *, restart: bool) -> None:
         """Once `state` has been restored."""
-        finish_saving(self._folder)
-        found = read_card(self._folder)
-        self.card = self._written = found if found.run == run and not restart else Card(run=run)
-        if unwritten := self.state["unwritten"]:
-            card = Card.parse(unwritten)
-            is_better = card.score and self._is_best(card.score)
-            self.card, self.state["unwritten"] = (card, unwritten) if is_better else (found, None)
+        if self._ranks.is_first:
+            self._find(run, restart)
+        first_card = self._ranks.share(self.card.dump())[0]
+        if not self._ranks.is_first:
+            self.card = Card.parse(first_card)
 
     def offer(self, step: int, score: Score) -> None:
         if not self._is_best(score):
             return
         self.card = Card(**self._model.usage, run=self.card.run, step=step, score=score)
+        if not self._ranks.is_first:
+            return
         if not self._changing:
             self._write()
             return
@@ -58,6 +62,15 @@ class Best:
             finally:
                 self._exchange()
             self.state["unwritten"] = None
+
+    def _find(self, run: str, restart: bool) -> None:
+        finish_saving(self._folder)
+        found = read_card(self._folder)
+        self.card = self._written = found if found.run == run and not restart else Card(run=run)
+        if unwritten := self.state["unwritten"]:
+            card = Card.parse(unwritten)
+            is_better = card.score and self._is_best(card.score)
+            self.card, self.state["unwritten"] = (card, unwritten) if is_better else (found, None)
 
     def _is_best(self, score: Score) -> bool:
         return not self.card.score or score.beats(self.card.score)

@@ -92,7 +92,7 @@ class FeatureCache:
         for file in self._files:
             file.close()
 
-    def fill(self, name: str, key: bytes, batch_size: int, between: Callable[[], None]) -> Items:
+    def fill(self, name: str, key: bytes, batch_size: int, between: Callable[[], object]) -> Items:
         """Computes what is missing. The batches are always the same, and so are the bits."""
         items, layout = self._splits[name], self._layout
         file = FeatureFile(self._paths[name], key + name.encode(), layout.count_values(items))

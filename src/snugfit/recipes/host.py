@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from snugfit.ranks import Ranks
 from snugfit.runtime import Runtime
 from snugfit.units import MIB
 
@@ -15,10 +16,12 @@ _SMALL_BYTES = 8 * MIB
 
 
 class Host:
-    """An entered `Runtime` and a device. With no runtime, a recipe is plain PyTorch."""
+    """An entered `Runtime`, a device, and any peers. With no runtime, it is plain PyTorch."""
 
-    def __init__(self, runtime: Runtime | None = None, device: str = "cpu") -> None:
-        self.device = torch.device(device)
+    def __init__(
+        self, runtime: Runtime | None = None, device: str = "cpu", ranks: Ranks | None = None
+    ) -> None:
+        self.device, self.ranks = torch.device(device), ranks or Ranks()
         self._runtime = runtime
         self._manager = runtime._manager if runtime else None
         self._room = threading.RLock()  # whoever holds it has the free memory to itself

@@ -52,7 +52,8 @@ class Setup:
         model.network.to(host.device)
 
         self.batch_size = job.batch_size or model.batch_size
-        self.steps_per_epoch = count_steps(len(self.train), self.batch_size, job.accumulate)
+        self.step_batches = job.accumulate * host.ranks.count
+        self.steps_per_epoch = count_steps(len(self.train), self.batch_size, self.step_batches)
         epochs = job.epochs or (None if job.max_steps else _DEFAULT_EPOCHS)
         self.steps = min(n for n in (epochs and epochs * self.steps_per_epoch, job.max_steps) if n)
         is_head_alone = job.trained_blocks == 0 and dataset.task is not Task.LANGUAGE
@@ -88,6 +89,7 @@ class Setup:
             "--lr": self.learning_rate,
             "--seed": self.job.seed,
             "--accumulate": self.job.accumulate,
+            "the number of ranks": self.host.ranks.count,
             "the number of steps (--epochs, --max-steps)": self.steps,
             **self.features_identity(),
         }

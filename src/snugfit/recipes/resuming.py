@@ -13,7 +13,8 @@ from typing import Any
 import torch
 import xxhash
 
-from snugfit.errors import SnapshotError, warn
+from snugfit.errors import OptionError, SnapshotError, warn
+from snugfit.ranks import Ranks
 from snugfit.recipes.job import Job, Stopped
 from snugfit.snapshots import access, loading
 from snugfit.snapshots.arrays import View, describe_array
@@ -40,57 +41,87 @@ class Checkpoints:
     """
 
     def __init__(
-        self, job: Job, snapshots: Snapshots, identity: dict[str, Any], state: dict[str, Any]
+        self,
+        job: Job,
+        ranks: Ranks,
+        snapshots: Snapshots,
+        identity: dict[str, Any],
+        state: dict[str, Any],
     ) -> None:
-        self._job, self._snapshots, self._state = job, snapshots, state
+        self._job, self._ranks, self._snapshots, self._state = job, ranks, snapshots, state
         self._run = {"identity": identity, "machine": _machine()}
         self._saved_at = time.monotonic()
-        self._signal: int | None = None
+        self._caught: int | None = None  # by this rank
+        self._signal: int | None = None  # that all of them know of
         self.before_saving: Callable[[], None] = lambda: None
 
     def resume(self) -> int:
         """Restores the state, and returns the steps that are done."""
-        directory = self._job.snapshot_directory
         if not self._job.resumable:
             return 0
-        self._snapshots._claim()  # a second run is refused now, not at its first save
-
-        def saved_run(snapshot: Snapshot) -> Any:
-            run = snapshot.state.get("run") if isinstance(snapshot.state, dict) else None
-            return loading.build(run or {}, {})
-
-        saved = use_snapshot(directory, None, Bases(directory, None), saved_run)
-        if saved is None:
-            return 0
-        if changes := _changes(saved.get("identity", {}), self._run["identity"]):
-            raise SnapshotError(
-                f"{directory} is from another run: {changes}. Go back to that run's settings, "
-                "choose another --out, or pass --restart."
-            )
-        if changes := _changes(saved["machine"], self._run["machine"]):
+        with self._ranks.together(SnapshotError):
+            if self._ranks.is_first:
+                self._snapshots._claim()  # a second run is refused now, not at its first save
+                self._require_same_run()
+        state = self._state | {"run": {"machine": dict(self._run["machine"])}}
+        done = self._snapshots.restore(state) or 0
+        if changes := _changes(state["run"]["machine"], self._run["machine"]):
             warn(f"{changes}, so the last bits may differ from those of an unbroken run.")
-        return self._snapshots.restore(dict(self._state)) or 0
+        return done
 
     def after_step(self, step: int) -> None:
         """Saves if that is due. Raises `Stopped` if a signal has asked for that."""
         job = self._job
         by_steps = job.save_steps and step % job.save_steps == 0
+        is_due = self._confer(by_steps or time.monotonic() > self._saved_at + job.save_seconds)
         if self._signal:
             self.finish(step)
-        elif by_steps or time.monotonic() > self._saved_at + job.save_seconds:
+        elif is_due:
             self._save(step, background=True)
 
-    def heed_signal(self, step: int) -> None:
-        """For long work that changes no state, inside `stopping_on_signals`."""
-        if self._signal:
-            raise _Interrupted(step)
+    @contextlib.contextmanager
+    def heeding_signals(self, step: int) -> Iterator[Callable[[], object]]:
+        """For long work that changes no state, inside `stopping_on_signals`.
+
+        It gives a function to call now and then. The block ends when every rank's has.
+        """
+
+        def heed(is_busy: bool = True) -> bool:
+            is_any_busy = self._confer(is_busy)
+            if self._signal and is_any_busy:
+                raise _Interrupted(step)
+            return is_any_busy
+
+        yield heed
+        while heed(is_busy=False):
+            pass
 
     def finish(self, step: int) -> None:
         """Saves the last step of this process."""
         if self._job.resumable and step:
             self._save(step, background=False)
+        self._confer(False)
         if self._signal:
             raise Stopped(step, self._signal)
+
+    def _confer(self, flag: object) -> bool:
+        """Whether any rank has this flag set. They also learn of each other's signals."""
+        flags, signals = zip(*self._ranks.share((bool(flag), self._caught or 0)), strict=True)
+        self._signal = max(signals) or None
+        return any(flags)
+
+    def _require_same_run(self) -> None:
+        def saved_identity(snapshot: Snapshot) -> Any:
+            run = snapshot.state.get("run") if isinstance(snapshot.state, dict) else None
+            return loading.build(run or {}, {}).get("identity", {})
+
+        directory = self._job.snapshot_directory
+        saved = use_snapshot(directory, None, Bases(directory, None), saved_identity)
+        if saved is not None and (changes := _changes(saved, self._run["identity"])):
+            raise SnapshotError(
+                f"{directory} is from another run: {changes}. Go back to that run's settings, "
+                "choose another --out, or pass --restart."
+            )
 
     def _save(self, step: int, *, background: bool) -> None:
         self.before_saving()
@@ -110,7 +141,7 @@ class Checkpoints:
                 signal.signal(number, handler)
 
         def note(number: int, frame: FrameType | None) -> None:
-            self._signal = number
+            self._caught = number
             restore_handlers()
 
         for number in before:
@@ -130,6 +161,15 @@ def set_aside(directory: Path) -> None:
         with writing(directory), contextlib.closing(Store(directory)):  # not from under a run
             shutil.rmtree(previous, ignore_errors=True)
             directory.rename(previous)
+
+
+def require_same_job(ranks: Ranks, identity: dict[str, Any]) -> None:
+    ranks.meet()  # a board may be slow to load
+    own = {name: repr(value) for name, value in identity.items()}
+    first, *others = ranks.share(own)
+    for rank, theirs in enumerate(others, start=1):
+        if names := [name for name in first if theirs.get(name) != first[name]]:
+            raise OptionError(f"Rank {rank} differs from rank 0 in {'; '.join(names)}.")
 
 
 def digest_identity(identity: dict[str, Any]) -> str:

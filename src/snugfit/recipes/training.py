@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import functools
+import itertools
 import json
 import math
 import statistics
@@ -12,16 +12,20 @@ from collections import deque
 from collections.abc import Callable
 from typing import Any
 
+import torch
+
 from snugfit.data.records import Dataset
 from snugfit.data.tasks import Task
 from snugfit.errors import SnugfitError, StorageError, warn
+from snugfit.recipes.batching import longest_first
 from snugfit.recipes.best import Best
 from snugfit.recipes.caching import FeatureCache, NotCachedError
-from snugfit.recipes.evaluating import evaluate
+from snugfit.recipes.evaluating import add_tallies, evaluate, tally
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Job, Observer, Progress, Result, Score
 from snugfit.recipes.preparing import Setup, open_data
-from snugfit.recipes.resuming import Checkpoints, digest_identity, set_aside
+from snugfit.recipes.replicas import copy_from_first
+from snugfit.recipes.resuming import Checkpoints, digest_identity, require_same_job, set_aside
 from snugfit.recipes.updating import Update, Updater
 from snugfit.recipes.using import load_trained
 from snugfit.report.metrics import Metrics
@@ -39,11 +43,12 @@ _MOST_AVERAGED_STEPS = 1000
 def train(job: Job, host: Host, observer: Observer) -> Result:
     deadline = time.monotonic() + job.max_seconds
     dataset = open_data(job, host)
-    for note in dataset.notes:
-        warn(note)
-    _prepare_out(job, dataset)
+    if host.ranks.is_first:
+        for note in dataset.notes:
+            warn(note)
+    _prepare_out(job, dataset if host.ranks.is_first else None)
     result = _fit(Setup(job, dataset, host), observer, deadline)
-    if dataset.test:
+    if dataset.test and host.ranks.is_first:
         observer.say(f"Testing the model of step {result.best_step}.")
         source = dataclasses.replace(job.model, name=result.model_dir)
         model = load_trained(source, host)
@@ -61,15 +66,15 @@ def rehearse(job: Job, host: Host, count: int, on_start: Callable[[], None]) -> 
     return setup.steps * job.accumulate
 
 
-def _prepare_out(job: Job, dataset: Dataset) -> None:
+def _prepare_out(job: Job, dataset: Dataset | None) -> None:
     try:
         job.out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=job.out).close()
-        if dataset.skipped:
+        if dataset and dataset.skipped:
             lines = (printable(line).replace("\n", "\\n") + "\n" for line in dataset.skipped)
             (job.out / "skipped.txt").write_text("".join(lines), encoding="utf-8")
             warn(f"What is left out is listed in {job.out / 'skipped.txt'}.")
-        else:
+        elif dataset:
             (job.out / "skipped.txt").unlink(missing_ok=True)
     except OSError as error:
         raise StorageError(
@@ -78,11 +83,13 @@ def _prepare_out(job: Job, dataset: Dataset) -> None:
 
 
 def _fit(setup: Setup, observer: Observer, deadline: float) -> Result:
-    job = setup.job
-    if job.restart:
+    job, ranks = setup.job, setup.host.ranks
+    require_same_job(ranks, setup.identity() | {"--eval-steps": job.eval_steps})
+    if job.restart and ranks.is_first:
         set_aside(job.snapshot_directory)
     with contextlib.ExitStack() as stack:
-        snapshots = stack.enter_context(Snapshots(job.snapshot_directory, keep=_KEPT_SNAPSHOTS))
+        snapshots = Snapshots(job.snapshot_directory, keep=_KEPT_SNAPSHOTS, group=ranks.group)
+        stack.enter_context(snapshots)
         return _Run(setup, snapshots, observer, stack).fit(deadline)
 
 
@@ -91,10 +98,12 @@ class _Run:
         self, setup: Setup, snapshots: Snapshots, observer: Observer, stack: contextlib.ExitStack
     ) -> None:
         self._setup, self._job, self._observer, self._stack = setup, setup.job, observer, stack
-        self._updater = Updater(setup)
+        self._updater, self._ranks = Updater(setup), setup.host.ranks
         self._losses: deque[float] = deque(maxlen=min(setup.steps_per_epoch, _MOST_AVERAGED_STEPS))
         self._past: dict[str, Any] = {"seconds": 0.0, "initial_loss": None, "unjudged_row": None}
-        self._best = Best(setup.model, self._updater.changing, self._job.model_directory)
+        self._best = Best(
+            setup.model, self._updater.changing, self._job.model_directory, self._ranks
+        )
         state = {
             "model": self._updater.changing,
             "optimizer": self._updater.optimizer,
@@ -103,22 +112,29 @@ class _Run:
             "past": self._past,
         }
         identity = setup.identity()
-        self._checkpoints = Checkpoints(self._job, snapshots, identity, state)
+        self._checkpoints = Checkpoints(self._job, self._ranks, snapshots, identity, state)
         self._resumed_step = self._checkpoints.resume()
-        self._metrics = stack.enter_context(Metrics(self._job.metrics_path, self._resumed_step))
-        self._checkpoints.before_saving = self._metrics.flush
+        if not self._resumed_step:
+            copy_from_first(self._ranks, self._updater.weights.values())
+            if not self._ranks.is_first:  # each draws its own dropout
+                torch.manual_seed(self._job.seed + self._ranks.rank)
+        self._record: Callable[[Row], None] = lambda _: None
+        if self._ranks.is_first:
+            metrics = stack.enter_context(Metrics(self._job.metrics_path, self._resumed_step))
+            self._record, self._checkpoints.before_saving = metrics.append, metrics.flush
         self._best.begin(digest_identity(identity), restart=self._job.restart)
         self._cache: FeatureCache | None = None
         self._notes = list(setup.dataset.notes)
         self._train_seconds = self._cache_seconds = 0.0
-        for note in setup.notes:
+        for note in setup.notes if self._ranks.is_first else ():
             self._warn(note)
 
     def fit(self, deadline: float) -> Result:
         setup, checkpoints, done = self._setup, self._checkpoints, self._resumed_step
         self._observer.stepped(Progress(step=done, steps=setup.steps, loss=None))
         with checkpoints.stopping_on_signals():
-            self._fill_cache(done)
+            with checkpoints.heeding_signals(done) as between:
+                self._fill_cache(done, between)
             if self._past["unjudged_row"]:  # a signal cut that step's evaluation short
                 self._judge_row(Row(**json.loads(self._past["unjudged_row"])))
                 checkpoints.finish(done)
@@ -144,13 +160,14 @@ class _Run:
                     raise SnugfitError(f"The loss is {update.loss} at step {done}. Lower --lr.")
                 seconds = time.monotonic() - started
                 self._note_step(done, update, seconds, examples)
-                is_last = done == setup.steps or time.monotonic() + seconds > deadline
+                is_late = any(self._ranks.share(time.monotonic() + seconds > deadline))
+                is_last = done == setup.steps or is_late
                 is_judged = is_last or done % steps_between == 0
                 row = self._row(done, update, seconds)
                 if is_judged:
                     self._judge_row(row)
                 else:
-                    self._metrics.append(row)
+                    self._record(row)
                 if is_last:
                     break
                 self._checkpoints.after_step(done)
@@ -176,10 +193,11 @@ class _Run:
         score = self._judge(row.step)
         self._past["unjudged_row"] = None
         judged = dataclasses.replace(row, eval_loss=score.loss, eval_accuracy=score.accuracy)
-        self._metrics.append(judged)
+        self._record(judged)
 
     def _judge(self, done: int) -> Score:
         """Evaluates, and keeps the model if it is the best."""
+        copy_from_first(self._ranks, self._updater.buffers.values())
         with self._updater.settled(done):
             score = self._evaluate(done)
             if not math.isfinite(score.loss):
@@ -188,29 +206,30 @@ class _Run:
         return score
 
     def _evaluate(self, done: int) -> Score:
-        setup = self._setup
-        between = functools.partial(self._checkpoints.heed_signal, done)
-        score = evaluate(setup.model, setup.held_out, setup.batch_size, setup.host, between)
+        setup, ranks, items = self._setup, self._ranks, self._setup.held_out
+        batches = longest_first(items.tokens, setup.batch_size)
+        own = itertools.islice(batches, ranks.rank, None, ranks.count)
+        with self._checkpoints.heeding_signals(done) as between:
+            own_tally = tally(setup.model, items, own, setup.host, between)
+        score = add_tallies(items, ranks.share(own_tally))
         self._observer.say(f"step {done}/{setup.steps}  held-out {score}")
         return score
 
-    def _fill_cache(self, done: int) -> None:
+    def _fill_cache(self, done: int, between: Callable[[], object]) -> None:
         setup, started = self._setup, time.monotonic()
         pays = setup.steps > setup.steps_per_epoch and done < setup.steps
         if not (setup.frozen and self._job.cache and setup.has_fixed_inputs and pays):
             return
         splits = {"train": setup.train, "held-out": setup.held_out}
+        folder = self._job.out / ("cache" if self._ranks.is_first else f"cache-{self._ranks.rank}")
         try:
-            cache = FeatureCache(
-                setup.model, setup.frozen, setup.host, self._job.out / "cache", splits
-            )
+            cache = FeatureCache(setup.model, setup.frozen, setup.host, folder, splits)
         except NotCachedError as reason:
             self._warn(f"The frozen part's outputs are not cached, since {reason}.")
             return
         self._cache = self._stack.enter_context(contextlib.closing(cache))
-        self._observer.say(f"Caching the frozen part's outputs in {self._job.out / 'cache'}.")
+        self._observer.say(f"Caching the frozen part's outputs in {folder}.")
         key = digest_identity(setup.features_identity()).encode()
-        between = functools.partial(self._checkpoints.heed_signal, done)
         setup.train, setup.held_out = (
             cache.fill(name, key, setup.batch_size, between) for name in splits
         )

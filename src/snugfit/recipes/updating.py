@@ -12,6 +12,7 @@ from torch import nn
 from snugfit.recipes.batching import Prefetcher, Step, longest_first, training_steps
 from snugfit.recipes.models.base import Batch
 from snugfit.recipes.preparing import Setup
+from snugfit.recipes.replicas import add_gradients
 from snugfit.units import MIB
 
 _WARM_UP_SHARE = 0.1
@@ -32,7 +33,8 @@ class Update(NamedTuple):
 
 class _Order(NamedTuple):
     step: Step
-    number: int  # of the batch in its step
+    indexes: list[int]  # an epoch's last step may have none for this rank
+    is_last: bool  # in its step
 
 
 class Updater:
@@ -43,10 +45,14 @@ class Updater:
         self._prefetcher = Prefetcher(self._prepare)
 
     @property
+    def buffers(self) -> dict[str, torch.Tensor]:
+        saved = self._network.state_dict().keys()
+        return {name: buffer for name, buffer in self._network.named_buffers() if name in saved}
+
+    @property
     def changing(self) -> dict[str, torch.Tensor]:
         """What a snapshot needs of the model. Frozen weights come from its own files again."""
-        saved = self._network.state_dict().keys()
-        return {n: b for n, b in self._network.named_buffers() if n in saved} | self.weights
+        return self.buffers | self.weights
 
     @property
     def data_seconds(self) -> float:
@@ -55,16 +61,17 @@ class Updater:
     def updates(self, done: int) -> Generator[Update, None, None]:
         """Makes the remaining steps, one for each item that is taken."""
         steps = itertools.islice(self._steps(done), self._setup.steps - done)
-        orders = (_Order(step, number) for step in steps for number in range(len(step.batches)))
+        orders = (order for step in steps for order in self._orders(step))
         loss = 0.0
         with contextlib.closing(self._prefetcher(orders)) as batches:
-            for (step, number), batch in batches:
+            for (step, _, is_last), batch in batches:
                 if not self._network.training:
                     self._start_training()
-                is_last, rate = number == len(step.batches) - 1, self._rate(done)
+                rate = self._rate(done)
                 targets = sum(int(self._setup.train.targets[b].sum()) for b in step.batches)
                 loss += self._learn(batch, 1 / targets, rate if is_last else None) / targets
                 if is_last:
+                    loss = sum(self._setup.host.ranks.share(loss))
                     yield Update(loss, sum(map(len, step.batches)), rate)
                     done, loss = done + 1, 0.0
 
@@ -106,12 +113,17 @@ class Updater:
             yield
 
     def _steps(self, done: int) -> Iterator[Step]:
-        setup, job = self._setup, self._setup.job
-        return training_steps(setup.train.tokens, setup.batch_size, job.accumulate, job.seed, done)
+        setup, seed = self._setup, self._setup.job.seed
+        return training_steps(setup.train.tokens, setup.batch_size, setup.step_batches, seed, done)
 
-    def _prepare(self, order: _Order) -> Batch:
+    def _orders(self, step: Step) -> list[_Order]:
+        ranks = self._setup.host.ranks
+        own = step.batches[ranks.rank :: ranks.count] or [[]]
+        return [_Order(step, indexes, indexes is own[-1]) for indexes in own]
+
+    def _prepare(self, order: _Order) -> Batch | None:
         variation = f"{self._setup.job.seed}/{order.step.epoch}"
-        return self._setup.train.batch(order.step.batches[order.number], variation)
+        return self._setup.train.batch(order.indexes, variation) if order.indexes else None
 
     def _start_training(self) -> None:
         self._network.train()
@@ -125,12 +137,13 @@ class Updater:
         share = min((done + 1) / warm_up, (steps - done) / (steps - warm_up + 1))
         return self._setup.learning_rate * share
 
-    def _learn(self, batch: Batch, scale: float, rate: float | None) -> float:
+    def _learn(self, batch: Batch | None, scale: float, rate: float | None) -> float:
         """With no rate, it only accumulates."""
         host = self._setup.host
         with host.step():
-            loss = self._setup.model.run(batch.to(host.device), scale).loss
+            loss = self._setup.model.run(batch.to(host.device), scale).loss if batch else 0.0
             if rate is not None:
+                add_gradients(host.ranks, list(self.weights.values()))
                 for group in self.optimizer.param_groups:
                     group["lr"] = rate
                 nn.utils.clip_grad_norm_(self.weights.values(), _MOST_GRADIENT_NORM)

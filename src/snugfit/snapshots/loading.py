@@ -11,7 +11,7 @@ import torch
 from snugfit.errors import SnapshotError
 from snugfit.snapshots import access, tree
 from snugfit.snapshots.arrays import View, new_array, numpy_dtype, torch_dtype
-from snugfit.snapshots.reader import Sink, Snapshot
+from snugfit.snapshots.reader import Readable, Sink
 from snugfit.snapshots.records import Array
 from snugfit.snapshots.tree import Special
 
@@ -21,7 +21,7 @@ def array_numbers(*trees: Any) -> list[int]:
     return sorted({special.value for special in found if special.tag == "array"})
 
 
-def load_arrays(snapshot: Snapshot, numbers: Iterable[int]) -> dict[int, Any]:
+def load_arrays(snapshot: Readable, numbers: Iterable[int]) -> dict[int, Any]:
     """New tensors, NumPy arrays and bytes."""
     arrays, values = snapshot.manifest.arrays, {}
 
@@ -44,7 +44,7 @@ def build(data: Any, arrays: dict[int, Any]) -> Any:
         return tree.resolve(data, functools.partial(_build, arrays))
 
 
-def load(snapshot: Snapshot, data: Any) -> Any:
+def load(snapshot: Readable, data: Any) -> Any:
     return build(data, load_arrays(snapshot, array_numbers(data)))
 
 

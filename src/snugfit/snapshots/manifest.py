@@ -19,6 +19,7 @@ from snugfit.snapshots.records import (
     CodedChunk,
     DamagedError,
     Manifest,
+    RankState,
     Totals,
     chain,
 )
@@ -45,6 +46,8 @@ def dump(manifest: Manifest) -> bytes:
         "chunks": list(map(row, numbers)),
         "bases": bases,
     }
+    if not manifest.other_ranks:
+        del fields["other_ranks"]
     text = json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()
     if len(text) > MOST_TEXT_BYTES:
         raise SnapshotError(f"The state's description is over {format_size(MOST_TEXT_BYTES)}.")
@@ -82,13 +85,18 @@ def _manifest(fields: Any) -> Manifest:
         state=fields["state"],
         random=fields["random"],
         arrays=tuple(_array(row, chunks) for row in fields["arrays"]),
+        other_ranks=tuple(
+            RankState(state, random, tuple(_number(n, len(fields["arrays"]) - 1) for n in numbers))
+            for state, random, numbers in fields.get("other_ranks", ())
+        ),
     )
     _require(len(manifest.ancestors) == manifest.position.bit_count(), "its ancestors")
     _require(sum(len(array.chunks) for array in manifest.arrays) <= MOST_CHUNKS, "its size")
-    for node in (manifest.state, manifest.random):
-        for _, special in tree.specials(tree.decode(node)):
+    first = manifest.state, manifest.random, manifest.arrays
+    for *trees, arrays in (first, *manifest.other_ranks):
+        for _, special in tree.specials(list(map(tree.decode, trees))):
             if special.tag == "array":
-                _number(special.value, len(manifest.arrays) - 1)
+                _number(special.value, len(arrays) - 1)
     return manifest
 
 

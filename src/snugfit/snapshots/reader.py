@@ -4,7 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, Protocol, TypeVar
 
 from snugfit.errors import SnapshotError, warn
 from snugfit.snapshots import files, tree
@@ -19,6 +19,17 @@ from snugfit.snapshots.records import Array, Chunk, DamagedError, Manifest
 _Result = TypeVar("_Result")
 
 Sink = Callable[[int, Buffer], None]  # takes bytes of an array, and where in it they start
+
+
+class Readable(Protocol):
+    """A `Snapshot`, or one that is on another rank's drive."""
+
+    manifest: Manifest
+    state: Any
+
+    def check(self, chunks: Iterable[Chunk]) -> None: ...
+
+    def read(self, arrays: Iterable[tuple[Array, Sink]]) -> None: ...
 
 
 class Snapshot:
@@ -39,12 +50,14 @@ class Snapshot:
                 pipeline.submit(functools.partial(check, chunk), lambda _: None)
             pipeline.drain()
 
+    def decode(self, array: Array, chunk: Chunk, buffer: Buffer, scratch: Buffer) -> Buffer:
+        return cast(self._chunks.decode(chunk, buffer, scratch), array.stored_dtype, array.dtype)
+
     def read(self, arrays: Iterable[tuple[Array, Sink]]) -> None:
         """Decodes each array into its sink. Sinks are called in order, on this thread."""
 
         def decode(array: Array, chunk: Chunk, slot: Slot, workspace: Workspace) -> Buffer:
-            data = self._chunks.decode(chunk, slot.chunk, workspace.scratch)
-            return cast(data, array.stored_dtype, array.dtype)
+            return self.decode(array, chunk, slot.chunk, workspace.scratch)
 
         with Pipeline(self.manifest.arrays) as pipeline:
             for array, sink in arrays:

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from snugfit.errors import SnapshotError
@@ -108,6 +108,14 @@ class Totals(NamedTuple):
     since_seconds: int
 
 
+class RankState(NamedTuple):
+    """What a rank other than the first has saved. Its trees number arrays in its own way."""
+
+    state: Any
+    random: Any
+    numbers: tuple[int, ...]  # in the manifest, of each of its arrays
+
+
 @dataclass(frozen=True, kw_only=True)
 class Manifest:
     serial: int  # counts the store's saves
@@ -119,6 +127,13 @@ class Manifest:
     state: Any  # two trees, as `tree.encode` makes them
     random: Any
     arrays: tuple[Array, ...]
+    other_ranks: tuple[RankState, ...] = ()
+
+    def of_rank(self, rank: int) -> "Manifest":
+        """As if that rank, which is not the first, had saved it alone."""
+        state, random, numbers = self.other_ranks[rank - 1]
+        arrays = tuple(self.arrays[number] for number in numbers)
+        return replace(self, state=state, random=random, arrays=arrays, other_ranks=())
 
     @property
     def raw_bytes(self) -> int:

@@ -16,7 +16,7 @@ from snugfit.snapshots import access, tree
 from snugfit.snapshots.arrays import View, describe_array, is_writable
 from snugfit.snapshots.capture import identity, tensor_problem
 from snugfit.snapshots.loading import array_numbers, build, load_arrays
-from snugfit.snapshots.reader import Snapshot
+from snugfit.snapshots.reader import Readable
 from snugfit.snapshots.records import Array, chain
 from snugfit.snapshots.stateful import Stateful, set_random_state, stateful
 from snugfit.snapshots.tree import Keys, Special
@@ -25,7 +25,7 @@ from snugfit.snapshots.tree import Keys, Special
 _Finish = Callable[[], Any]
 
 
-def restore(snapshot: Snapshot, state: Any) -> None:
+def restore(snapshot: Readable, state: Any) -> None:
     plan = _Plan(snapshot.manifest.arrays)
     if not _can_change(state):
         raise SnapshotError(

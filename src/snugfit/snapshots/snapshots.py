@@ -5,18 +5,23 @@ import functools
 import numbers
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from snugfit.errors import SnapshotError, warn
-from snugfit.snapshots import access, files, loading, restoring
+from snugfit.ranks import Ranks
+from snugfit.snapshots import access, files, loading, sharing
+from snugfit.snapshots.arrays import View
 from snugfit.snapshots.bases import Bases, PathLike
 from snugfit.snapshots.capture import capture
 from snugfit.snapshots.holding import Held, hold
 from snugfit.snapshots.reader import Snapshot, use_snapshot
 from snugfit.snapshots.store import Store, kept, writing
-from snugfit.snapshots.writer import Writer
+from snugfit.snapshots.writer import Draft, Read, Writer
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
 
 
 class Snapshots:
@@ -34,6 +39,9 @@ class Snapshots:
     `keep` is how many of the latest snapshots stay, or None for all. `base` names pretrained
     safetensors files, or their folder, to code against. `moments="bf16"` rounds the running
     averages of optimizers, and is the only way in which a snapshot loses anything.
+
+    With a `group` of `torch.distributed`, all of its ranks call `save` and `restore`, and each gets
+    its own state back. Only the first uses the folder.
     """
 
     def __init__(
@@ -43,6 +51,7 @@ class Snapshots:
         keep: int | None = 3,
         base: PathLike | Iterable[PathLike] | None = None,
         moments: Literal["exact", "bf16"] = "exact",
+        group: "ProcessGroup | None" = None,
     ) -> None:
         files.require_linux()
         if moments not in ("exact", "bf16"):
@@ -50,7 +59,8 @@ class Snapshots:
         self._keep = None if keep is None else _whole_number("keep", keep, least=1)
         self._round_moments = moments == "bf16"
         self._directory = Path(directory).expanduser().absolute()
-        self._bases = Bases(self._directory, base)
+        self._ranks = Ranks(group)
+        self._bases = Bases(self._directory, base if self._ranks.is_first else None)
         self._store: Store | None = None
         self._background: _Background | None = None
         self._lock = threading.RLock()
@@ -69,35 +79,20 @@ class Snapshots:
         `Runtime` training goes on meanwhile. A pinned snapshot outlives `keep`.
         """
         step = _whole_number("step", step, least=0)
-        with self._turn(), writing(self._directory), contextlib.ExitStack() as cleanup:
-            self.wait()
-            reach = access.current()
-            draft, views = capture(step, state, reach, pin=pin, round_moments=self._round_moments)
-            store, keep = self._claim(), self._keep
-            writer = Writer(self._directory, self._bases, draft, cleanup)
-            overlaps = background and reach.can_overlap()
-            held = hold(draft.arrays, views, reach, cleanup) if overlaps else {}
-            for number, view in enumerate(views):
-                if number not in held:
-                    writer.add(number, view.read)
-            finish = functools.partial(_finish, writer, held, store, keep, cleanup.pop_all())
-            if held:
-                self._background = _Background(step, finish)
-            else:
-                finish()
+        with self._turn():
+            with self._ranks.together(SnapshotError):
+                self.wait()
+                rounds = self._round_moments
+                draft, views = capture(step, state, access.current(), pin=pin, round_moments=rounds)
+            write = functools.partial(self._write, views, background)
+            sharing.save(self._ranks, draft, views, write)
 
     def restore(self, state: Any, step: int | None = None) -> int | None:
         """Loads a snapshot into `state`, in place, and returns its step.
 
         With no `step` that is the last one saved which is whole, and None if none was ever saved.
         """
-
-        def restore(snapshot: Snapshot) -> int:
-            restoring.restore(snapshot, state)
-            return snapshot.manifest.step
-
-        restored: int | None = self._use(step, restore)
-        return restored
+        return sharing.restore(self._ranks, state, functools.partial(self._use, step))
 
     def load(self, step: int | None = None) -> Any:
         """A snapshot as new, plain data. An object is there as its `state_dict()`."""
@@ -126,6 +121,24 @@ class Snapshots:
             finally:
                 if self._store and not self._background:
                     self._store.close()
+
+    def _write(
+        self, views: list[View], background: bool, draft: Draft, elsewhere: Sequence[Read]
+    ) -> None:
+        """The draft's arrays are this rank's `views`, and then those that are `elsewhere`."""
+        with writing(self._directory), contextlib.ExitStack() as cleanup:
+            reach, store, keep = access.current(), self._claim(), self._keep
+            writer = Writer(self._directory, self._bases, draft, cleanup)
+            overlaps = background and reach.can_overlap()
+            held = hold(draft.arrays[: len(views)], views, reach, cleanup) if overlaps else {}
+            for number, read in enumerate([*(view.read for view in views), *elsewhere]):
+                if number not in held:
+                    writer.add(number, read)
+            finish = functools.partial(_finish, writer, held, store, keep, cleanup.pop_all())
+            if held:
+                self._background = _Background(draft.step, finish)
+            else:
+                finish()
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:

@@ -24,6 +24,7 @@ from snugfit.snapshots.records import (
     CodedChunk,
     DamagedError,
     Manifest,
+    RankState,
     Totals,
     chain,
 )
@@ -41,6 +42,7 @@ class Draft:
     state: Any
     random: Any
     arrays: tuple[Array, ...]
+    other_ranks: tuple[RankState, ...] = ()
 
 
 class _Coded(NamedTuple):
@@ -108,6 +110,7 @@ class Writer:
             earlier=history.totals or Totals(0, 0, 0, now),
             state=draft.state,
             random=draft.random,
+            other_ranks=draft.other_ranks,
             arrays=tuple(
                 array._replace(chunks=tuple(coded[digest] for digest in self._digests[number]))
                 for number, array in enumerate(draft.arrays)

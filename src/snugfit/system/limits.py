@@ -1,6 +1,7 @@
 """How much memory this process has, uses and may use."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -40,8 +41,13 @@ def read_limits(root: Path = _ROOT) -> MemoryLimits:
 
 
 def automatic_budget_bytes() -> int:
-    """What this process holds, and most of what it could take. Others need the rest."""
-    return resident_bytes() + read_limits().available_bytes * 4 // 5
+    """What this process holds, and most of what it could take. Others need the rest.
+
+    The ranks that `torchrun` has started on this machine share that equally.
+    """
+    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
+    sharers = max(int(ranks), 1) if ranks.isdecimal() else 1
+    return resident_bytes() + read_limits().available_bytes * 4 // 5 // sharers
 
 
 def resident_bytes() -> int:

@@ -7,6 +7,7 @@ from snugfit.torch_internals.autograd import (
     saved_tensors,
     storage_users,
 )
+from snugfit.torch_internals.collectives import Collective, overriding_collectives
 from snugfit.torch_internals.dispatch import (
     BelowAutograd,
     Handler,
@@ -46,6 +47,7 @@ __all__ = [
     "STORAGE_TAKERS",
     "STORAGE_WRITERS",
     "BelowAutograd",
+    "Collective",
     "Handler",
     "Kernel",
     "bare_kernels",
@@ -61,6 +63,7 @@ __all__ = [
     "is_pinned",
     "kernel_named",
     "overriding",
+    "overriding_collectives",
     "plain_tensors",
     "read_switches",
     "references",
