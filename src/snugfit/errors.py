@@ -52,7 +52,7 @@ def warn(message: str) -> None:
     """Attributes the warning to the user's line, however many frames lie between."""
     frame, level = sys._getframe(), 1
     while frame.f_back and frame.f_globals.get("__name__", "").startswith(
-        ("snugfit.", "contextlib")
+        ("snugfit.", "torch.", "contextlib")
     ):
         frame, level = frame.f_back, level + 1
     warnings.warn(message, SnugfitWarning, stacklevel=level)

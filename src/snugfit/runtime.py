@@ -151,7 +151,8 @@ class Runtime:
         peak_bytes = limits.peak_bytes()
         compute, sharing = self._compute, self._compute.sharing
         device_ops, joules = sharing.device_ops if sharing else 0, compute.joules or None
-        is_exact = not (manager and self._access) or (self._access.exact and manager.tiler.exact)
+        parts = (self._access, manager.tiler, manager.uncompiled) if manager else ()
+        is_exact = all(part.exact for part in parts if part)
         stats = Stats(
             steps=self._steps,
             budget_bytes=budget_bytes,

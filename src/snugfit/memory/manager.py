@@ -4,6 +4,7 @@ import contextlib
 import functools
 import mmap
 import os
+import sys
 import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ from snugfit.memory.review import Reviewer, Spill, Verdict
 from snugfit.memory.tiling.tiler import Tiler
 from snugfit.memory.tracer import Tracer
 from snugfit.memory.tripwires import tripwires
+from snugfit.memory.uncompiled import Uncompiled
 from snugfit.memory.write_limit import WriteAccount, WriteLimit
 from snugfit.plan.planner import make_plan
 from snugfit.plan.records import Machine, Plan
@@ -41,7 +43,7 @@ _AMPLE_SHARE = 0.85
 
 @dataclass(frozen=True)
 class Tuning:
-    """What tests and benchmarks vary. It is not public."""
+    """What tests, benchmarks and commands vary. It is not public."""
 
     planner: Callable[[Trace, Machine], Plan] = make_plan
     page_bytes: int = mmap.PAGESIZE
@@ -51,6 +53,7 @@ class Tuning:
     jitter_microseconds: int = 0  # delays transfers at random and poisons frames, if not 0
     hook_allocator: bool = True
     recompute: bool = True
+    most_operators: int = sys.maxsize  # a step that reaches this many goes on with no trace
     # Gets each step's trace. Nothing is planned, and all but the running operator's is zeroed.
     dry_run: Callable[[Trace], None] | None = None
 
@@ -73,6 +76,7 @@ class Manager:
         self.spill = Spill()
         self.owns_allocator = tuning.hook_allocator and hook_allocator()
         self.playbook = Playbook(tuning.planner)
+        self.uncompiled = Uncompiled()
         self._tuning = tuning
         self._core = core = load_core()
         self._interceptor = interceptor()
@@ -119,6 +123,7 @@ class Manager:
                 raise self.budget.explain(refusal, "Before any training, this process") from None
             stack.enter_context(tripwires(core, self._adopter))
             stack.enter_context(self._collectives.watching())
+            stack.enter_context(self.uncompiled.running())
             stack.callback(self._stop_intercepting)
             stack.enter_context(self._keeper.keeping())
             self._interceptor.handler = self._tracer
@@ -144,7 +149,9 @@ class Manager:
                     self._keeper.wake()
                 executor = Executor(core, self.tape, candidates, self._previous_events)
                 holders = Holders(self._ground) if self._recomputes else None
-                tracer.report_to(executor, holders)
+                tracer.report_to(executor, holders, self._tuning.most_operators)
+            else:
+                core.end_step()  # it would keep a record of every block that the step frees
             self._interceptor.turn(not self._ample)
             try:
                 yield
@@ -163,7 +170,7 @@ class Manager:
             pinner.thread = home_thread
 
         recording = None
-        if executor and executor.events:
+        if executor and 0 < len(executor.events) < self._tuning.most_operators:
             recording = Recording(executor.events, blocks, holders.loose_from if holders else {})
             if self._ample:
                 self._reviewer.note_ample(recording, counters)

@@ -74,9 +74,11 @@ class Tracer:
         self._collectives, self._owns_allocator = collectives, owns_allocator
         self.report_to(None, None)
 
-    def report_to(self, executor: Executor | None, holders: Holders | None) -> None:
+    def report_to(
+        self, executor: Executor | None, holders: Holders | None, most_operators: int = 0
+    ) -> None:
         """With no holders, nothing is recorded for a replay."""
-        self._executor, self._holders = executor, holders
+        self._executor, self._holders, self._most_operators = executor, holders, most_operators
         self._clock = perf_counter()
         self._total_bytes = 0
 
@@ -127,6 +129,9 @@ class Tracer:
                     torch.is_grad_enabled(),
                 )
             )
+            if layer + 1 == self._most_operators:
+                self.report_to(None, None)
+                self._core.end_step()
         return run.result
 
     def _run_whole(

@@ -8,6 +8,7 @@ from snugfit.torch_internals.autograd import (
     storage_users,
 )
 from snugfit.torch_internals.collectives import Collective, overriding_collectives
+from snugfit.torch_internals.compiler import COMPILER_MODULE, skipping_compiled_code
 from snugfit.torch_internals.dispatch import (
     BelowAutograd,
     Handler,
@@ -42,6 +43,7 @@ from snugfit.torch_internals.tensors import (
 
 __all__ = [
     "COMMON_TYPES",
+    "COMPILER_MODULE",
     "STORAGE_READERS",
     "STORAGE_REPLACERS",
     "STORAGE_TAKERS",
@@ -71,6 +73,7 @@ __all__ = [
     "resize_storage",
     "saved_self",
     "saved_tensors",
+    "skipping_compiled_code",
     "storage_address",
     "storage_bytes",
     "storage_users",

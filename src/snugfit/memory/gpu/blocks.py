@@ -60,6 +60,7 @@ class Ledger:
         self._by_key: dict[int, Block] = {}
         self._numbers = itertools.count(1)
         self._steps, self._in_step = 0, False
+        self.is_recording = False  # only a traced step needs the records of blocks that end
         self._ended: dict[int, BlockRecord] = {}
         # Filled by the storages' weak references, on any thread, and with no Python code.
         self._dead: dict[int, object] = {}
@@ -88,7 +89,7 @@ class Ledger:
             del self._by_key[block.key]
         block.is_present, block.rest = False, None
         self.recount(block)
-        if self._in_step:
+        if self.is_recording:
             self._ended[block.number] = self._record(block, self.layers)
 
     def leave_alone(self, storage: torch.UntypedStorage) -> None:

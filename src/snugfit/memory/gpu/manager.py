@@ -51,6 +51,7 @@ class GpuManager:
         self.playbook = Playbook(tuning.planner)
         self._tracer = Tracer(self.vtensors, self.launcher, self.tape)
         self._recomputes = tuning.recompute and Holders.can_tell()
+        self._most_operators = tuning.most_operators
         self._guards = contextlib.ExitStack()
         self._previous_events: Sequence[Event] = ()
         self._steps = 0
@@ -112,7 +113,7 @@ class GpuManager:
                 candidates = self.playbook.candidates()
                 executor = Executor(self.vtensors, self.tape, candidates, self._previous_events)
                 holders = Holders(self._ground) if self._recomputes else None
-                self._tracer.report_to(executor, holders)
+                self._tracer.report_to(executor, holders, self._most_operators)
         try:
             yield
         finally:
@@ -124,8 +125,9 @@ class GpuManager:
             self.tape.close()
             self.launcher.appetites.read_timings()
             self.budget.sample_peak()
-            if executor and executor.events and self.vtensors.evicted_bytes:
-                self._previous_events = events = self._timed(executor.events)
+            events = executor.events if executor else []
+            if 0 < len(events) < self._most_operators and self.vtensors.evicted_bytes:
+                self._previous_events = events = self._timed(events)
                 loose_from = holders.loose_from if holders else {}
                 recording = Recording(events, blocks, loose_from, 1 / self._speeds.within)
                 has_written = self.tiers.file.written_bytes > written_bytes

@@ -49,14 +49,16 @@ class Tracer:
         self._pending: Event | None = None
         self.report_to(None, None)
 
-    def report_to(self, executor: Executor | None, holders: Holders | None) -> None:
+    def report_to(
+        self, executor: Executor | None, holders: Holders | None, most_operators: int = 0
+    ) -> None:
         """With no holders, nothing is recorded for a replay."""
         try:
             self._advance()
         finally:
-            self._executor, self._holders = executor, holders
+            self._executor, self._holders, self._most_operators = executor, holders, most_operators
             self._thread, self._total_bytes = threading.get_ident(), 0
-            self._launcher.is_timing = bool(executor)
+            self._launcher.is_timing = self._ledger.is_recording = bool(executor)
             if executor:
                 self.appetites = []
 
@@ -171,6 +173,8 @@ class Tracer:
         )._replace(with_grad=torch.is_grad_enabled())
         self.appetites.append(appetite)
         self._ledger.layers = layer + 1
+        if layer + 1 == self._most_operators:
+            self.report_to(None, None)
         return result
 
     def _advance(self) -> None:
