@@ -13,6 +13,7 @@ from snugfit.cli.export import export
 from snugfit.cli.generate import generate
 from snugfit.cli.plan import plan
 from snugfit.cli.predict import predict
+from snugfit.cli.run import Handover, run
 from snugfit.cli.train import train
 
 app = typer.Typer(
@@ -26,6 +27,8 @@ app = typer.Typer(
 )
 for command in (train, plan, evaluate, predict, generate, export, demo, doctor, bench):
     app.command("eval" if command is evaluate else None)(command)
+# Whatever follows the script's name is the script's.
+app.command(context_settings={"allow_interspersed_args": False})(run)
 app.add_typer(snapshots.app, name="snapshots")
 
 
@@ -33,7 +36,13 @@ def main() -> None:
     # Going through the group makes typer import its validators, which doubles the time of --help.
     group = typer.main.get_group(app)
     name, *arguments = sys.argv[1:] or [""]
-    if command := group.commands.get(name):
-        command.main(arguments, prog_name=f"snugfit {name}")
+    try:
+        if command := group.commands.get(name):
+            command.main(arguments, prog_name=f"snugfit {name}")
+        else:
+            group.main(prog_name="snugfit")
+    except Handover as handover:
+        proceed = handover.proceed
     else:
-        group.main(prog_name="snugfit")
+        return
+    proceed()  # outside `except`, or the script would see an exception in flight

@@ -49,6 +49,15 @@ def positive(value: float | None) -> float | None:
 
 
 Memory = Annotated[str, Option(metavar="SIZE", help="The budget: 900MiB, 2g, 60%.")]
+WriteLimit = Annotated[
+    str, Option(metavar="RATE", help="For swap and snapshots: 20GB/day, 0, unlimited.")
+]
+Compute = Annotated[
+    str, Option(metavar="WHERE", help="cpu, auto, opencl, opencl:NAME or opencl@40%.")
+]
+Optimize = Annotated[
+    str, Option(metavar="GOAL", help="Tune OpenCL's share for speed or for energy.")
+]
 BatchSize = Annotated[
     int | None,
     Option(min=1, metavar="N", help="[default: 16 images, 32 texts, or 4 for a language model]"),
@@ -101,17 +110,11 @@ class Device(str, enum.Enum):
 @dataclass(frozen=True)
 class BudgetOptions:
     memory: Memory = "auto"
-    write_limit: Annotated[
-        str, Option(metavar="RATE", help="For swap and snapshots: 20GB/day, 0, unlimited.")
-    ] = "auto"
+    write_limit: WriteLimit = "auto"
     swap_dir: SwapDirOption = None
     device: Annotated[Device, Option(help="auto takes a CUDA GPU if there is one.")] = Device.AUTO
     gpu_memory: Annotated[
         str | None, Option(metavar="SIZE", help="The budget on a CUDA GPU. [default: auto]")
     ] = None
-    compute: Annotated[
-        str, Option(metavar="WHERE", help="cpu, auto, opencl, opencl:NAME or opencl@40%.")
-    ] = "cpu"
-    optimize: Annotated[
-        str, Option(metavar="GOAL", help="Tune OpenCL's share for speed or for energy.")
-    ] = "speed"
+    compute: Compute = "cpu"
+    optimize: Optimize = "speed"

@@ -57,12 +57,17 @@ def reporting_problems(as_json: bool) -> Iterator[None]:
         except SnugfitError as error:
             say(f"error: {error}")
             if as_json:
-                needed = (
-                    {"minimum_bytes": error.minimum_bytes} if isinstance(error, BudgetError) else {}
-                )
-                print(json.dumps({"error": str(error), **needed}))
-            statuses = (status for kind, status in _EXIT_STATUSES if isinstance(error, kind))
-            raise typer.Exit(next(statuses, 1)) from None
+                print(json.dumps(error_fields(error)))
+            raise typer.Exit(exit_status(error)) from None
+
+
+def error_fields(error: SnugfitError) -> dict[str, Any]:
+    needed = {"minimum_bytes": error.minimum_bytes} if isinstance(error, BudgetError) else {}
+    return {"error": str(error), **needed}
+
+
+def exit_status(error: SnugfitError) -> int:
+    return next((status for kind, status in _EXIT_STATUSES if isinstance(error, kind)), 1)
 
 
 def prepare_recipes(*more_modules: str) -> None:
