@@ -13,6 +13,8 @@ from snugfit.errors import (
 )
 
 if TYPE_CHECKING:
+    from snugfit.integrations.frameworks.attaching import attach
+    from snugfit.integrations.frameworks.unpacking import unpack
     from snugfit.runtime import Runtime
     from snugfit.snapshots.snapshots import Snapshots
 
@@ -25,10 +27,17 @@ __all__ = [
     "SnugfitError",
     "SnugfitWarning",
     "StorageError",
+    "attach",
+    "unpack",
 ]
 
 # These import torch, which the command's `--help` must not wait for.
-_LATE = {"Runtime": "snugfit.runtime", "Snapshots": "snugfit.snapshots.snapshots"}
+_LATE = {
+    "Runtime": "snugfit.runtime",
+    "Snapshots": "snugfit.snapshots.snapshots",
+    "attach": "snugfit.integrations.frameworks.attaching",
+    "unpack": "snugfit.integrations.frameworks.unpacking",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -55,6 +55,7 @@ class Runtime:
     """
 
     _entered = threading.Lock()  # one process has one allocator, and so one runtime at a time
+    _current: "Runtime | None" = None
 
     def __init__(
         self,
@@ -115,6 +116,8 @@ class Runtime:
             self._alerts.at_entry(usable_bytes)
             stack.enter_context(self._compute.running(manager.device_host))
             stack.callback(manager.restore_dropped)  # while replays can still have their share
+            Runtime._current = self
+            stack.callback(setattr, Runtime, "_current", None)
             self._exit_stack = stack.pop_all()
         atexit.register(self._exit_stack.close)  # the core's threads must not outlive Python
         return self
@@ -243,6 +246,11 @@ class Runtime:
         return self._memory or limits.automatic_budget_bytes()
 
 
+def entered_runtime() -> Runtime | None:
+    """The one whose block this process is in."""
+    return Runtime._current
+
+
 def _size_or_auto(size: object, total_bytes: int) -> int | None:
     is_automatic = isinstance(size, str) and size.strip().lower() == "auto"
     return None if is_automatic else parse_size(size, total_bytes)
@@ -270,7 +278,7 @@ def _with_gpu(stats: Stats, manager: GpuManager) -> Stats:
 
 
 def _forget_parents_runtime() -> None:
-    Runtime._entered = threading.Lock()
+    Runtime._entered, Runtime._current = threading.Lock(), None
 
 
 if hasattr(os, "register_at_fork"):

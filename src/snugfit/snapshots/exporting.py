@@ -26,7 +26,7 @@ def export(directory: Path, bases: Bases, step: int | None, key: str, path: Path
         try:
             with NewFile(path) as file:
                 is_safetensors = path.suffix.lower() == ".safetensors"
-                (_write_safetensors if is_safetensors else _write_torch)(snapshot, part, file)
+                (write_safetensors if is_safetensors else _write_torch)(snapshot, part, file)
                 file.commit()
         except OSError as error:
             raise SnapshotStorageError(f"{path} cannot be written: {error.strerror}.") from error
@@ -50,18 +50,22 @@ def _select(data: Any, key: str) -> Any:
     raise SnapshotError(f"The snapshot has no {key!r}. At that level it has: {choices}.")
 
 
-def _write_torch(snapshot: Snapshot, part: Any, file: Any) -> None:
-    import torch
-
+def _write_torch(snapshot: Snapshot, part: Any, file: NewFile) -> None:
     from snugfit.snapshots.loading import load
 
+    save_with_torch(load(snapshot, part), file)
+
+
+def save_with_torch(data: Any, file: Any) -> None:
+    import torch
+
     try:
-        torch.save(load(snapshot, part), file)
+        torch.save(data, file)
     except RuntimeError as error:  # torch wraps the drive's error in one of its own
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def _write_safetensors(snapshot: Snapshot, part: Any, file: NewFile) -> None:
+def write_safetensors(snapshot: Snapshot, part: Any, file: NewFile) -> None:
     """Arrays alone, under their dotted keys. Each key of tied weights gets its own copy."""
     named = [
         (tree.dotted(keys) or "tensor", snapshot.manifest.arrays[special.value])

@@ -1,0 +1,1 @@
+"""Ways into the programs that people already run."""

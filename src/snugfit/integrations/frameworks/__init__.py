@@ -1,0 +1,1 @@
+"""The budget and delta snapshots for Hugging Face's Trainer and for Lightning."""
