@@ -1,0 +1,86 @@
+"""Lightning with `attach`, against the same Trainer without it."""
+
+import pytest
+
+import snugfit
+from snugfit.integrations.frameworks.pointers import STORE_NAME, read_pointer
+from support.fork_server import forks_with, killed
+
+AMPLE = {"room_mib": 1000}
+
+
+@pytest.fixture(scope="module")
+def call():
+    with forks_with("support.lightning_runs") as call:
+        yield call
+
+
+def files_of(out):
+    return sorted(path.name for path in out.glob("*.ckpt"))
+
+
+def test_a_tight_budget_holds_across_a_kill_and_changes_no_bit(call, tmp_path):
+    job, out = {"rows": 30_000, "max_epochs": 2, "limit_train_batches": 2}, tmp_path / "ours"
+    job |= {"num_sanity_val_steps": 0}
+    plain = call("fit", tmp_path / "plain", **job)
+    killed(call, "fit", out, room_mib=72, die_in_epoch=1, **job)
+    ours = call("fit", out, room_mib=72, resume="last", **job)
+
+    assert (ours.weights, ours.best) == (plain.weights, plain.best)
+    assert ours.peak_bytes <= ours.stats.budget_bytes < plain.peak_bytes
+    assert ours.stats.steps == ours.batches < plain.batches
+    assert ours.stats.plans
+
+
+def test_rotation_frees_snapshots_and_keeps_the_best(call, tmp_path):
+    plain = call("fit", tmp_path / "plain", last="link")
+    ours = call("fit", out := tmp_path / "ours", last="link", **AMPLE)
+
+    assert (ours.weights, ours.best) == (plain.weights, plain.best)
+    assert ours.best != ours.weights
+    assert files_of(out) == files_of(tmp_path / "plain")
+    plain_files = ["epoch=1-step=4.ckpt", "final.ckpt"]  # the best, and the script's own
+    pointers = [read_pointer(out / name) for name in files_of(out) if name not in plain_files]
+    assert snugfit.Snapshots(out / STORE_NAME).steps() == sorted({p.number for p in pointers})
+    assert [call("load", out / name) for name in plain_files] == [plain.best, plain.weights]
+
+    with pytest.raises(pytest.fail.Exception, match="unpack_must_be_called"):
+        call("load", out / "last.ckpt")
+    call("unpack", out / "last.ckpt")
+    assert call("load", out / "last.ckpt") == call("load", tmp_path / "plain/last.ckpt")
+    assert (out / "last.ckpt").is_symlink()
+
+
+def test_a_plain_checkpoint_resumes_as_it_does_without_snugfit(call, tmp_path):
+    """The random state is Lightning's own too, which is not that of the first run."""
+    results = []
+    for name, attached in (("plain", {}), ("ours", AMPLE)):
+        job = {"out": tmp_path / name, "seeded": False, "resume": "last", "max_epochs": 3}
+        killed(call, "fit", die_in_epoch=1, **job)
+        killed(call, "fit", die_in_epoch=2, **job, **attached)
+        result = call("fit", **job, **attached)
+        results.append((result.weights, result.best, files_of(tmp_path / name)))
+    assert results[0] == results[1]
+
+
+def test_a_checkpoint_keeps_all_that_it_holds(call, tmp_path):
+    call("keep_all_that_a_checkpoint_holds", tmp_path)
+
+
+def test_a_skipped_batch_or_an_error_leaves_no_step_open(call, tmp_path):
+    call("leave_no_step_open", tmp_path)
+
+
+def test_other_plugins_are_refused_and_remote_folders_stay_plain(call, tmp_path):
+    call("use_other_plugins_and_places", tmp_path)
+
+
+def test_the_package_pytorch_lightning_works_too(call, tmp_path):
+    steps, checkpoint = call("use_the_older_package", tmp_path)
+    assert steps == 1 + 4 + 1
+    assert read_pointer(checkpoint)
+
+
+def test_the_example(call, tmp_path):
+    arguments = "--out", tmp_path, "--memory", "4GiB", "--width", 8
+    assert "steps    56\n" in call("example", "lightning_trainer.py", *arguments)

@@ -1,0 +1,74 @@
+"""Checkpoints of format 1, which Trainer and Lightning wrote. The fixture may never change.
+
+Each is one step of SGD, with momentum and a rate of 1, on the sum of `weight = arange(6)`.
+"""
+
+import shutil
+
+import pytest
+import safetensors.torch
+import torch
+
+import snugfit
+from snugfit.integrations.frameworks.packing import free_unwanted
+from snugfit.integrations.frameworks.pointers import STORE_NAME
+from support.processes import ROOT, in_child
+
+
+@pytest.fixture
+def run(tmp_path):
+    return shutil.copytree(ROOT / "tests/fixtures/pointers-1", tmp_path / "run")
+
+
+def test_format_1_unpacks(run):
+    def check():
+        folder = snugfit.unpack(run / "checkpoint-1")
+        lightning = torch.load(snugfit.unpack(run / "last.ckpt"))
+        assert lightning["global_step"] == 1
+        for weights, optimizer in (
+            (
+                safetensors.torch.load_file(folder / "model.safetensors"),
+                torch.load(folder / "optimizer.pt"),
+            ),
+            (lightning["state_dict"], lightning["optimizer_states"][0]),
+        ):
+            assert weights["weight"].tolist() == [-1, 0, 1, 2, 3, 4]
+            assert optimizer["state"][0]["momentum_buffer"].tolist() == [1] * 6
+
+    in_child(check)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [
+        (b"pointer 1", b"pointer 2", "Upgrade snugfit"),
+        (b"lightning 2", b"lightning x", "damaged"),
+        (b"lightning 2", b"lightning 1", "not in"),  # a snapshot that is another checkpoint's
+        (b"lightning 2", b"lightning 3", "move them together"),
+    ],
+)
+def test_a_pointer_that_cannot_be_followed_is_refused_and_left_alone(run, old, new, message):
+    path = run / "last.ckpt"
+    path.write_bytes(data := path.read_bytes().replace(old, new))
+    with pytest.raises(snugfit.SnapshotError, match=message):
+        snugfit.unpack(path)
+    assert path.read_bytes() == data
+
+
+@pytest.mark.parametrize("name", ["", "no/such/checkpoint"])
+def test_a_missing_checkpoint_is_named(name):
+    with pytest.raises(snugfit.SnapshotError, match=f"no checkpoint at '{name}'"):
+        snugfit.unpack(name)
+
+
+def test_only_what_no_pointer_can_want_is_freed(run):
+    steps = snugfit.Snapshots(run / STORE_NAME).steps
+    (run / "checkpoint-1").rename(run / "kept")
+    last = run / "last.ckpt"
+    last.write_bytes(last.read_bytes().replace(b"pointer 1", b"pointer 2"))
+    with pytest.warns(snugfit.SnugfitWarning, match="cannot be freed"):
+        free_unwanted(run)
+    assert steps() == [1, 2]
+    last.unlink()
+    free_unwanted(run)
+    assert steps() == [1]
