@@ -117,7 +117,9 @@ def test_ample_memory_and_no_steps(tmp_path, parse):
     runtime.write_report(path)
     text = parse(path.read_text()).text
     assert "Memory was ample: this training step" in text
+    [file] = (tmp_path / "snapshots").glob("*.snapshot")
     assert "snapshots" in text
+    assert runtime._run().snapshot_bytes == file.stat().st_size
     runtime.write_trace(tmp_path / "trace.json")
     assert list(read_trace(tmp_path / "trace.json")[0]) == ["operators"]
 

@@ -53,7 +53,6 @@ class WriteAccount:
         self.limit = limit
         self.learning_bytes = 0  # written while a kind of step was being learned
         self.snapshot_bytes = 0
-        self.snapshot_bytes = 0
         self._debt_bytes = 0.0  # negative for what has been saved up
         self._strikes = self._calm_steps = self._learning_steps = 0
         # The first snapshot has no pace yet, and later ones are deltas.
@@ -75,7 +74,6 @@ class WriteAccount:
         return self._debt_bytes > 0
 
     def note_snapshot(self, size_bytes: int) -> None:
-        self.snapshot_bytes += size_bytes
         self.snapshot_bytes += size_bytes
         if self._first_save_at is None:
             self._first_save_at = time.monotonic()
