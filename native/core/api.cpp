@@ -56,6 +56,7 @@ std::vector<BlockRecord> last_step;  // only the thread that runs steps uses it
 EXPORT int64_t sf_hook_allocator(void* error_type) { return hook_torch_allocator(error_type); }
 EXPORT int64_t sf_hooked_allocations() { return hooked_allocations(); }
 EXPORT int64_t sf_hooked_frees() { return hooked_frees(); }
+EXPORT void sf_refuse_next_allocation() { refuse_next_allocation(); }
 
 EXPORT int64_t sf_start(const Settings* settings, const char* swap_directory) {
   return core().start(*settings, swap_directory);

@@ -6,11 +6,13 @@
 #include <cstring>
 #include <exception>
 #include <string>
+#include <utility>
 
 namespace torch {
 
 // The same name and layout as torch's class, which its bindings catch and raise as the Python type
-// that it names. Were torch to drop it, this would arrive as a RuntimeError.
+// that it names. Were torch to drop it, this would arrive as a RuntimeError, which Python
+// checks for at the start.
 struct [[gnu::visibility("default")]] PyTorchError : std::exception {
   virtual void* python_type() = 0;
   const char* what() const noexcept override { return message.c_str(); }
@@ -29,6 +31,7 @@ void* (*heap_alloc)(size_t) = nullptr;
 void (*heap_free)(void*) = nullptr;
 void* python_error_type = nullptr;
 std::atomic<int64_t> allocations{0}, frees{0};
+thread_local bool refuses_next = false;
 
 struct AllocationRefused : torch::PyTorchError {
   void* python_type() override { return python_error_type; }
@@ -37,6 +40,7 @@ struct AllocationRefused : torch::PyTorchError {
 void* alloc_cpu(size_t bytes) {
   allocations.fetch_add(1, std::memory_order_relaxed);
   try {
+    if (std::exchange(refuses_next, false)) throw Refusal{0, 0};
     // torch has its own error for a size that overflowed.
     void* data = static_cast<ptrdiff_t>(bytes) > 0 ? Core::instance().allocate(bytes) : nullptr;
     return data ? data : heap_alloc(bytes);
@@ -121,5 +125,6 @@ bool hook_torch_allocator(void* error_type) {
 
 int64_t hooked_allocations() { return allocations; }
 int64_t hooked_frees() { return frees; }
+void refuse_next_allocation() { refuses_next = true; }
 
 }  // namespace snugfit

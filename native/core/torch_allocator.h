@@ -18,4 +18,7 @@ bool hook_torch_allocator(void* error_type);
 int64_t hooked_allocations();
 int64_t hooked_frees();
 
+// On the calling thread, so that Python can check that a refusal reaches it as `error_type`.
+void refuse_next_allocation();
+
 }  // namespace snugfit

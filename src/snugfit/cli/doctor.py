@@ -36,11 +36,11 @@ def doctor(swap_dir: SwapDirOption = None, as_json: JsonFlag = False) -> None:
 def _software() -> _Section:
     import torch
 
-    from snugfit.memory.manager import hook_allocator
-    from snugfit.torch_internals import interceptor
+    try:  # the imports too, since they check torch
+        from snugfit.memory.manager import hook_allocator
+        from snugfit.torch_internals import rehearse
 
-    try:
-        interceptor()
+        rehearse()
         fast = hook_allocator()
         path = (
             "on: snugfit allocates torch's tensors"

@@ -10,6 +10,7 @@ from snugfit.compute.sharing import Host, Sharing
 from snugfit.compute.tuner import EnergyTuner
 from snugfit.errors import warn
 from snugfit.system.energy import Meter, open_meter
+from snugfit.torch_internals import problem_with
 from snugfit.units import format_size
 
 # A way is judged on this many readings of a gauge, or of a counter's seconds.
@@ -65,6 +66,8 @@ class Compute:
         if request.mode == "cpu":
             return None
         try:
+            if problem := problem_with("compute"):
+                raise DeviceError(problem)
             profile = choose(request)
             if not (is_loaded() or host.reserve(profile.driver_bytes)):
                 size = format_size(profile.driver_bytes)

@@ -6,6 +6,7 @@ import time
 from snugfit.errors import BudgetError, warn
 from snugfit.memory.gpu.device import is_sharing_memory
 from snugfit.memory.manager import Manager
+from snugfit.memory.recompute.holders import Holders
 from snugfit.system import limits
 from snugfit.units import MIB, SECONDS_PER_DAY, format_size
 
@@ -66,6 +67,11 @@ class Alerts:
             warn(
                 "This build of torch does not let snugfit allocate its tensors. Training is "
                 "correct, but slower, and the budget is less strict: a new tensor can pass it."
+            )
+        if not Holders.can_tell():
+            warn(
+                "This version of torch does not let snugfit tell which tensors it may recompute. "
+                "Training is correct and within the budget, but may swap more."
             )
 
     def _check_memory(self) -> None:

@@ -69,6 +69,10 @@ class RefusedError(Exception):
         self.errno, self.needed_bytes = errno, needed_bytes
 
 
+class _TrialRefusalError(Exception):
+    """What torch is to raise for the refusal that `hook_allocator` stages."""
+
+
 class FencedError(Exception):
     """An operator cannot begin: these operands are dropped, or sealed and about to be written."""
 
@@ -96,6 +100,7 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "hook_allocator": (c_int64, py_object),
     "hooked_allocations": (c_int64,),
     "hooked_frees": (c_int64,),
+    "refuse_next_allocation": (None,),
     "start": (c_int64, c_void_p, c_char_p),
     "stop": (None,),
     "counters": (None, c_void_p),
@@ -190,14 +195,11 @@ class Core:
 
     def hook_allocator(self, error_type: type[Exception], probe: Callable[[], object]) -> bool:
         """Becomes torch's allocator. `probe` makes a tensor, to prove that torch plays along."""
-        library = self._library
-        if not library.sf_hook_allocator(error_type):
-            return False
-        allocations, frees = library.sf_hooked_allocations(), library.sf_hooked_frees()
-        probe()
-        return bool(
-            library.sf_hooked_allocations() > allocations and library.sf_hooked_frees() > frees
-        )
+        hook = self._library.sf_hook_allocator
+        try:
+            return bool(hook(_TrialRefusalError)) and self._sees(probe) and self._can_refuse(probe)
+        finally:
+            hook(error_type)
 
     def start(self, settings: Settings, swap_directory: Path) -> None:
         if errno := self._library.sf_start(ctypes.byref(settings), os.fsencode(swap_directory)):
@@ -279,6 +281,20 @@ class Core:
         pairs = self._created[: 2 * count]
         created = dict(zip(pairs[1::2], pairs[::2], strict=True))
         return Outcome(created, workspace_bytes, hidden_bytes, lent, stall_seconds)
+
+    def _sees(self, probe: Callable[[], object]) -> bool:
+        counts = self._library.sf_hooked_allocations, self._library.sf_hooked_frees
+        before = [count() for count in counts]
+        probe()
+        return all(count() > old for count, old in zip(counts, before, strict=True))
+
+    def _can_refuse(self, probe: Callable[[], object]) -> bool:
+        self._library.sf_refuse_next_allocation()
+        try:
+            probe()
+        except Exception as error:
+            return isinstance(error, _TrialRefusalError)
+        return False
 
     def _ring(self) -> None:
         if self._on_alarm:

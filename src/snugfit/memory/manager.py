@@ -29,7 +29,7 @@ from snugfit.memory.write_limit import WriteAccount, WriteLimit
 from snugfit.plan.planner import make_plan
 from snugfit.plan.records import Machine, Plan
 from snugfit.system.limits import most_mappings
-from snugfit.torch_internals import existing_tensors, interceptor, plain_tensors
+from snugfit.torch_internals import existing_tensors, interceptor, plain_tensors, rehearse
 from snugfit.trace.recording import Event, Recording
 from snugfit.trace.records import Trace
 from snugfit.units import KIB, MIB
@@ -66,6 +66,7 @@ class Manager:
     """Traces and plans while memory is short. While it is ample, only the allocator is at work."""
 
     def __init__(self, budget: Budget, write_limit: WriteLimit, tuning: Tuning) -> None:
+        rehearse()
         self.budget = budget
         self.account = WriteAccount(write_limit)
         self.verdict = Verdict()  # on the last step

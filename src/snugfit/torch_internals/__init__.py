@@ -1,5 +1,10 @@
 """Every private interface of torch that snugfit uses is in this package."""
 
+# ruff: noqa: E402
+from snugfit.torch_internals.requirements import problem_with, require
+
+require("memory")  # the other modules look names up as they are imported
+
 from snugfit.torch_internals.autograd import (
     in_backward,
     references,
@@ -18,6 +23,7 @@ from snugfit.torch_internals.dispatch import (
 )
 from snugfit.torch_internals.gating import gating, in_transform, takes_lists
 from snugfit.torch_internals.overrides import gives_channels_last, overriding
+from snugfit.torch_internals.rehearsal import rehearse
 from snugfit.torch_internals.switches import read_switches, switched
 from snugfit.torch_internals.tensors import (
     COMMON_TYPES,
@@ -62,9 +68,12 @@ __all__ = [
     "kernel_named",
     "overriding",
     "plain_tensors",
+    "problem_with",
     "read_switches",
     "references",
+    "rehearse",
     "release_pinned_memory",
+    "require",
     "resize_storage",
     "saved_self",
     "saved_tensors",

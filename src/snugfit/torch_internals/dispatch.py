@@ -17,22 +17,10 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from snugfit.errors import SnugfitError
-
 _C: Any = torch._C
 
 # torch keeps this key for a mode that applies to every operator, and never sets it itself.
 KEY_NAME = "TESTING_ONLY_GenericMode"
-
-_BARE_KEYS = _C.DispatchKeySet(_C.DispatchKey.BackendSelect)
-_SKIPPED_KEYS = (
-    _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality)
-    .add(_C.DispatchKey.AutogradOther)
-    .add(_C.DispatchKey.ADInplaceOrView)
-    .add(_C.DispatchKey.AutocastCPU)
-    .add(_C.DispatchKey.AutocastCUDA)
-    .add(_C._parse_dispatch_key(KEY_NAME))  # the core may turn the tracer on at any moment
-)
 
 # They look at their first argument's shape and type alone, or alias it without saying so.
 _SHAPE_ONLY_SUFFIX, _SHAPE_ONLY_PREFIX = "_like", "new_"
@@ -189,19 +177,27 @@ class Interceptor:
 
 @functools.cache
 def interceptor() -> Interceptor:
-    try:
-        return Interceptor()
-    except (AttributeError, RuntimeError, TypeError) as error:
-        raise SnugfitError(
-            f"snugfit cannot trace operators in torch {torch.__version__}: {error}"
-        ) from error
+    return Interceptor()
 
 
 @contextlib.contextmanager
 def bare_kernels() -> Iterator[None]:
     """Runs operators with no tracer, autograd, autocast, mode or transform in their way."""
-    with _C._ForceDispatchKeyGuard(_BARE_KEYS, _SKIPPED_KEYS), _C.DisableTorchFunction():
+    with _C._ForceDispatchKeyGuard(*_bare_keys()), _C.DisableTorchFunction():
         yield
+
+
+@functools.cache
+def _bare_keys() -> tuple[Any, Any]:
+    """Those to include, and those to skip."""
+    return _C.DispatchKeySet(_C.DispatchKey.BackendSelect), (
+        _C.DispatchKeySet(_C.DispatchKey.AutogradFunctionality)
+        .add(_C.DispatchKey.AutogradOther)
+        .add(_C.DispatchKey.ADInplaceOrView)
+        .add(_C.DispatchKey.AutocastCPU)
+        .add(_C.DispatchKey.AutocastCUDA)
+        .add(_C._parse_dispatch_key(KEY_NAME))  # the core may turn the tracer on at any moment
+    )
 
 
 def has_dispatch_modes() -> bool:

@@ -29,20 +29,22 @@ def _named(name: str) -> _Switch:
     return getattr(_C, f"_get_{name}"), lambda to: write(*to) if type(to) is tuple else write(to)
 
 
-_EVERYWHERE: list[_Switch] = [
-    (torch.is_grad_enabled, _C._set_grad_enabled),
-    (torch.get_default_dtype, torch.set_default_dtype),
-]
-_SWITCHES: dict[str, list[_Switch]] = {
-    "cpu": [
-        *_EVERYWHERE,
-        (torch.get_num_threads, torch.set_num_threads),
-        (_flushes_denormals, torch.set_flush_denormal),
-        *map(_named, ("mkldnn_enabled", "nnpack_enabled")),
-        *(_precision("mkldnn", operation) for operation in ("matmul", "conv")),
-    ],
-    "cuda": [
-        *_EVERYWHERE,
+@functools.cache
+def _switches(device_type: str) -> list[_Switch]:
+    everywhere: list[_Switch] = [
+        (torch.is_grad_enabled, _C._set_grad_enabled),
+        (torch.get_default_dtype, torch.set_default_dtype),
+    ]
+    if device_type == "cpu":
+        return [
+            *everywhere,
+            (torch.get_num_threads, torch.set_num_threads),
+            (_flushes_denormals, torch.set_flush_denormal),
+            *map(_named, ("mkldnn_enabled", "nnpack_enabled")),
+            *(_precision("mkldnn", operation) for operation in ("matmul", "conv")),
+        ]
+    return [
+        *everywhere,
         *map(_named, ("cudnn_enabled", "cudnn_benchmark", "cudnn_deterministic")),
         *(_named(f"cublas_allow_{kind}_reduced_precision_reduction") for kind in ("fp16", "bf16")),
         _named("cublas_allow_fp16_accumulation"),
@@ -54,12 +56,11 @@ _SWITCHES: dict[str, list[_Switch]] = {
             ),
             lambda to: _C._set_deterministic_algorithms(to[0], warn_only=to[1]),
         ),
-    ],
-}
+    ]
 
 
 def read_switches(device_type: str) -> list[Any]:
-    return [read() for read, _ in _SWITCHES[device_type]]
+    return [read() for read, _ in _switches(device_type)]
 
 
 @contextlib.contextmanager
@@ -67,7 +68,7 @@ def switched(device_type: str, wanted: list[Any]) -> Iterator[None]:
     """Puts the settings as `read_switches` once found them."""
     changes = [
         (write, now, then)
-        for (read, write), then in zip(_SWITCHES[device_type], wanted, strict=True)
+        for (read, write), then in zip(_switches(device_type), wanted, strict=True)
         if (now := read()) != then
     ]
     try:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from snugfit.errors import OptionError
-from snugfit.torch_internals import release_pinned_memory
+from snugfit.torch_internals import release_pinned_memory, require
 from snugfit.units import GIB, KIB, MIB
 
 # On Tegra, the allocator's error can be an assertion about NVML, which it asks for the details.
@@ -55,6 +55,7 @@ class Gpu:
     def __init__(self) -> None:
         if problem := cuda_problem():
             raise OptionError(f"gpu_memory needs a CUDA GPU, and {problem}.")
+        require("CUDA")
         if (allocator := torch.cuda.get_allocator_backend()) != "native":
             raise OptionError(f"gpu_memory needs torch's own CUDA allocator, not {allocator}.")
         self.device = torch.device("cuda", torch.cuda.current_device())

@@ -25,7 +25,7 @@ from snugfit.memory.playbook import Playbook
 from snugfit.memory.recompute.holders import Holders
 from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.review import Spill
-from snugfit.torch_internals import existing_tensors, gating, interceptor, storages_in
+from snugfit.torch_internals import existing_tensors, gating, interceptor, require, storages_in
 from snugfit.trace.recording import Event, Recording
 from snugfit.units import KIB, format_size
 
@@ -39,6 +39,7 @@ class GpuManager:
     _lingering: ClassVar["GpuManager | None"] = None
 
     def __init__(self, gpu: Gpu, total_bytes: int | None, host: Manager, tuning: Tuning) -> None:
+        require("gpu_memory")
         self.gpu, self._host = gpu, host
         gpu.start_libraries()
         self.budget = budget = GpuBudget(gpu, total_bytes, host.budget)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 
 from snugfit.memory.recompute.ground import Ground
-from snugfit.torch_internals import references, saved_tensors, storage_users
+from snugfit.torch_internals import problem_with, references, saved_tensors, storage_users
 
 _Counts = tuple[int, int]
 
@@ -52,6 +52,8 @@ class _Watched:
 @functools.cache
 def _loose_counts() -> tuple[_Counts, _Counts] | None:
     """What `unexplained` gives for a loose storage. None if this torch does not let it tell."""
+    if problem_with("recomputing"):
+        return None
     with torch.inference_mode(False), torch.enable_grad():
         saved = torch.ones(2, device="cpu", requires_grad=True).clone()
         watched = _Watched(saved.untyped_storage())
@@ -61,7 +63,7 @@ def _loose_counts() -> tuple[_Counts, _Counts] | None:
         held = watched.unexplained()
         del saved
         loose = watched.unexplained()
-    except AttributeError:
+    except (AttributeError, RuntimeError, TypeError):
         return None
     return loose if loose != held else None
 
