@@ -132,3 +132,16 @@ def test_casts_round_as_torch_does(source, target):
     expected = torch.from_numpy(data).view(getattr(torch, source)).to(getattr(torch, target))
     actual = torch.from_numpy(cast(data, source, target)).view(expected.dtype)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True)
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "given", "expected"),
+    [
+        ("float16", "float32", np.uint16([0x7C01, 0xFE01]), np.uint32([0x7F802000, 0xFFC02000])),
+        ("float32", "float16", np.uint32([0x7F800001, 0xFFA00000]), np.uint16([0x7C01, 0xFD00])),
+        ("bfloat16", "float16", np.uint16([0x7F81, 0xFFC0]), np.uint16([0x7C08, 0xFE00])),
+        ("float16", "bfloat16", np.uint16([0x7C01, 0xFE01]), np.uint16([0x7FC0, 0x7FC0])),
+    ],
+)
+def test_casts_give_the_same_nans_on_every_processor(source, target, given, expected):
+    assert cast(given.view(np.uint8), source, target).tobytes() == expected.tobytes()

@@ -145,6 +145,8 @@ def looped():
         (lambda: enum.IntEnum("Kind", "a").a, "is a Kind"),
         (lambda: torch.nn.Linear, "is a type"),
         (lambda: np.array([None]), "of the type object"),
+        (lambda: np.ones(2, np.longdouble), "long double"),
+        (lambda: np.clongdouble(1), "long double"),
         (lambda: np.ma.array([1]), "MaskedArray"),
         (lambda: torch.empty(2, device="meta"), "meta tensor"),
         (lambda: torch.eye(2).to_sparse_csr(), "sparse_csr"),

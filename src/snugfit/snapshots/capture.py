@@ -114,6 +114,8 @@ class _Converter:
         return self._array(tensor, keys)
 
     def _numpy(self, value: Any, keys: Keys) -> Special:
+        if value.dtype.char in "gG":  # its bytes mean one number on x86-64, and another on aarch64
+            raise _refusal(keys, "a NumPy long double")
         if isinstance(value, np.generic) and is_plain_dtype(np.asarray(value).dtype):
             return Special("scalar", (np.asarray(value).dtype.str, np.asarray(value).tobytes()))
         if not is_plain_dtype(value.dtype):
