@@ -260,6 +260,8 @@ void Core::remove_block(Lock& lock, Block& block, bool keep_contents) {
     if (block.origin == Origin::Pool) {
       if (!whole) fit_for_pool(part) ? pool_.give(part.range) : pages::destroy(part.range);
     } else if (!keep_contents) {
+      // Its allocator may keep freed pages resident, as mimalloc does, and there they cannot move.
+      if (part.place == Place::Memory) pages::discard(part.range);
       if (part.place != Place::Memory) pages::map_zeros(part.range);
     } else if (part.place == Place::Swap) {
       pages::map_file(part.range, swap_.fd(), part.slot, false, true);

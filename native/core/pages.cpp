@@ -157,6 +157,8 @@ void read_ahead(Range range) {
 
 void unmap_shared_pages(Range range) { madvise(range.begin, range.bytes, MADV_DONTNEED); }
 
+void discard(Range range) { madvise(range.begin, range.bytes, MADV_DONTNEED); }
+
 void reclaim(Range range) { madvise(range.begin, range.bytes, kPageOut); }
 
 void reclaim_data_files() {

@@ -65,6 +65,9 @@ void read_ahead(Range range);
 // Unmaps the pages of a shared file mapping. Their contents stay in the file.
 void unmap_shared_pages(Range range);
 
+// Gives back the pages of private memory whose contents nobody needs.
+void discard(Range range);
+
 // Asks the kernel to reclaim what it can. Never loses data, whatever is mapped there.
 void reclaim(Range range);
 

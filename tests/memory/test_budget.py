@@ -1,6 +1,7 @@
 """The budget holds, or it is said why not."""
 
 import contextlib
+import ctypes
 import functools
 import pickle
 import threading
@@ -149,6 +150,18 @@ def test_a_model_larger_than_the_budget_made_before_entry_is_moved_out():
         assert resident_bytes() <= budget_bytes
     assert runtime.stats().overrun_bytes == kernel_peak_bytes() - budget_bytes > 0
     assert all(torch.equal(tensor, pattern(seed=seed)) for seed, tensor in enumerate(tensors))
+
+
+def test_older_tensors_give_their_room_back():
+    """mimalloc, which torch uses on aarch64, keeps freed memory. Here glibc is told to as well."""
+    trim_threshold, most_mappings = -1, -4
+    for option, value in ((most_mappings, 0), (trim_threshold, 2**30)):
+        ctypes.CDLL(None).mallopt(option, value)
+    tensors = [torch.ones(MIB) for _ in range(16)]
+    with snugfit.Runtime():
+        before = resident_bytes()
+        del tensors
+        assert before - resident_bytes() > 56 * MIB
 
 
 def test_an_overrun_is_never_silent():
