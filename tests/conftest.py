@@ -29,6 +29,14 @@ def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help=help)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("recomputes"):
+        import torch
+
+        if torch.__version__ < (2, 10):
+            pytest.skip("recomputing needs torch 2.10, which shows what autograd has saved")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     """Runs each test that uses torch in a forked process, with a peak of its own.

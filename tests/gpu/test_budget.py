@@ -197,6 +197,7 @@ def test_a_failed_read_is_tried_again(card, monkeypatch):
                 pytest.fail("it is not read again")
 
 
+@pytest.mark.recomputes
 @pytest.mark.parametrize("sharing", [True, False], ids=["counted", "uncounted"])
 def test_on_shared_memory_one_budget_covers_both_and_steady_steps_write_nothing(
     stand_in_card, sharing

@@ -25,6 +25,8 @@ from support.chains import (
 )
 from support.processes import in_child
 
+pytestmark = pytest.mark.recomputes
+
 
 class Custom(torch.autograd.Function):
     @staticmethod

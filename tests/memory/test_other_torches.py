@@ -16,7 +16,9 @@ from snugfit.memory.budget import AllocationRefusedError
 from snugfit.memory.core import load_core
 from snugfit.torch_internals import problem_with
 from snugfit.torch_internals.requirements import NAMES
-from support.budgets import crowd_out, pattern, runtime_with_room, swap_out
+from support.budgets import crowd_out, runtime_with_room, tight
+from support.chains import ROOM_MIB, chain, train_chain
+from support.processes import in_child
 
 
 def remove(name):
@@ -41,7 +43,10 @@ def test_every_name_in_use_is_listed_and_exists():
     }
     assert len(used) > 30
     assert used <= {".".join(name.split(".")[:2]) for name in listed}
-    assert not any(problem_with(feature) for feature in NAMES if feature != "CUDA")
+    assert not any(
+        problem_with(feature) for feature in NAMES if feature not in ("CUDA", "recomputing")
+    )
+    assert bool(problem_with("recomputing")) == (torch.__version__ < (2, 10))
     assert bool(problem_with("CUDA")) != torch.backends.cuda.is_built()
 
 
@@ -92,15 +97,16 @@ def test_a_name_that_has_changed_its_ways(name, changed, problem):
 
 
 def test_swapping_goes_on_without_recomputing():
+    def work(step):
+        return train_chain(step, chain, steps=1)
+
+    expected = in_child(work, contextlib.nullcontext)
     remove("_C._storage_Use_Count")
-    runtime = runtime_with_room(64)
-    with pytest.warns(snugfit.SnugfitWarning, match="may recompute"), runtime:  # noqa: PT031
-        weight = pattern(1).requires_grad_()
-        with runtime.step():
-            loss = weight.sin().sum()
-            swap_out(runtime, weight)
-            loss.backward()
-    assert torch.equal(weight.grad, pattern(1).cos())
+    refused = pytest.raises(snugfit.BudgetError, match=r"Nothing can be recomputed.*Use_Count")
+    with runtime_with_room(ROOM_MIB, write_limit=0) as runtime, refused:
+        train_chain(runtime.step, chain)
+    with tight(ROOM_MIB) as runtime:
+        assert work(runtime.step) == expected
 
 
 def test_the_cpu_goes_on_without_a_device():

@@ -3,6 +3,7 @@
 import contextlib
 
 import numpy as np
+import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -45,6 +46,7 @@ def run_in_budget(write_limit, *arguments):
     return outcome, runtime.stats()
 
 
+@pytest.mark.recomputes
 def test_random_programs(tmp_path):
     frozen_path = tmp_path / "frozen"
     in_child(lambda: torch.save([torch.randn(SHAPE) for _ in range(KEPT_VALUES)], frozen_path))

@@ -38,26 +38,29 @@ def _software() -> _Section:
 
     try:  # the imports too, since they check torch
         from snugfit.memory.manager import hook_allocator
+        from snugfit.memory.recompute.holders import Holders
         from snugfit.torch_internals import rehearse
 
         rehearse()
         fast = hook_allocator()
+        replays = "on" if Holders.can_tell() else "off: it needs torch 2.10 to 2.14"
         path = (
             "on: snugfit allocates torch's tensors"
             if fast
             else "off: this torch keeps its own allocator, so runs are slower and less strict"
         )
     except SnugfitError as error:
-        fast, path = False, f"off: {error}"
+        fast, path, replays = False, f"off: {error}", "off"
     fields = {
         "kernel": platform.release(),
         "machine": platform.machine(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
         "fast_path": fast,
+        "recomputing": replays == "on",
     }
     system = "Linux {kernel} on {machine}, Python {python}, torch {torch}".format_map(fields)
-    return fields, {"system": system, "fast path": path}
+    return fields, {"system": system, "fast path": path, "recomputing": replays}
 
 
 def _memory() -> _Section:

@@ -8,6 +8,7 @@ from snugfit.memory.gpu.device import is_sharing_memory
 from snugfit.memory.manager import Manager
 from snugfit.memory.recompute.holders import Holders
 from snugfit.system import limits
+from snugfit.torch_internals import problem_with
 from snugfit.units import MIB, SECONDS_PER_DAY, format_size
 
 # The first steps load and learn, so the rate of writing is taken from a later one.
@@ -68,11 +69,6 @@ class Alerts:
                 "This build of torch does not let snugfit allocate its tensors. Training is "
                 "correct, but slower, and the budget is less strict: a new tensor can pass it."
             )
-        if not Holders.can_tell():
-            warn(
-                "This version of torch does not let snugfit tell which tensors it may recompute. "
-                "Training is correct and within the budget, but may swap more."
-            )
 
     def _check_memory(self) -> None:
         self._checked_at = now = time.monotonic()
@@ -102,7 +98,7 @@ class Alerts:
             f"This step needs {format_size(minimum_bytes)} to keep to its write limit ({limit}), "
             f"but the budget is {format_size(self._budget.total_bytes)}, where swapping writes "
             f"{format_size(bytes_per_day)} a day. The step itself has finished. Raise memory or "
-            "write_limit, or use a smaller batch.",
+            f"write_limit, or use a smaller batch.{_without_replays()}",
             minimum_bytes,
         )
 
@@ -113,7 +109,7 @@ class Alerts:
             warn(
                 f"Swapping writes {self._account.limit.describe_wear(bytes_per_day)}. The swap "
                 f"folder is {self._budget.swap_directory}. For a long run, raise memory{enough} "
-                "or shrink the batch."
+                f"or shrink the batch.{_without_replays()}"
             )
 
     def _check_snapshots(self) -> None:
@@ -126,3 +122,11 @@ class Alerts:
                 f"Snapshots alone write {format_size(bytes_per_day)} a day at this pace, over the "
                 f"write limit ({limit}). Save less often."
             )
+
+
+def _without_replays() -> str:
+    """A sentence on why so much is written, if this torch is the reason."""
+    if Holders.can_tell():
+        return ""
+    problem = problem_with("recomputing") or "this torch does not show who holds a tensor"
+    return f" Nothing can be recomputed, since {problem}. With torch 2.10 to 2.14 it can."

@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from snugfit.torch_internals.requirements import problem_with
+
 _C: Any = torch._C
 
 
@@ -16,7 +18,10 @@ def in_backward() -> bool:
 
 
 def saved_tensors(node: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
-    """What a built-in node keeps as it is, with the base of each view. Nothing is unpacked."""
+    """What a built-in node keeps as it is, with the base of each view. Nothing is unpacked.
+
+    There is none in a torch that cannot show them.
+    """
     for name in _slot_names(node.__class__):
         slots = getattr(node, name)
         for slot in slots if type(slots) is tuple else (slots,):
@@ -46,6 +51,8 @@ def storage_users(storage: torch.UntypedStorage) -> tuple[int, int]:
 
 @functools.cache
 def _slot_names(kind: type) -> tuple[str, ...]:
+    if problem_with("recomputing"):
+        return ()
     if getattr(_C._functions, kind.__name__, None) is not kind:  # a custom function's
         return ()
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))

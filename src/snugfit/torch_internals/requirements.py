@@ -9,7 +9,7 @@ import torch
 
 from snugfit.errors import SnugfitError
 
-_OLDEST = 2, 9
+_OLDEST = "2.9.0a0"  # torch compares its version as one, and not as text
 
 # Names under `torch`, by what cannot do without them.
 NAMES = {
@@ -33,6 +33,7 @@ NAMES = {
         utils._python_dispatch.TorchDispatchMode _ops._higher_order_ops
         _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS
     """,
+    # torch 2.9 has no way to look at a saved tensor without unpacking it.
     "recomputing": """
         _C._functions _C._storage_Use_Count _C._autograd.SavedTensor.data
         _C._autograd.SavedTensor.unpack_hook Tensor._fix_weakref Tensor._use_count
@@ -42,7 +43,6 @@ NAMES = {
     "gpu_memory": """
         _C._SetExcludeDispatchKeyGuard _C._are_functorch_transforms_active
         _C._dispatch_tls_is_dispatch_key_excluded _C._dynamo.guards._reinterpret_tensor
-        _C._functions _C._autograd.SavedTensor.data _C._autograd.SavedTensor.unpack_hook
         _C._get_deterministic_algorithms _C._get_deterministic_algorithms_warn_only
         _C._set_deterministic_algorithms _C._get_cudnn_enabled _C._set_cudnn_enabled
         _C._get_cudnn_benchmark _C._set_cudnn_benchmark
