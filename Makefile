@@ -2,7 +2,17 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
-.PHONY: demo test cuda lint bench bench-snapshots clean
+OLDEST_PYTHON ?= python3.10
+OLDEST_TORCH := 2.9.0
+NEWEST_TORCH := 2.14.1
+
+# The first torch that allocates with mimalloc on aarch64.
+ARM_TORCH ?= 2.10.0
+ARM_ROOT := build/arm/root-$(ARM_TORCH)
+ARM_PYTEST = -m pytest -v --timeout 1800 $(or $(ARGS),$(shell cat tools/arm/tests.txt))
+
+.PHONY: demo test cuda versions arm arm-user arm-exchange lint bench bench-snapshots clean
+.SECONDARY:
 
 demo: $(VENV)/built
 	$(BIN)/snugfit demo
@@ -13,6 +23,25 @@ test: $(VENV)/built
 cuda: $(VENV)/built
 	$(BIN)/pytest -rs tests/gpu tests/snapshots/test_cuda.py -k cuda $(ARGS)
 	$(BIN)/python -m benchmarks cuda
+
+versions: versions-oldest versions-newest
+
+versions-%: build/versions/%/built
+	build/versions/$*/bin/pytest $(ARGS)
+
+arm: arm-user arm-exchange arm-16k arm-64k
+
+arm-user: $(ARM_ROOT)/built
+	$(ARM_ROOT)/usr/bin/emulated-python $(ARM_PYTEST)
+
+arm-exchange: $(ARM_ROOT)/built
+	rm -rf build/arm/exchange
+	$(BIN)/python tools/arm/exchange.py build/arm/exchange
+	$(ARM_ROOT)/usr/bin/emulated-python tools/arm/exchange.py build/arm/exchange
+	$(BIN)/python tools/arm/exchange.py build/arm/exchange
+
+arm-%k: $(ARM_ROOT)/built build/arm/kernels/%k
+	tools/arm/machine.sh build/arm/kernels/$*k $(ARM_ROOT) $(ARM_PYTEST)
 
 lint: $(VENV)/built
 	$(BIN)/ruff check .
@@ -38,3 +67,28 @@ $(VENV)/installed: requirements-dev.txt
 $(VENV)/built: $(VENV)/installed pyproject.toml setup.py $(wildcard native/*/*)
 	$(BIN)/pip install --quiet --editable '.[all]'
 	touch $@
+
+build/versions/oldest/installed: PYTHON := $(OLDEST_PYTHON)
+build/versions/oldest/installed: TORCH := $(OLDEST_TORCH)
+build/versions/newest/installed: TORCH := $(NEWEST_TORCH)
+build/versions/%/installed: requirements-dev.txt
+	$(PYTHON) -m venv $(@D)
+	grep -Ev '^(torch|import-linter|mypy|ruff)\b' $< > $(@D)/requirements.txt
+	$(@D)/bin/pip install --quiet torch==$(TORCH) -r $(@D)/requirements.txt
+	touch $@
+
+build/versions/%/built: build/versions/%/installed pyproject.toml setup.py $(wildcard native/*/*)
+	$(@D)/bin/pip install --quiet --editable '.[all]'
+	touch $@
+
+$(ARM_ROOT)/unpacked: tools/arm/unpack.sh
+	tools/arm/unpack.sh $(@D) $(ARM_TORCH)
+	touch $@
+
+$(ARM_ROOT)/built: $(ARM_ROOT)/unpacked $(VENV)/built $(shell find native src/snugfit -type f ! -name '*.pyc')
+	CC=aarch64-linux-gnu-gcc CXX=aarch64-linux-gnu-g++ $(BIN)/python setup.py --quiet build \
+		--build-base build/arm/objects --build-lib $(@D)/usr/lib/python3/dist-packages
+	touch $@
+
+build/arm/kernels/%k: tools/arm/kernel.config
+	tools/arm/kernel.sh $* $@
