@@ -53,7 +53,9 @@ std::vector<BlockRecord> last_step;  // only the thread that runs steps uses it
 
 }  // namespace
 
-EXPORT int64_t sf_hook_allocator(void* error_type) { return hook_torch_allocator(error_type); }
+EXPORT int64_t sf_hook_allocator(void* no_room, void* no_drive) {
+  return hook_torch_allocator(no_room, no_drive);
+}
 EXPORT int64_t sf_hooked_allocations() { return hooked_allocations(); }
 EXPORT int64_t sf_hooked_frees() { return hooked_frees(); }
 EXPORT void sf_refuse_next_allocation() { refuse_next_allocation(); }

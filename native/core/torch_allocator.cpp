@@ -3,6 +3,7 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <cerrno>
 #include <cstring>
 #include <exception>
 #include <string>
@@ -29,12 +30,13 @@ constexpr const char* kFreeSymbol = "_ZN3c108free_cpuEPv";
 
 void* (*heap_alloc)(size_t) = nullptr;
 void (*heap_free)(void*) = nullptr;
-void* python_error_type = nullptr;
+void *no_room_type = nullptr, *no_drive_type = nullptr;
 std::atomic<int64_t> allocations{0}, frees{0};
 thread_local bool refuses_next = false;
 
 struct AllocationRefused : torch::PyTorchError {
-  void* python_type() override { return python_error_type; }
+  void* python_type() override { return type; }
+  void* type = nullptr;
 };
 
 void* alloc_cpu(size_t bytes) {
@@ -46,6 +48,7 @@ void* alloc_cpu(size_t bytes) {
     return data ? data : heap_alloc(bytes);
   } catch (const Refusal& refusal) {
     AllocationRefused error;
+    error.type = refusal.error && refusal.error != ENOMEM ? no_drive_type : no_room_type;
     error.message = "snugfit has no room for a tensor: error " + std::to_string(refusal.error) +
                     ", needs " + std::to_string(refusal.needed_bytes) + " bytes";
     throw error;
@@ -103,8 +106,9 @@ int inspect(dl_phdr_info* info, size_t, void* result) {
 
 }  // namespace
 
-bool hook_torch_allocator(void* error_type) {
-  python_error_type = error_type;
+bool hook_torch_allocator(void* no_room, void* no_drive) {
+  no_room_type = no_room;
+  no_drive_type = no_drive;
   if (heap_alloc) return true;
 
   Library library;

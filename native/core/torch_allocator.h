@@ -10,15 +10,15 @@ namespace snugfit {
 // libc10's default allocator calls `c10::alloc_cpu` and `c10::free_cpu` through its own global
 // offset table. This points both entries at the core, for good. False if they are not there.
 //
-// `error_type` is the Python exception class that torch raises when the core refuses. It is called
-// with the refusal's error and needed bytes, as text.
-bool hook_torch_allocator(void* error_type);
+// The arguments are the Python exception classes that torch raises when the core refuses. Each is
+// called with the refusal's error and needed bytes, as text.
+bool hook_torch_allocator(void* no_room, void* no_drive);
 
 // Counts calls that have come through the hook, so that Python can check that torch uses it.
 int64_t hooked_allocations();
 int64_t hooked_frees();
 
-// On the calling thread, so that Python can check that a refusal reaches it as `error_type`.
+// On the calling thread, so that Python can check that a refusal reaches it as `no_room`.
 void refuse_next_allocation();
 
 }  // namespace snugfit

@@ -12,7 +12,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 import snugfit
-from snugfit.memory.budget import AllocationRefusedError
+from snugfit.memory.budget import NoDriveError, NoRoomError
 from snugfit.memory.core import load_core
 from snugfit.torch_internals import problem_with
 from snugfit.torch_internals.requirements import NAMES
@@ -135,7 +135,7 @@ def test_an_allocator_that_is_bypassed_or_loses_refusals_is_not_relied_on():
         except Exception as error:
             raise RuntimeError(str(error)) from None
 
-    hook = functools.partial(load_core().hook_allocator, AllocationRefusedError)
+    hook = functools.partial(load_core().hook_allocator, NoRoomError, NoDriveError)
     kept = []
     assert not hook(lambda: None)
     assert not hook(lambda: kept.append(allocate()))  # no free is seen

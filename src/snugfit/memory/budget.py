@@ -70,10 +70,10 @@ class Budget:
 
 
 class AllocationRefusedError(SnugfitError):
-    """The class that torch raises, with the core's text, when an allocation is refused.
+    """torch raises a subclass of this, with the core's text, when an allocation is refused.
 
-    Constructing it yields a `BudgetError` or a `StorageError`, so the user gets those on any thread
-    and from any call, traced or not.
+    So the user gets a `BudgetError` or a `StorageError` on any thread and from any call, traced or
+    not. The core picks the subclass, as `except` in Python 3.10 goes by the class raised.
     """
 
     budget: ClassVar[Budget]
@@ -83,8 +83,7 @@ class AllocationRefusedError(SnugfitError):
         numbers = re.search(r"error (\d+), needs (\d+) bytes", text)
         refusal = RefusedError(int(numbers[1]), int(numbers[2])) if numbers else RefusedError(0, 0)
         explained = cls.budget.explain(refusal, "A new tensor", " or use a smaller batch")
-        kind = _NoRoomError if isinstance(explained, BudgetError) else _NoDriveError
-        error = Exception.__new__(kind, *explained.args)
+        error = Exception.__new__(cls, *explained.args)
         vars(error).update(vars(explained), refusal=refusal)
         return error
 
@@ -92,10 +91,10 @@ class AllocationRefusedError(SnugfitError):
         """`__new__` has done everything."""
 
 
-class _NoRoomError(AllocationRefusedError, BudgetError):
+class NoRoomError(AllocationRefusedError, BudgetError):
     pass
 
 
-class _NoDriveError(AllocationRefusedError, StorageError):
+class NoDriveError(AllocationRefusedError, StorageError):
     def __reduce__(self) -> tuple[type[StorageError], tuple[str]]:
         return StorageError, (str(self),)

@@ -97,7 +97,7 @@ _FENCED = 1  # a status
 
 # The result type of each function, then its argument types.
 _SIGNATURES: dict[str, tuple[type | None, ...]] = {
-    "hook_allocator": (c_int64, py_object),
+    "hook_allocator": (c_int64, py_object, py_object),
     "hooked_allocations": (c_int64,),
     "hooked_frees": (c_int64,),
     "refuse_next_allocation": (None,),
@@ -193,13 +193,16 @@ class Core:
         self._on_alarm: Callable[[], None] | None = None
         self._alarm = self._ring  # never freed: a call of it may be pending
 
-    def hook_allocator(self, error_type: type[Exception], probe: Callable[[], object]) -> bool:
+    def hook_allocator(
+        self, no_room: type[Exception], no_drive: type[Exception], probe: Callable[[], object]
+    ) -> bool:
         """Becomes torch's allocator. `probe` makes a tensor, to prove that torch plays along."""
         hook = self._library.sf_hook_allocator
         try:
-            return bool(hook(_TrialRefusalError)) and self._sees(probe) and self._can_refuse(probe)
+            is_hooked = bool(hook(_TrialRefusalError, _TrialRefusalError))
+            return is_hooked and self._sees(probe) and self._can_refuse(probe)
         finally:
-            hook(error_type)
+            hook(no_room, no_drive)
 
     def start(self, settings: Settings, swap_directory: Path) -> None:
         if errno := self._library.sf_start(ctypes.byref(settings), os.fsencode(swap_directory)):

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import torch
 
 from snugfit.memory.adoption import Adopter
-from snugfit.memory.budget import AllocationRefusedError, Budget
+from snugfit.memory.budget import AllocationRefusedError, Budget, NoDriveError, NoRoomError
 from snugfit.memory.core import Counters, RefusedError, Settings, load_core
 from snugfit.memory.executor import Executor
 from snugfit.memory.lending import DeviceHost
@@ -58,7 +58,7 @@ class Tuning:
 def hook_allocator() -> bool:
     """Makes the core torch's CPU allocator, if this build of torch allows it."""
     return load_core().hook_allocator(
-        AllocationRefusedError, lambda: torch.UntypedStorage(1, device="cpu")
+        NoRoomError, NoDriveError, lambda: torch.UntypedStorage(1, device="cpu")
     )
 
 

@@ -104,7 +104,8 @@ def _after_autocast(gate: Gate) -> Handler:
 
 @functools.cache
 def _overload(kernel: Kernel) -> Any:
-    overloads = getattr(torch.ops.aten, kernel.name).op_overloads()
+    packet = getattr(torch.ops.aten, kernel.name)
+    overloads = (getattr(packet, name) for name in packet.overloads())
     return next(overload for overload in overloads if kernel_named(overload.name()) is kernel)
 
 
