@@ -29,6 +29,14 @@ def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help=help)
 
 
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("recomputes"):
+        import torch
+
+        if torch.__version__ < (2, 10):
+            pytest.skip("recomputing needs torch 2.10, which shows what autograd has saved")
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     """Runs each test that uses torch in a forked process, with a peak of its own.
@@ -39,6 +47,10 @@ def pytest_pyfunc_call(pyfuncitem):
         return None
     from support.processes import in_child
 
+    if pyfuncitem.path.parent.name == "memory":
+        from snugfit.torch_internals import interceptor
+
+        interceptor()  # once, and not in each fork. It is off, and runs no operator
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
     in_child(pyfuncitem.obj, **arguments)
     return True

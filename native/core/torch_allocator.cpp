@@ -3,14 +3,17 @@
 #include <dlfcn.h>
 #include <link.h>
 
+#include <cerrno>
 #include <cstring>
 #include <exception>
 #include <string>
+#include <utility>
 
 namespace torch {
 
 // The same name and layout as torch's class, which its bindings catch and raise as the Python type
-// that it names. Were torch to drop it, this would arrive as a RuntimeError.
+// that it names. Were torch to drop it, this would arrive as a RuntimeError, which Python
+// checks for at the start.
 struct [[gnu::visibility("default")]] PyTorchError : std::exception {
   virtual void* python_type() = 0;
   const char* what() const noexcept override { return message.c_str(); }
@@ -27,21 +30,25 @@ constexpr const char* kFreeSymbol = "_ZN3c108free_cpuEPv";
 
 void* (*heap_alloc)(size_t) = nullptr;
 void (*heap_free)(void*) = nullptr;
-void* python_error_type = nullptr;
+void *no_room_type = nullptr, *no_drive_type = nullptr;
 std::atomic<int64_t> allocations{0}, frees{0};
+thread_local bool refuses_next = false;
 
 struct AllocationRefused : torch::PyTorchError {
-  void* python_type() override { return python_error_type; }
+  void* python_type() override { return type; }
+  void* type = nullptr;
 };
 
 void* alloc_cpu(size_t bytes) {
   allocations.fetch_add(1, std::memory_order_relaxed);
   try {
+    if (std::exchange(refuses_next, false)) throw Refusal{0, 0};
     // torch has its own error for a size that overflowed.
     void* data = static_cast<ptrdiff_t>(bytes) > 0 ? Core::instance().allocate(bytes) : nullptr;
     return data ? data : heap_alloc(bytes);
   } catch (const Refusal& refusal) {
     AllocationRefused error;
+    error.type = refusal.error && refusal.error != ENOMEM ? no_drive_type : no_room_type;
     error.message = "snugfit has no room for a tensor: error " + std::to_string(refusal.error) +
                     ", needs " + std::to_string(refusal.needed_bytes) + " bytes";
     throw error;
@@ -99,8 +106,9 @@ int inspect(dl_phdr_info* info, size_t, void* result) {
 
 }  // namespace
 
-bool hook_torch_allocator(void* error_type) {
-  python_error_type = error_type;
+bool hook_torch_allocator(void* no_room, void* no_drive) {
+  no_room_type = no_room;
+  no_drive_type = no_drive;
   if (heap_alloc) return true;
 
   Library library;
@@ -121,5 +129,6 @@ bool hook_torch_allocator(void* error_type) {
 
 int64_t hooked_allocations() { return allocations; }
 int64_t hooked_frees() { return frees; }
+void refuse_next_allocation() { refuses_next = true; }
 
 }  // namespace snugfit

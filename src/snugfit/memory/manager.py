@@ -12,7 +12,7 @@ from dataclasses import dataclass
 import torch
 
 from snugfit.memory.adoption import Adopter
-from snugfit.memory.budget import AllocationRefusedError, Budget
+from snugfit.memory.budget import AllocationRefusedError, Budget, NoDriveError, NoRoomError
 from snugfit.memory.collectives import Collectives
 from snugfit.memory.core import Counters, RefusedError, Settings, load_core
 from snugfit.memory.executor import Executor
@@ -32,7 +32,7 @@ from snugfit.memory.write_limit import WriteAccount, WriteLimit
 from snugfit.plan.planner import make_plan
 from snugfit.plan.records import Machine, Plan
 from snugfit.system.limits import most_mappings
-from snugfit.torch_internals import existing_tensors, interceptor, plain_tensors
+from snugfit.torch_internals import existing_tensors, interceptor, plain_tensors, rehearse
 from snugfit.trace.recording import Event, Recording
 from snugfit.trace.records import Trace
 from snugfit.units import KIB, MIB
@@ -62,7 +62,7 @@ class Tuning:
 def hook_allocator() -> bool:
     """Makes the core torch's CPU allocator, if this build of torch allows it."""
     return load_core().hook_allocator(
-        AllocationRefusedError, lambda: torch.UntypedStorage(1, device="cpu")
+        NoRoomError, NoDriveError, lambda: torch.UntypedStorage(1, device="cpu")
     )
 
 
@@ -70,6 +70,7 @@ class Manager:
     """Traces and plans while memory is short. While it is ample, only the allocator is at work."""
 
     def __init__(self, budget: Budget, write_limit: WriteLimit, tuning: Tuning) -> None:
+        rehearse()
         self.budget = budget
         self.account = WriteAccount(write_limit)
         self.verdict = Verdict()  # on the last step
