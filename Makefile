@@ -2,6 +2,9 @@ PYTHON ?= python3
 VENV := .venv
 BIN := $(VENV)/bin
 
+# The tests start many interpreters, and each would compile the source again.
+unexport PYTHONDONTWRITEBYTECODE
+
 OLDEST_PYTHON ?= python3.10
 OLDEST_TORCH := 2.9.0
 NEWEST_TORCH := 2.14.1
@@ -11,13 +14,16 @@ ARM_TORCH ?= 2.10.0
 ARM_ROOT := build/arm/root-$(ARM_TORCH)
 ARM_PYTEST = -m pytest -v --timeout 1800 $(or $(ARGS),$(shell cat tools/arm/tests.txt))
 
-.PHONY: demo test cuda versions arm arm-user arm-exchange lint bench bench-snapshots clean
+.PHONY: demo test test-all cuda versions arm arm-user arm-exchange lint bench bench-snapshots clean
 .SECONDARY:
 
 demo: $(VENV)/built
 	$(BIN)/snugfit demo
 
 test: $(VENV)/built
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
+
+test-all: $(VENV)/built
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
 
 cuda: $(VENV)/built

@@ -45,12 +45,12 @@ def pytest_pyfunc_call(pyfuncitem):
     """
     if pyfuncitem.path.parent.name not in ("memory", "snapshots", "compute", "gpu", "recipes"):
         return None
-    from support.processes import in_child
+    from support.processes import in_lean_child
 
     if pyfuncitem.path.parent.name == "memory":
         from snugfit.torch_internals import interceptor
 
         interceptor()  # once, and not in each fork. It is off, and runs no operator
     arguments = {name: pyfuncitem.funcargs[name] for name in pyfuncitem._fixtureinfo.argnames}
-    in_child(pyfuncitem.obj, **arguments)
+    in_lean_child(pyfuncitem.obj, **arguments)
     return True

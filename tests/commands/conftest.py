@@ -6,7 +6,7 @@ import sys
 
 import pytest
 
-from support.processes import in_child
+from support.processes import in_lean_child
 
 
 def run_in_fork(arguments):
@@ -30,7 +30,7 @@ def run_in_fork(arguments):
         output = sys.stdout.getvalue(), sys.stderr.getvalue()
         return subprocess.CompletedProcess(arguments, ended.value.code, *output)
 
-    return in_child(run)
+    return in_lean_child(run)
 
 
 @pytest.fixture(scope="session")

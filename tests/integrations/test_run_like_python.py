@@ -73,7 +73,9 @@ def test_a_script_sees_what_it_would_under_python(tmp_path, target):
     ],
 )
 def test_a_script_ends_as_it_would_under_python(tmp_path, source, status):
-    write_script(tmp_path, "import os, signal, sys", source)
+    # A background job starts with SIGINT ignored.
+    start = "import os, signal, sys; signal.signal(2, signal.default_int_handler)"
+    write_script(tmp_path, start, source)
     assert assert_like_python("script.py", cwd=tmp_path).returncode == status
 
 

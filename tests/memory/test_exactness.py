@@ -21,7 +21,7 @@ SGD, ACCUMULATING = {"optimizer": "sgd"}, {"accumulate": 2, "clip": True}
     [
         ("convolutional", ACCUMULATING),
         ("transformer", SGD),
-        ("recurrent", SGD),
+        pytest.param("recurrent", SGD, marks=pytest.mark.slow),
         ("wide", SGD),
         ("wide", ACCUMULATING),
     ],

@@ -1,6 +1,7 @@
 """Running code in other processes."""
 
 import ctypes
+import gc
 import os
 import pickle
 import signal
@@ -20,6 +21,17 @@ _PR_SET_PDEATHSIG = 1
 def in_child(function, /, *args, **kwargs):
     """Calls `function` in a fork, and returns its result."""
     return start_child(function, *args, **kwargs)()
+
+
+def in_lean_child(function, /, *args, **kwargs):
+    """From pytest's own process, which has no tensors, and a heap that depends on earlier tests."""
+
+    def run():
+        gc.freeze()  # or each search for tensors would copy the parent's pages
+        return function(*args, **kwargs)
+
+    ctypes.CDLL(None).malloc_trim(0)  # or a budget would find room in what they have freed
+    return in_child(run)
 
 
 def start_child(function, /, *args, **kwargs):

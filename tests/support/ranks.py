@@ -1,6 +1,7 @@
 """Ranks on loopback, each in a fork."""
 
 import datetime
+import gc
 import os
 import tempfile
 
@@ -19,6 +20,7 @@ def on_ranks(function, *args, count=2, **kwargs):
     def run(rank, folder):
         os.environ["GLOO_SOCKET_IFNAME"] = "lo"
         torch.set_num_threads(1)
+        gc.freeze()
         distributed.init_process_group(
             "gloo", f"file://{folder}/store", datetime.timedelta(seconds=90), count, rank
         )

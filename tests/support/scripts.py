@@ -18,7 +18,7 @@ from snugfit.cli import main
 from snugfit.system.limits import resident_bytes
 from snugfit.units import MIB
 from support.budgets import kernel_peak_bytes, warm_up
-from support.processes import in_child
+from support.processes import in_lean_child
 
 
 def write_script(folder, *sources):
@@ -33,7 +33,7 @@ def plain_output(script, *arguments):
             runpy.run_path(str(script), run_name="__main__")
         return output.getvalue()
 
-    return in_child(run)
+    return in_lean_child(run)
 
 
 def under_budget(*arguments, room_mib=160, write_limit="unlimited"):
@@ -60,4 +60,4 @@ def under_budget(*arguments, room_mib=160, write_limit="unlimited"):
         result.fields = fields
         return result
 
-    return in_child(run)
+    return in_lean_child(run)

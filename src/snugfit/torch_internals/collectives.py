@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from snugfit.torch_internals.dispatch import hide_from_compiler, interceptor
+from snugfit.torch_internals.requirements import require
 
 _C: Any = torch._C
 
@@ -34,6 +35,8 @@ class Collective(NamedTuple):
 @contextlib.contextmanager
 def overriding_collectives(handler: Callable[[Collective], None]) -> Iterator[None]:
     """On every thread, just before the backend. `handler` must start the call."""
+    if torch.distributed.is_available():
+        require("collectives")
     library: Any = torch.library.Library("c10d", "IMPL")
     try:
         for name in _C._dispatch_get_all_op_names():

@@ -55,6 +55,7 @@ NAMES = {
         Tensor._indices Tensor._values UntypedStorage._byteswap UntypedStorage._set_from_file
         UntypedStorage._share_cuda_ UntypedStorage._write_file
     """,
+    "collectives": "_C._distributed_c10d.Work.unbox",  # only builds with `distributed` have it
     "CUDA": "_C._host_emptyCache",  # only builds with CUDA have it
 }
 
@@ -76,7 +77,7 @@ def require(feature: str) -> None:
 
 
 def unsupported(feature: str, problem: str) -> SnugfitError:
-    subject = "a memory budget" if feature == "memory" else "a GPU's budget"
+    subject = "a GPU's budget" if feature in ("gpu_memory", "CUDA") else "a memory budget"
     return SnugfitError(
         f"snugfit cannot keep {subject}, since {problem}. "
         "Install a torch from 2.9 to 2.14, or a newer snugfit."
