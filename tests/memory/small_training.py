@@ -1,4 +1,7 @@
-"""Each way of making room, with so little arithmetic that an emulated processor can run it."""
+"""Each way of making room, with so little arithmetic that an emulated processor can run it.
+
+`make arm` names this file. `make test` has larger tests of the same, and does not collect it.
+"""
 
 import contextlib
 
@@ -44,7 +47,7 @@ def test_tiling():
 
     def work(step):
         with step():
-            large = torch.full((14_000_003,), 0.7)
+            large = torch.full((10_000_003,), 0.7)
             return digest(*large.mul(3).sin_().split(2**19))
 
     expected = in_child(work, contextlib.nullcontext)
