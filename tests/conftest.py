@@ -1,4 +1,5 @@
 import os
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -27,6 +28,14 @@ def pytest_addoption(parser):
     parser.addoption("--require-opencl", action="store_true", help=help)
     help = "fail, and do not skip, the tests that lack a CUDA GPU"
     parser.addoption("--require-cuda", action="store_true", help=help)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    slow = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
+    for item in items:
+        if item.nodeid in slow:
+            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

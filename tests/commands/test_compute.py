@@ -1,7 +1,5 @@
 import itertools
 
-import pytest
-
 from snugfit.compute import engine, trials
 from snugfit.system.energy import Meter
 
@@ -32,7 +30,6 @@ def test_a_bad_compute_is_named(snugfit, tiny_model, colours, tmp_path):
     assert (result.returncode, "compute is 'cuda'" in result.stderr) == (2, True)
 
 
-@pytest.mark.slow
 def test_doctor_measures_a_gpu_and_escapes_its_name(snugfit, stand_in):
     output = snugfit("doctor", **stand_in("mali")).stdout
     assert r"Stand-in \x1b[31mGPU (gpu" in output

@@ -1,8 +1,6 @@
 import mmap
 import sys
 
-import pytest
-
 from support.processes import run_script
 
 
@@ -25,7 +23,6 @@ def test_help_does_not_import_torch():
     assert run_script(script).stdout == "[]\n"
 
 
-@pytest.mark.slow
 def test_the_demo_with_no_hub_in_reach(snugfit, tmp_path):
     offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(tmp_path / "empty")}
     hurry = "from snugfit.recipes import demo; demo._PLANNED_SECONDS = 0"

@@ -1,7 +1,3 @@
-import pytest
-
-
-@pytest.mark.slow
 def test_the_budgets_that_it_names_really_run(snugfit, tiny_model, colours, tmp_path):
     job = "--model", tiny_model, "--data", colours, "--out", tmp_path / "run", "--restart"
     job += "--max-steps", 3, "--batch-size", 54, "--image-size", 256, "--json"

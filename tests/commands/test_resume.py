@@ -33,7 +33,6 @@ def stop_after_a_save(arguments, out, number):
         return process.communicate()[0], process.returncode
 
 
-@pytest.mark.slow
 def test_a_run_stopped_three_ways_ends_with_the_same_bits(snugfit, job, unbroken, tmp_path):
     arguments = *job, "--image-size", 48, "--out", tmp_path
     assert stop_after_a_save((*arguments, "--save-steps", 5), tmp_path, signal.SIGKILL)[1] == -9

@@ -26,7 +26,6 @@ def test_the_saved_model_works_in_plain_transformers(snugfit, tiny_model, colour
     assert used.stdout == "green 32\n", used.stderr
 
 
-@pytest.mark.slow
 def test_a_budget_changes_nothing_but_memory(snugfit, tiny_model, colours, tmp_path):
     def train(name, memory):
         options = (

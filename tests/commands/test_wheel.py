@@ -2,12 +2,9 @@ import shutil
 import subprocess
 import sys
 
-import pytest
-
 from support.processes import ROOT
 
 
-@pytest.mark.slow
 def test_a_wheel_builds_without_torch_and_trains_without_a_compiler(
     snugfit, tiny_model, colours, tmp_path
 ):

@@ -34,7 +34,6 @@ def test_random_shapes_strides_and_shares(variant):
 
 
 @pytest.mark.parametrize("family", ["cpu", "gpu"])
-@pytest.mark.slow
 def test_results_span_many_tiles_and_no_variant_changes_a_bit(family):
     torch.manual_seed(0)
     cases = [

@@ -255,6 +255,7 @@ def test_the_calls_to_cuda_have_torchs_signatures(monkeypatch):
     cuda.Event = mock.Mock(return_value=mock.create_autospec(torch.cuda.Event, instance=True))
     monkeypatch.setattr(torch, "cuda", cuda)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
+    monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
     gpu = Gpu()
     gpu.copy(gpu.new_stream(), to := torch.zeros(1), torch.ones(1))
     gpu.mark(gpu.compute, timed=True).synchronize()

@@ -21,7 +21,7 @@ SGD, ACCUMULATING = {"optimizer": "sgd"}, {"accumulate": 2, "clip": True}
     [
         ("convolutional", ACCUMULATING),
         ("transformer", SGD),
-        pytest.param("recurrent", SGD, marks=pytest.mark.slow),
+        ("recurrent", SGD),
         ("wide", SGD),
         ("wide", ACCUMULATING),
     ],

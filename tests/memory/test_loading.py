@@ -12,9 +12,7 @@ from support.processes import in_child
 from support.training import assert_same_as_plain
 
 
-@pytest.mark.parametrize(
-    "stored_as", [torch.float32, pytest.param(torch.bfloat16, marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("stored_as", [torch.float32, torch.bfloat16])
 def test_from_pretrained_train_and_save_pretrained(tmp_path, stored_as):
     def make():
         config = BertConfig(vocab_size=1000, hidden_size=768, num_hidden_layers=8)

@@ -55,7 +55,7 @@ def sweep(operators, most_samples=12):
     return outcomes
 
 
-@pytest.mark.parametrize("shard", [0, pytest.param(1, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("shard", range(SHARDS))
 def test_every_operator(shard):
     from torch.testing._internal.common_methods_invocations import op_db
 

@@ -60,14 +60,11 @@ def assert_passes(sanitizer, folder, driver, tmp_path, *runs):
         assert (result.returncode, result.stdout) == (0, "passed\n"), result.stderr
 
 
-@pytest.mark.parametrize(
-    "sanitizer", ["address,undefined", pytest.param("thread", marks=pytest.mark.slow)]
-)
+@pytest.mark.parametrize("sanitizer", ["address,undefined", "thread"])
 def test_stress(sanitizer, tmp_path):
     runs = [[choose_swap_directory(None), str(page)] for page in (mmap.PAGESIZE, 65536)]
     assert_passes(sanitizer, "core", "stress.cpp", tmp_path, *runs)
 
 
-@pytest.mark.slow
 def test_fuzzing_the_codec(tmp_path):
     assert_passes("address,undefined", "codec", "fuzz_codec.cpp", tmp_path, ["1500"])
