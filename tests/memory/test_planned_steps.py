@@ -1,5 +1,6 @@
 """Plans are made rarely, and are followed."""
 
+import dataclasses
 import functools
 import random
 
@@ -21,6 +22,8 @@ def test_a_steady_step_moves_what_the_plan_says_and_cuts_tensors():
     plans = []
 
     def planner(trace, machine):
+        # The real room varies from run to run, and at some sizes whole tensors fill it exactly.
+        machine = dataclasses.replace(machine, room_bytes=160 * MIB, reservation_bytes=4 * MIB)
         plans.append((trace, make_plan(trace, machine), machine))
         return plans[-1][1]
 
