@@ -30,6 +30,12 @@ def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help=help)
 
 
+def pytest_sessionstart():
+    from snugfit.torch_internals import settle_vector_maths
+
+    settle_vector_maths()  # or plain PyTorch, the oracle, would differ from itself now and then
+
+
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
     slow = set(Path(__file__).with_name("slow.txt").read_text().splitlines())

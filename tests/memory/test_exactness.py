@@ -10,7 +10,7 @@ import pytest
 from snugfit.plan.records import Move, Plan
 from snugfit.units import KIB
 from support.budgets import kernel_peak_bytes, runtime_with_room
-from support.processes import in_child
+from support.processes import in_child, run_script
 from support.training import assert_same_as_plain, train
 
 SGD, ACCUMULATING = {"optimizer": "sgd"}, {"accumulate": 2, "clip": True}
@@ -90,3 +90,19 @@ def test_without_the_allocator():
     stats = runtime.stats()
     assert stats.overrun_bytes == max(kernel_peak_bytes() - stats.budget_bytes, 0)
     assert stats.overrun_bytes < (plain_peak_bytes - stats.budget_bytes) / 2
+
+
+def test_mkl_has_chosen_its_kernels_before_threads_can_race_for_the_choice():
+    """The race is rare, so a variable of MKL's stands in for it: it picks the same rough kernel."""
+    source = """
+        import contextlib, math, os, snugfit, torch
+        with {}:
+            os.environ["MKL_VML_DEBUG_CPU_TYPE"] = "9"
+            values = torch.linspace(-3, 3, 1000)
+            pairs = zip(values.tolist(), values.tanh().tolist())
+        print(max(abs(math.tanh(x) - y) for x, y in pairs))
+        """
+    plain = run_script(source.format("contextlib.nullcontext()"))
+    if plain.returncode or float(plain.stdout) < 1e-6:
+        pytest.skip("this processor or this build of torch has no such kernel")
+    assert float(run_script(source.format("snugfit.Runtime('2GiB')")).stdout) < 1e-6

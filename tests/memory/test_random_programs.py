@@ -20,6 +20,11 @@ def too_large(a, b):
     return a * scores[:, 4].clone()
 
 
+def save_frozen(path):
+    torch.manual_seed(1)
+    torch.save([torch.randn(SHAPE) for _ in range(KEPT_VALUES)], path)
+
+
 def run(step, program, cuts, frozen_path):
     """Each step runs a prefix of the program, so steps both repeat and leave their plan."""
     torch.manual_seed(0)
@@ -49,7 +54,7 @@ def run_in_budget(write_limit, *arguments):
 @pytest.mark.recomputes
 def test_random_programs(tmp_path):
     frozen_path = tmp_path / "frozen"
-    in_child(lambda: torch.save([torch.randn(SHAPE) for _ in range(KEPT_VALUES)], frozen_path))
+    in_child(save_frozen, frozen_path)
     records = []
 
     @settings(max_examples=6)

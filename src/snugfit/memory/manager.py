@@ -32,7 +32,13 @@ from snugfit.memory.write_limit import WriteAccount, WriteLimit
 from snugfit.plan.planner import make_plan
 from snugfit.plan.records import Machine, Plan
 from snugfit.system.limits import most_mappings
-from snugfit.torch_internals import existing_tensors, interceptor, plain_tensors, rehearse
+from snugfit.torch_internals import (
+    existing_tensors,
+    interceptor,
+    plain_tensors,
+    rehearse,
+    settle_vector_maths,
+)
 from snugfit.trace.recording import Event, Recording
 from snugfit.trace.records import Trace
 from snugfit.units import KIB, MIB
@@ -71,6 +77,7 @@ class Manager:
 
     def __init__(self, budget: Budget, write_limit: WriteLimit, tuning: Tuning) -> None:
         rehearse()
+        settle_vector_maths()
         self.budget = budget
         self.account = WriteAccount(write_limit)
         self.verdict = Verdict()  # on the last step

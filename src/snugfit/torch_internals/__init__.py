@@ -46,6 +46,7 @@ from snugfit.torch_internals.tensors import (
     tensor_address,
     without_overrides,
 )
+from snugfit.torch_internals.vector_maths import settle_vector_maths
 
 __all__ = [
     "COMMON_TYPES",
@@ -82,6 +83,7 @@ __all__ = [
     "resize_storage",
     "saved_self",
     "saved_tensors",
+    "settle_vector_maths",
     "skipping_compiled_code",
     "storage_address",
     "storage_bytes",
