@@ -13,7 +13,7 @@ from snugfit.compute.engine import Compute
 from snugfit.errors import SnugfitError
 from snugfit.memory.alerts import Alerts
 from snugfit.memory.budget import Budget
-from snugfit.memory.core import Counters, RefusedError, load_core
+from snugfit.memory.core import Counters, load_core
 from snugfit.memory.gpu.device import Gpu
 from snugfit.memory.gpu.manager import GpuManager
 from snugfit.memory.manager import Manager, Tuning
@@ -212,10 +212,8 @@ class Runtime:
         run = self._run()
         if self._manager and os.getpid() == self._process:
             count = sum(len(step.recording.events) for step in (run.step, run.gpu_step) if step)
-            try:
-                load_core().make_room(_REPORT_BYTES + _REPORT_BYTES_PER_OPERATOR * count)
-            except RefusedError as refusal:
-                raise self._manager.budget.explain(refusal, "Writing the report") from None
+            size_bytes = _REPORT_BYTES + _REPORT_BYTES_PER_OPERATOR * count
+            self._manager.make_room(size_bytes, "Writing the report")
         return run
 
     def _run(self) -> Run:

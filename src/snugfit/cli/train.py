@@ -69,7 +69,8 @@ def run_job(job: Job, budget: BudgetOptions) -> tuple[dict[str, Any], dict[str, 
 
         with progress_display(runtime.stats) as display:
             result = training.train(job, host, display)
-        peaks = ranks.share({name: getattr(runtime.stats(), name) for name in _RANK_FIELDS})
+        so_far = runtime.stats()
+        peaks = ranks.share({name: getattr(so_far, name) for name in _RANK_FIELDS})
         page = reporting.write_page(job, result, runtime) if ranks.is_first else ""
     stats, energy = runtime.stats(), display.energy
     rows = reporting.describe(result) | {
