@@ -52,17 +52,20 @@ def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_p
     import torch
     from torch.utils.checkpoint import checkpoint
 
+    from benchmarks.architectures import ARCHITECTURES
     from benchmarks.offloader import Offloader
     from benchmarks.workloads import WORKLOADS
     from snugfit.system.limits import peak_bytes
+    from snugfit.torch_internals import settle_vector_maths
 
+    settle_vector_maths()  # or plain PyTorch might not repeat its own bits
     if contender.cuda:
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
     torch.manual_seed(0)
     runtime = _runtime(contender, trace_path) if contender.method == "snugfit" else None
     with runtime or contextlib.nullcontext():
-        workload = WORKLOADS[workload_name]()
+        workload = (WORKLOADS | ARCHITECTURES)[workload_name]()
         workload.model.train(contender.training)
         if contender.cuda:
             workload.model.cuda()

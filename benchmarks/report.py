@@ -25,6 +25,7 @@ def tables(results: Results) -> str:
         "Against checkpointing": _speedups(
             results, "budgets", "snugfit at that peak", "checkpointing"
         ),
+        "Other architectures": _breadth(results),
         "At 250 MB/s": _races(results, "throttled", "whole-tensor swapping"),
         "torch.compile": _compiled(results),
         "Forecasts": _forecasts(results),
@@ -87,6 +88,24 @@ def _races(results: Results, suite: str, reference_label: str) -> Iterator[str]:
             )
     if speedups and reference_label != "plain":
         yield f"\nGeometric mean of the throughput ratios: {geometric_mean(speedups):.2f}x."
+
+
+def _breadth(results: Results) -> Iterator[str]:
+    yield from header(
+        "Architecture", "Plain's peak (MiB)", "Budget (MiB)", "Peak (MiB)", "Plain's step (s)",
+        "Against plain", "Written (MiB)", "Same bits",
+    )  # fmt: skip
+    for case, (plain, record) in _cases(results, "breadth"):
+        yield row(
+            case,
+            round(plain["peak_bytes"] / MIB),
+            record["budget_mib"],
+            round(record["peak_bytes"] / MIB),
+            f"{median(plain['seconds']):.3g}",
+            _spread(_ratios(record, plain)),
+            round(median(record["written_bytes"]) / MIB),
+            "yes" if record["digest"] == plain["digest"] else "no",
+        )
 
 
 def _speedups(results: Results, suite: str, label: str, reference_label: str) -> Iterator[str]:

@@ -1,10 +1,14 @@
 """What is raced against what."""
 
 import contextlib
+import functools
 import math
 import shutil
+import subprocess
+import sys
 from pathlib import Path
 
+from benchmarks.architectures import ARCHITECTURES
 from benchmarks.cards import simulated_cards
 from benchmarks.contender import Contender
 from benchmarks.forecasts import forecast_errors
@@ -43,6 +47,21 @@ def budgets(workload: str, turns: int) -> list[dict]:
         ]
     contenders.insert(len(contenders) // 2, PLAIN)
     return race(workload, contenders, turns)
+
+
+def breadth(architecture: str, turns: int) -> list[dict]:
+    """With the default write limit, at half of what plain PyTorch takes above its imports."""
+    [trial] = race(architecture, [PLAIN], 0)
+    budget_mib = (_import_bytes() + trial["peak_bytes"]) // 2 // MIB
+    return race(architecture, [PLAIN, _planned("snugfit", budget_mib, write_limit="auto")], turns)
+
+
+@functools.cache
+def _import_bytes() -> int:
+    program = (
+        "import transformers.modeling_utils, snugfit.system.limits as s; print(s.peak_bytes())"
+    )
+    return int(subprocess.check_output([sys.executable, "-c", program]))
 
 
 def compiled(workload: str, turns: int) -> list[dict]:
@@ -167,6 +186,7 @@ def planning(operators: str, turns: int) -> list[dict]:
 # Each suite's function, the cases that it runs, and its number of steady turns.
 SUITES = {
     "budgets": (budgets, ("R", "D", "S", "B"), 3),
+    "breadth": (breadth, tuple(ARCHITECTURES), 3),
     "throttled": (throttled, ("R", "D", "S"), 3),
     "compiled": (compiled, ("R", "D", "S"), 2),
     "compiled-gradients": (compiled_gradients, ("R", "D"), 1),

@@ -72,7 +72,7 @@ def bart() -> Workload:
     return Workload(model, torch.optim.AdamW(trained, 1e-4), batch, blocks)
 
 
-class _Classifier(nn.Sequential):
+class Classifier(nn.Sequential):
     def forward(self, inputs, labels):
         return SimpleNamespace(loss=nn.functional.cross_entropy(super().forward(inputs), labels))
 
@@ -85,7 +85,7 @@ def segmentation() -> Workload:
         )
         for inputs in (3, 32, 32, 32, 32)
     ]
-    model = _Classifier(*blocks, nn.Conv2d(32, 8, 1))
+    model = Classifier(*blocks, nn.Conv2d(32, 8, 1))
     batch = {"inputs": torch.randn(1, 3, 1024, 1536), "labels": torch.randint(8, (1, 1024, 1536))}
     return Workload(model, torch.optim.SGD(model.parameters(), 1e-2, momentum=0.9), batch, blocks)
 
@@ -93,7 +93,7 @@ def segmentation() -> Workload:
 def small() -> Workload:
     """Steps of about 10 ms, where any cost per operator or per step shows."""
     blocks = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(9)]
-    model = _Classifier(*blocks, nn.Linear(256, 10))
+    model = Classifier(*blocks, nn.Linear(256, 10))
     batch = {"inputs": torch.randn(128, 256), "labels": torch.randint(10, (128,))}
     return Workload(model, torch.optim.AdamW(model.parameters(), 1e-4), batch, blocks)
 
