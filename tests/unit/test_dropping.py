@@ -140,3 +140,17 @@ def test_over_the_limit_only_a_real_saving_of_writes_is_worth_time():
     quick, machine = choice(18, 1000), machine_with(MIB)
     assert best_of([quick, choice(30, 990)], machine) is quick
     assert best_of([quick, choice(30, 800)], machine) is not quick
+
+
+@settings(max_examples=30)
+@given(st.integers(15, 80))
+def test_replays_do_not_fight_for_room_that_the_update_must_clear_anyway(count):
+    """The update has 20 MiB for its state. What that sends out leaves 40 MiB for the chain."""
+    chain = training_step([(2, 0.01, 1, "plain")] * 60)
+    indexes = range(len(chain.storages), len(chain.storages) + count)
+    updates = tuple(Operator("update", 0.001, (), (index,), 40 * MIB) for index in indexes)
+    trace = Trace(chain.operators + updates, chain.storages + (Storage(2 * MIB),) * count)
+    machine = machine_with(60 * MIB, speed=1e10)
+    outcome = simulate(trace, make_plan(trace, machine), machine)
+    assert outcome.written_bytes <= 1.05 * (2 * count - 16) * MIB
+    assert outcome.step_seconds <= 1.8 + 0.65  # one more forward pass

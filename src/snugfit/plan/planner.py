@@ -130,9 +130,26 @@ class Planner:
             if choice := self._try(machine, allowance_bytes):
                 found |= choice.within_limit
                 yield choice
-        for allowance_bytes in () if found else sorted(allowances - first, reverse=True):
-            if choice := self._try(machine, allowance_bytes):
-                yield choice
+        if not found:
+            yield from self._frugal_choices(machine, allowances - first)
+
+    def _frugal_choices(self, machine: Machine, allowances: set[int]) -> Iterator[Choice]:
+        """Where the limit cannot be met.
+
+        Writes have a floor, such as the optimizer's state that does not fit. What is written anyway
+        makes room too, so an allowance below the floor buys nothing with its replays.
+        """
+        floor_bytes = None
+        for allowance_bytes in sorted(allowances, reverse=True):
+            if not (choice := self._try(machine, allowance_bytes)):
+                break
+            yield choice
+            written_bytes = choice.simulation.written_bytes
+            if floor_bytes is not None and written_bytes >= floor_bytes > allowance_bytes:
+                break
+            floor_bytes = min(written_bytes, floor_bytes or written_bytes)
+        if floor_bytes and (choice := self._try(machine, floor_bytes)):
+            yield choice
 
     def _try(
         self, machine: Machine, allowance_bytes: int, *, must_fit: bool = False
