@@ -114,6 +114,7 @@ EXPORT int64_t sf_copy_out(char* to, char* from, size_t bytes, int64_t ticket) {
 
 EXPORT int64_t sf_squeeze(char* begin, size_t bytes) { return core().squeeze({begin, bytes}); }
 EXPORT void sf_allocate_blank(int64_t blank) { Core::allocate_blank(blank); }
+EXPORT void sf_allocate_zeroed(int64_t zeroed) { Core::allocate_zeroed(zeroed); }
 
 EXPORT int64_t sf_seal(int64_t id) { return core().seal(id); }
 EXPORT void sf_unseal(int64_t id) { core().unseal(id); }

@@ -1,6 +1,7 @@
 // The life of a block: allocated from the pool or adopted in place, lent out, freed.
 #include <algorithm>
 #include <chrono>
+#include <cstring>
 
 #include "core.h"
 
@@ -55,6 +56,8 @@ void* Core::allocate(size_t bytes) {
     operator_.peak_allocated_bytes =
         std::max(operator_.peak_allocated_bytes, operator_.allocated_bytes);
   }
+  lock.unlock();
+  if (allocates_zeroed()) memset(data, 0, size);
   return data;
 }
 

@@ -140,7 +140,8 @@ class Core {
 
   // sparse.cpp
   int64_t squeeze(Range range);
-  static void allocate_blank(bool blank);  // for the calling thread
+  static void allocate_blank(bool blank);    // for the calling thread
+  static void allocate_zeroed(bool zeroed);  // likewise
 
   // fences.cpp
   bool seal(int64_t id);
@@ -245,6 +246,7 @@ class Core {
 
   // sparse.cpp
   static bool allocates_blank();
+  static bool allocates_zeroed();
   char* add_blank_block(size_t bytes);
   bool squeeze(VTensor& part);
   int forget(VTensor& part);
@@ -341,6 +343,7 @@ class Core {
     int64_t first_id = 0;
     int64_t operand_bytes = 0, allocated_bytes = 0, peak_allocated_bytes = 0;
     int64_t headroom_bytes = 0, reserved_bytes = 0, fixed_at_start = 0, peak_fixed_bytes = 0;
+    int64_t unsqueezed_bytes = 0;  // of the operands that it writes
     double stalled_before = 0;
   } operator_;
 };

@@ -68,7 +68,7 @@ bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
   if (fenced) return false;
 
   std::vector<VTensor*> absent, written;
-  operator_.operand_bytes = 0;
+  operator_.operand_bytes = operator_.unsqueezed_bytes = 0;
   operator_.lent = false;
   for (size_t i = 0; i < count; ++i) {
     const Operand& operand = operands[i];
@@ -90,6 +90,9 @@ bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
       // Zeros are read where they are. In a dry run they stand for data, and take its room.
       const bool in_place = !operand.written && (!settings_.forgetful || block->squeezed_bytes);
       if (part.place == Place::Sparse && in_place) continue;
+      if (part.place == Place::Sparse && block->squeezed_bytes && !part.pinned) {
+        operator_.unsqueezed_bytes += static_cast<int64_t>(part.range.bytes);
+      }
       if (operand.written) written.push_back(&part);
       if (!part.pinned && (part.place != Place::Memory || part.move != Move::None)) {
         absent.push_back(&part);
@@ -144,7 +147,8 @@ Outcome Core::end_operator(Created* created, size_t capacity, bool is_layer) {
     hidden_bytes = std::min(hidden_bytes, operator_.peak_fixed_bytes - fixed_bytes(gauge_.read()));
   }
   hidden_bytes -= operator_.reserved_bytes;  // it is known, and will be reserved again
-  const int64_t workspace_bytes = operator_.peak_allocated_bytes - operator_.allocated_bytes;
+  const int64_t workspace_bytes =
+      operator_.peak_allocated_bytes - operator_.allocated_bytes + operator_.unsqueezed_bytes;
   const Outcome outcome{workspace_bytes + operator_.reserved_bytes,
                         std::max<int64_t>(hidden_bytes, 0), count, operator_.lent,
                         counters_.stall_seconds - operator_.stalled_before};

@@ -13,7 +13,7 @@ namespace {
 // A part is squeezed if at most one page in so many holds anything.
 constexpr size_t kLeastGain = 4;
 
-thread_local bool blank_allocations = false;
+thread_local bool blank_allocations = false, zeroed_allocations = false;
 
 bool is_zero(Range range) {
   return range.begin[0] == 0 && memcmp(range.begin, range.begin + 1, range.bytes - 1) == 0;
@@ -83,6 +83,10 @@ void Core::copy_sparse(const VTensor& part, Range frame) const {
 // The result of a tiled operator starts blank, and gets its frames as the tiles are written.
 void Core::allocate_blank(bool blank) { blank_allocations = blank; }
 bool Core::allocates_blank() { return blank_allocations; }
+
+// What an operator leaves untouched can then be squeezed. A reused frame holds anything.
+void Core::allocate_zeroed(bool zeroed) { zeroed_allocations = zeroed; }
+bool Core::allocates_zeroed() { return zeroed_allocations; }
 
 char* Core::add_blank_block(size_t bytes) {
   char* data = pages::create_sparse(bytes);

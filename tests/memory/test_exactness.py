@@ -6,10 +6,11 @@ import functools
 import random
 
 import pytest
+import torch
 
 from snugfit.plan.records import Move, Plan
-from snugfit.units import KIB
-from support.budgets import kernel_peak_bytes, runtime_with_room
+from snugfit.units import KIB, MIB
+from support.budgets import digest, kernel_peak_bytes, kernel_written_bytes, runtime_with_room
 from support.processes import in_child, run_script
 from support.training import assert_same_as_plain, train
 
@@ -106,3 +107,23 @@ def test_mkl_has_chosen_its_kernels_before_threads_can_race_for_the_choice():
     if plain.returncode or float(plain.stdout) < 1e-6:
         pytest.skip("this processor or this build of torch has no such kernel")
     assert float(run_script(source.format("snugfit.Runtime('2GiB')")).stdout) < 1e-6
+
+
+def test_the_untouched_part_of_a_workspace_is_not_swapped():
+    written_bytes = []
+
+    def work(step):
+        torch.manual_seed(0)
+        layers = torch.nn.LSTM(64, 64, num_layers=6)
+        for _ in range(4):
+            written_bytes.append(kernel_written_bytes())
+            with step():
+                layers(torch.randn(128, 96, 64))[0].square().sum().backward()
+        return digest(*(weight.grad for weight in layers.parameters()))
+
+    expected = in_child(work, contextlib.nullcontext)
+    # A layer's workspace takes 47 MiB, so six of them would not fit.
+    with runtime_with_room(280) as runtime:
+        assert work(runtime.step) == expected
+    assert kernel_written_bytes() - written_bytes[-1] < MIB
+    assert kernel_peak_bytes() <= runtime.stats().budget_bytes

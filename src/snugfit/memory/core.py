@@ -130,6 +130,7 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "copy_out": (c_int64, c_void_p, c_void_p, c_size_t, c_int64),
     "squeeze": (c_int64, c_void_p, c_size_t),
     "allocate_blank": (None, c_int64),
+    "allocate_zeroed": (None, c_int64),
     "seal": (c_int64, c_int64),
     "unseal": (None, c_int64),
     "drop": (c_int64, c_int64),
@@ -176,6 +177,7 @@ class Core:
         self.copy_out: Callable[[int, int, int, int], int] = library.sf_copy_out
         self.squeeze: Callable[[int, int], int] = library.sf_squeeze
         self.allocate_blank: Callable[[bool], None] = library.sf_allocate_blank
+        self.allocate_zeroed: Callable[[bool], None] = library.sf_allocate_zeroed
         self.seal: Callable[[int], int] = library.sf_seal
         self.unseal: Callable[[int], None] = library.sf_unseal
         self.drop: Callable[[int], int] = library.sf_drop

@@ -20,6 +20,7 @@ from snugfit.memory.recompute.holders import Holders
 from snugfit.memory.recompute.host_ground import HostGround
 from snugfit.memory.recompute.replayable import is_replayable
 from snugfit.memory.recompute.tape import Tape
+from snugfit.memory.squeezing import ROOMY_WORKSPACES, run_zeroed, squeeze
 from snugfit.memory.tiling.rules import has_rule
 from snugfit.memory.tiling.tiler import Tiler
 from snugfit.torch_internals import (
@@ -152,6 +153,8 @@ class Tracer:
                 call = self._tape.begin_call(kernel, args, kwargs, operands, overwritten)
             if call:
                 result = call.run_first(args, kwargs, self._ground.let_summoners_go)
+            elif kernel.name in ROOMY_WORKSPACES:
+                result = run_zeroed(self._core, kernel, args, kwargs)
             else:
                 result = kernel.run(*args, **kwargs)
         except Refusals as error:
@@ -169,7 +172,7 @@ class Tracer:
             hidden_bytes += sum(size_bytes for _, size_bytes in adopted.values())
         headroom.learn(kernel.name, operand_bytes, hidden_bytes)
         workspace_bytes += headroom.predict(kernel.name, operand_bytes)
-        workspace_bytes += self._tiler.squeeze(kernel, result)
+        workspace_bytes += squeeze(self._core, kernel, result, self._budget.limit_bytes)
         blocks += created.values()
         run = Run(result, blocks, created, replayable and not lent, call)
         return _Measured(run, workspace_bytes, stall_seconds)

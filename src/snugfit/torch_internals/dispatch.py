@@ -26,6 +26,9 @@ KEY_NAME = "TESTING_ONLY_GenericMode"
 _SHAPE_ONLY_SUFFIX, _SHAPE_ONLY_PREFIX = "_like", "new_"
 _UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
 
+# An argument that is written, although the schema does not say so.
+_SCRATCH_ARGUMENTS = {"mkldnn_rnn_layer_backward": "workspace"}
+
 _NUMBER_TYPES = {
     bool: torch.bool,
     int: torch.int64,
@@ -258,6 +261,7 @@ def kernel_named(name: str) -> Kernel:
         if "Tensor" not in str(argument.type) or (shape_only and index == 0):
             continue
         written = bool(argument.alias_info and argument.alias_info.is_write)
+        written |= argument.name == _SCRATCH_ARGUMENTS.get(base)
         if argument.kwarg_only:
             keywords.append((argument.name, written))
         else:

@@ -15,6 +15,7 @@ from snugfit.errors import warn
 from snugfit.memory.core import Core, RefusedError
 from snugfit.memory.operands import are_ordinary, find_operands, span_bytes
 from snugfit.memory.pinning import Pinner, Refusals, refusal_of
+from snugfit.memory.squeezing import SPARSE_RESULTS
 from snugfit.memory.tiling.rules import rule_for
 from snugfit.memory.tiling.work import TiledWork
 from snugfit.torch_internals import (
@@ -31,10 +32,6 @@ _SMALLEST_TILE_BYTES = 8 * MIB
 
 # A drive reads this much in one request about as fast as it does whole frames.
 _RUN_BYTES = 128 * KIB
-
-# Their results are nearly all zeros. Looking for that pays once one takes this share of the room.
-_SPARSE_RESULTS = ("nll_loss_backward",)
-_SPARSE_SHARE = 1 / 8
 
 _MOST_REMEMBERED = 256
 
@@ -118,14 +115,6 @@ class Tiler:
         for target, run in zip(to, view, strict=True):
             self._core.read_through(tensor_address(target), tensor_address(run), run.nbytes)
 
-    def squeeze(self, kernel: Kernel, result: Any) -> int:
-        """Frees the frames of a result that is mostly zeros. Returns how many bytes."""
-        if kernel.name not in _SPARSE_RESULTS or not is_ordinary(result):
-            return 0
-        if result.nbytes < _SPARSE_SHARE * self._room_bytes():
-            return 0
-        return self._core.squeeze(tensor_address(result), result.nbytes)
-
     def blank_storage(self, size_bytes: int) -> torch.UntypedStorage:
         with self.blank_allocations():
             return torch.UntypedStorage(size_bytes, device="cpu")
@@ -139,7 +128,7 @@ class Tiler:
             self._core.allocate_blank(False)
 
     def finish_tile(self, kernel: Kernel, tile: torch.Tensor) -> None:
-        if kernel.name in _SPARSE_RESULTS:
+        if kernel.name in SPARSE_RESULTS:
             self._core.squeeze(tensor_address(tile), span_bytes(tile) - FRAME_BYTES)
 
     def give_up_exactness(self, name: str) -> None:
