@@ -7,6 +7,7 @@ import numpy as np
 import torch
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
+FORMAT_1_RANKS = FORMAT_1.with_name("format-1-ranks")
 
 
 def _floats(count, salt):
@@ -31,3 +32,8 @@ def format_1_state(step):
         "counts": np.arange(200) * step,
         "plain": {1: (None, True, -0.0, float("inf"), 2**70, "é", b"\0"), (2,): [np.float32(1.5)]},
     }
+
+
+def format_1_rank_state(step, rank):
+    """Steps 1 and 2 of two ranks, whose seeds were their ranks plus 70."""
+    return {"shared": _floats(400, step), "own": _floats(400, 10 * step + rank), "rank": rank}
