@@ -3,7 +3,6 @@
 import contextlib
 import datetime
 import json
-import os
 import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Any
@@ -14,6 +13,7 @@ import torch
 from torch import distributed
 
 from snugfit.errors import OptionError, SnugfitError
+from snugfit.system import torchrun
 
 if TYPE_CHECKING:
     from torch.distributed import ProcessGroup
@@ -116,7 +116,7 @@ class Ranks:
 @contextlib.contextmanager
 def launched_ranks() -> Iterator[Ranks]:
     """Joins the ranks that `torchrun` has started, if it has."""
-    if os.environ.get("WORLD_SIZE", "1") == "1" or "RANK" not in os.environ:
+    if torchrun.rank() is None:
         yield Ranks()
         return
     if not (distributed.is_available() and distributed.is_gloo_available()):

@@ -1,7 +1,6 @@
 """The progress of training: a bar on a terminal, and a line now and then anywhere else."""
 
 import contextlib
-import os
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -9,6 +8,7 @@ from collections.abc import Callable, Iterator
 from snugfit.cli.output import say
 from snugfit.recipes.job import Observer, Progress
 from snugfit.stats import Stats
+from snugfit.system import torchrun
 from snugfit.units import MIB
 
 _LINE_SECONDS = 10
@@ -57,7 +57,7 @@ class Display(Observer):
 def progress_display(stats: Callable[[], Stats]) -> Iterator[Display]:
     """Of the ranks on one machine, only the first shows it."""
     display = Display(stats)
-    if os.environ.get("LOCAL_RANK", "0") != "0":
+    if torchrun.local_rank():
         display.is_quiet = True
         yield display
         return

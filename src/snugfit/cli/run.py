@@ -18,6 +18,7 @@ from snugfit.cli.output import SwapDirOption, error_fields, exit_status, say
 from snugfit.errors import OptionError, SnugfitError
 from snugfit.integrations.interpreter import Program, exit_after
 from snugfit.integrations.script import Outcome, run_script
+from snugfit.system import torchrun
 from snugfit.units import parse_size, parse_write_limit
 
 
@@ -74,7 +75,7 @@ def run(
 def _run(program: Program, budget: BudgetOptions, report: Path | None, as_json: bool) -> NoReturn:
     stderr, device = sys.stderr, "cuda" if budget.gpu_memory else "cpu"
     json_stream = _take_standard_output() if as_json else None
-    rank = _rank()
+    rank = torchrun.rank()
     try:
         _check(program, budget, report)
     except SnugfitError as error:
@@ -109,12 +110,6 @@ def _take_standard_output() -> TextIO:
     stream = os.fdopen(os.dup(1), "w")
     os.dup2(2, 1)
     return stream
-
-
-def _rank() -> int | None:
-    """Among the processes that `torchrun` has started."""
-    rank = os.environ.get("RANK", "")
-    return int(rank) if rank.isdecimal() and "WORLD_SIZE" in os.environ else None
 
 
 def _check(program: Program, budget: BudgetOptions, report: Path | None) -> None:

@@ -1,7 +1,6 @@
 """`snugfit train`."""
 
 import dataclasses
-import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -13,6 +12,7 @@ from snugfit.cli.options import BudgetOptions, ColumnOptions, ModelOptions, grou
 from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, say, show
 from snugfit.cli.progress import progress_display
 from snugfit.recipes.job import Job, Score, Stopped
+from snugfit.system import torchrun
 from snugfit.units import format_size
 
 _ENERGY = "{joules_per_step:.4g} J a step, {joules_per_example:.3g} J an example"
@@ -42,7 +42,7 @@ def train(
       snugfit train --model HuggingFaceTB/SmolLM2-135M-Instruct \\
           --data chats.jsonl --out run --memory 900MiB
     """
-    is_first = os.environ.get("RANK", "0") == "0" or os.environ.get("WORLD_SIZE", "1") == "1"
+    is_first = not torchrun.rank()
     with reporting_problems(as_json and is_first):
         prepare_recipes()
         try:
@@ -57,7 +57,7 @@ def train(
         if is_first:
             show(as_json, fields, rows)
         else:
-            say(f"Rank {os.environ['RANK']} is done: {rows['memory']}. Rank 0 has the model.")
+            say(f"Rank {torchrun.rank()} is done: {rows['memory']}. Rank 0 has the model.")
 
 
 def run_job(job: Job, budget: BudgetOptions) -> tuple[dict[str, Any], dict[str, str]]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from snugfit.errors import warn
 from snugfit.integrations.step_finder import StepFinder
-from snugfit.memory.tripwires import wrapped
 from snugfit.runtime import Runtime
+from snugfit.system.patching import wrapped
 from snugfit.units import format_size
 
 # A step that was guessed may never end. A trace of this many operators takes about 25 MiB.

@@ -5,7 +5,6 @@ lent memory from failing, and keep the core from managing memory that has been f
 """
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -14,6 +13,7 @@ import torch.utils.dlpack
 
 from snugfit.memory.adoption import Adopter
 from snugfit.memory.core import Core
+from snugfit.system.patching import replaced, wrapped
 from snugfit.torch_internals import STORAGE_REPLACERS, plain_tensors, storage_address
 
 _Method = Callable[..., Any]
@@ -62,7 +62,7 @@ def tripwires(core: Core, adopter: Adopter) -> Iterator[None]:
             stack.enter_context(wrapped(owner, "data_ptr", data_ptr))
         for name in STORAGE_REPLACERS:
             stack.enter_context(wrapped(torch.UntypedStorage, name, replace))
-        stack.enter_context(_replaced(torch.UntypedStorage, "from_file", staticmethod(from_file)))
+        stack.enter_context(replaced(torch.UntypedStorage, "from_file", staticmethod(from_file)))
         yield
 
 
@@ -70,26 +70,3 @@ def _size_bytes(owner: torch.Tensor | torch.UntypedStorage) -> int:
     if isinstance(owner, torch.UntypedStorage):
         return owner.nbytes()
     return next((tensor.nbytes for tensor in plain_tensors(owner)), 0)
-
-
-def wrapped(owner: object, name: str, wrapper: _Method) -> contextlib.AbstractContextManager[None]:
-    original = getattr(owner, name)
-
-    @functools.wraps(original)
-    def method(self: Any, *args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, self, *args, **kwargs)
-
-    return _replaced(owner, name, method)
-
-
-@contextlib.contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    own = vars(owner).get(name)  # None if it is inherited
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        if own is None:
-            delattr(owner, name)
-        else:
-            setattr(owner, name, own)

@@ -11,7 +11,7 @@ from snugfit.errors import SnapshotError
 from snugfit.snapshots import tree
 from snugfit.snapshots.access import Access
 from snugfit.snapshots.arrays import View, describe_array, dtype_name, is_plain_dtype
-from snugfit.snapshots.manifest import MOST_CHUNKS, MOST_DIMENSIONS, MOST_TEXT_BYTES
+from snugfit.snapshots.manifest import MOST_DIMENSIONS, MOST_TEXT_BYTES, require_few_chunks
 from snugfit.snapshots.records import Array
 from snugfit.snapshots.stateful import get_random_state, stateful
 from snugfit.snapshots.tree import Keys, Special
@@ -39,11 +39,7 @@ def capture(
             f"The state's plain values take over {format_size(_MOST_PLAIN_BYTES)} as text. "
             "Keep long lists of numbers in tensors or arrays."
         )
-    if (count := sum(len(array.starts) for array in converter.arrays)) > MOST_CHUNKS:
-        raise SnapshotError(
-            f"The state's arrays make {count} chunks of up to 1 MiB, and a snapshot holds "
-            f"{MOST_CHUNKS}."
-        )
+    require_few_chunks(converter.arrays)
     return Draft(step, pin, encoded, random, tuple(converter.arrays)), converter.views
 
 

@@ -3,6 +3,7 @@
 import json
 import re
 import zlib
+from collections.abc import Iterable
 from typing import Any
 
 from snugfit.errors import SnapshotError
@@ -30,6 +31,14 @@ MOST_CHUNKS = 2**16
 MOST_DIMENSIONS = 64
 
 _LAST_SECOND = 2**37  # in the year 6325, so that any date can be shown
+
+
+def require_few_chunks(arrays: Iterable[Array]) -> None:
+    if (count := sum(len(array.starts) for array in arrays)) > MOST_CHUNKS:
+        raise SnapshotError(
+            f"The state's arrays make {count} chunks of up to 1 MiB, and a snapshot holds "
+            f"{MOST_CHUNKS}."
+        )
 
 
 def dump(manifest: Manifest) -> bytes:

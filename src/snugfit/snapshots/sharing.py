@@ -106,11 +106,7 @@ def _merge(
                 arrays.append(array._replace(name=f"<rank {rank}>.{array.name}"))
                 reads.append(functools.partial(_fetch_into, ranks, rank, number))
         states.append(RankState(state, random, tuple(known[d] for d in their_digests)))
-    if (count := sum(len(array.starts) for array in arrays)) > manifest.MOST_CHUNKS:
-        raise SnapshotError(
-            f"The ranks' arrays make {count} chunks of up to 1 MiB, and a snapshot holds "
-            f"{manifest.MOST_CHUNKS}."
-        )
+    manifest.require_few_chunks(arrays)
     return dataclasses.replace(draft, arrays=tuple(arrays), other_ranks=tuple(states)), list(reads)
 
 

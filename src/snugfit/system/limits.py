@@ -1,11 +1,11 @@
 """How much memory this process has, uses and may use."""
 
 import contextlib
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
+from snugfit.system import torchrun
 from snugfit.system.mounts import read_mounts
 from snugfit.units import KIB
 
@@ -45,9 +45,7 @@ def automatic_budget_bytes() -> int:
 
     The ranks that `torchrun` has started on this machine share that equally.
     """
-    ranks = os.environ.get("LOCAL_WORLD_SIZE", "")
-    sharers = max(int(ranks), 1) if ranks.isdecimal() else 1
-    return resident_bytes() + read_limits().available_bytes * 4 // 5 // sharers
+    return resident_bytes() + read_limits().available_bytes * 4 // 5 // torchrun.local_count()
 
 
 def resident_bytes() -> int:

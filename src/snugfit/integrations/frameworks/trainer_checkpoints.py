@@ -4,7 +4,6 @@ Trainer has no hook for this, so every private method of its that snugfit uses i
 """
 
 import contextlib
-import functools
 import inspect
 import re
 import shutil
@@ -27,6 +26,7 @@ from snugfit.integrations.frameworks.pointers import (
 )
 from snugfit.integrations.frameworks.unpacking import unpack_best
 from snugfit.system import durable
+from snugfit.system.patching import wrapped
 
 _Method = Callable[..., Any]
 
@@ -162,9 +162,9 @@ class _Save:
     @contextlib.contextmanager
     def intercepting(self) -> Iterator[None]:
         with (
-            _wrapping(self._trainer, "_save", self._save_model),
-            _wrapping(self._trainer, "_save_optimizer_and_scheduler", self._save_optimizer),
-            _wrapping(self._trainer.state, "save_to_json", self._commit),
+            wrapped(self._trainer, "_save", self._save_model),
+            wrapped(self._trainer, "_save_optimizer_and_scheduler", self._save_optimizer),
+            wrapped(self._trainer.state, "save_to_json", self._commit),
         ):
             yield
 
@@ -243,19 +243,6 @@ def _last_whole(root: Path) -> str | bool:
     if whole and max(whole) != max(found):
         warn(f"{max(found)[1]} was never finished. Resuming from {max(whole)[1]} instead.")
     return str(max(whole)[1]) if whole else True
-
-
-@contextlib.contextmanager
-def _wrapping(owner: Any, name: str, wrapper: _Method) -> Iterator[None]:
-    before = vars(owner).get(name)
-    setattr(owner, name, functools.partial(wrapper, getattr(owner, name)))
-    try:
-        yield
-    finally:
-        if before:
-            setattr(owner, name, before)
-        else:
-            delattr(owner, name)
 
 
 def _unknown_version(problem: str) -> SnugfitError:

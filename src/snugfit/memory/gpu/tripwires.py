@@ -11,7 +11,7 @@ import torch.utils.dlpack
 from snugfit.memory.gpu.blocks import Block, Ledger
 from snugfit.memory.gpu.device import Gpu
 from snugfit.memory.gpu.tracer import Tracer
-from snugfit.memory.tripwires import wrapped
+from snugfit.system.patching import wrapped
 from snugfit.torch_internals import (
     STORAGE_READERS,
     STORAGE_TAKERS,
