@@ -90,8 +90,9 @@ def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_p
         gradients: list[float] = []
 
         def sample_first_gradients(optimizer, *_) -> None:
-            for parameter in () if gradients else optimizer.param_groups[0]["params"]:
-                flat = parameter.grad.reshape(-1)
+            parameters = () if gradients else optimizer.param_groups[0]["params"]
+            for gradient in (p.grad for p in parameters if p.grad is not None):
+                flat = gradient.reshape(-1)
                 gradients.extend(flat[:: len(flat) // 8 + 1].tolist())
 
         workload.optimizer.register_step_pre_hook(sample_first_gradients)

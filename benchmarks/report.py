@@ -92,13 +92,14 @@ def _races(results: Results, suite: str, reference_label: str) -> Iterator[str]:
 
 def _breadth(results: Results) -> Iterator[str]:
     yield from header(
-        "Architecture", "Plain's peak (MiB)", "Budget (MiB)", "Peak (MiB)", "Plain's step (s)",
-        "Against plain", "Written (MiB)", "Same bits",
+        "Architecture", "Plain's peak (MiB)", "Share", "Budget (MiB)", "Peak (MiB)",
+        "Plain's step (s)", "Against plain", "Written (MiB)", "Same bits",
     )  # fmt: skip
     for case, (plain, record) in _cases(results, "breadth"):
         yield row(
             case,
             round(plain["peak_bytes"] / MIB),
+            record["label"],
             record["budget_mib"],
             round(record["peak_bytes"] / MIB),
             f"{median(plain['seconds']):.3g}",

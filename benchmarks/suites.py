@@ -50,10 +50,22 @@ def budgets(workload: str, turns: int) -> list[dict]:
 
 
 def breadth(architecture: str, turns: int) -> list[dict]:
-    """With the default write limit, at half of what plain PyTorch takes above its imports."""
+    """With the default write limit, at half of what plain PyTorch takes above its imports.
+
+    If an operator is refused there, at three quarters.
+    """
     [trial] = race(architecture, [PLAIN], 0)
-    budget_mib = (_import_bytes() + trial["peak_bytes"]) // 2 // MIB
-    return race(architecture, [PLAIN, _planned("snugfit", budget_mib, write_limit="auto")], turns)
+
+    def race_at(label: str, share: float) -> list[dict]:
+        budget_bytes = _import_bytes() + share * (trial["peak_bytes"] - _import_bytes())
+        contender = _planned(label, int(budget_bytes / MIB), write_limit="auto")
+        # A step that is over the write limit gets a third plan.
+        return race(architecture, [PLAIN, contender], turns, warm_up_turns=4)
+
+    try:
+        return race_at("1/2", 1 / 2)
+    except ContenderFailedError:
+        return race_at("3/4, failed at 1/2", 3 / 4)
 
 
 @functools.cache
@@ -186,7 +198,7 @@ def planning(operators: str, turns: int) -> list[dict]:
 # Each suite's function, the cases that it runs, and its number of steady turns.
 SUITES = {
     "budgets": (budgets, ("R", "D", "S", "B"), 3),
-    "breadth": (breadth, tuple(ARCHITECTURES), 3),
+    "breadth": (breadth, tuple(ARCHITECTURES), 5),
     "throttled": (throttled, ("R", "D", "S"), 3),
     "compiled": (compiled, ("R", "D", "S"), 2),
     "compiled-gradients": (compiled_gradients, ("R", "D"), 1),
