@@ -27,6 +27,7 @@ from snugfit.stats import Stats
 from snugfit.system import limits
 from snugfit.system.drive import choose_swap_directory
 from snugfit.system.endurance import endurance_of
+from snugfit.system.forks import at_fork
 from snugfit.units import KIB, MIB, parse_size, parse_write_limit
 
 # What writing a page or a trace takes: a base, and more for each operator of the step shown.
@@ -280,5 +281,4 @@ def _forget_parents_runtime() -> None:
     Runtime._entered, Runtime._current = threading.Lock(), None
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_forget_parents_runtime)
+at_fork(after_in_child=_forget_parents_runtime)

@@ -4,6 +4,7 @@ import ast
 import contextlib
 import functools
 import importlib
+import os
 import sys
 from pathlib import Path
 
@@ -114,6 +115,22 @@ def test_the_cpu_goes_on_without_a_device():
     runtime = snugfit.Runtime(compute="opencl")
     with pytest.warns(snugfit.SnugfitWarning, match="CPU alone.*_select_conv_backend"), runtime:
         assert runtime.stats().device == ""
+
+
+def test_a_compiler_that_cannot_be_turned_off():
+    remove("_dynamo.eval_frame.DynamoStance")
+    with pytest.warns(snugfit.SnugfitWarning, match="DynamoStance"), tight() as runtime:
+        crowd_out(runtime)
+
+
+def test_another_system_gets_a_clear_error():
+    forget_snugfits_imports()
+    del os.register_at_fork
+    sys.modules["fcntl"] = None
+    runtime_class = importlib.import_module("snugfit.runtime").Runtime
+    sys.platform = "win32"
+    with pytest.raises(snugfit.SnugfitError, match="needs Linux"), runtime_class():
+        pass
 
 
 def test_a_name_that_only_a_gpu_needs(stand_in_card):

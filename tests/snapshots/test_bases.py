@@ -84,7 +84,8 @@ def test_a_self_contained_store(tmp_path):
     prune(store, Bases(store, None), self_contained=True)
     for path in base.iterdir():
         path.unlink()
-    with Snapshots(store, keep=1) as snapshots:
+    base.rmdir()
+    with Snapshots(store, keep=1, base=base) as snapshots:
         snapshots.save(1, state)
         assert bits(snapshots.load()) == bits(state)
         snapshots.save(2, {})

@@ -179,6 +179,10 @@ class Picky:
         raise KeyError("epoch")
 
 
+def reverse_parameters(run):
+    run["optimizer"] = optim.AdamW(list(run["model"].parameters())[::-1])
+
+
 def tie(run):
     run["model"][1].bias = run["model"][0].bias
 
@@ -195,12 +199,15 @@ def tie(run):
         (lambda run: setattr(run["model"], "3", nn.Conv2d(40, 5, 3)), r"shape \[5, 40, 3, 3\]"),
         (lambda run: run.update(scaler=1), r"\['scaler'\] is not in the snapshot"),
         (lambda run: run.update(optimizer=optim.SGD([torch.ones(1)])), r"groups of \[1\]"),
+        (lambda run: run.update(optimizer=optim.SGD(run["model"].parameters())), "another kind"),
+        (reverse_parameters, r"has a parameter of shape \[40\], but exp_avg of"),
         (lambda run: run.update(data=Picky()), r"\['data'\] refused its saved state"),
         (tie, "is tied to model.0.bias"),
     ],
 )
 def test_a_mismatch_is_named_and_leaves_the_model(tmp_path, change, cause):
-    Snapshots(tmp_path).save(0, new_run(0))
+    train(run := new_run(0), 1)
+    Snapshots(tmp_path).save(0, run)
     run = new_run(1)
     change(run)
     before = bits(run["model"].state_dict())
@@ -213,6 +220,37 @@ def test_a_state_that_cannot_change_is_refused(tmp_path):
     Snapshots(tmp_path).save(0, (torch.ones(1), 5))
     with pytest.raises(SnapshotError, match="cannot be restored in place"):
         Snapshots(tmp_path).restore((torch.ones(1), 0))
+
+
+def test_a_state_of_another_kind_is_refused(tmp_path):
+    Snapshots(tmp_path).save(0, [1, 2])
+    with pytest.raises(SnapshotError, match="is a dict, but was saved as something else"):
+        Snapshots(tmp_path).restore({"epoch": 0})
+
+
+def test_a_queue_of_views_leaves_the_data_alone(tmp_path):
+    data = torch.arange(4.0)
+    state = {"recent": deque([(data[:2], 0)], maxlen=1)}
+    Snapshots(tmp_path).save(0, state)
+    state["recent"].append((data[2:], 1))
+    Snapshots(tmp_path).restore(state)
+    assert data.tolist() == [0, 1, 2, 3]
+    assert [(batch.tolist(), number) for batch, number in state["recent"]] == [([0, 1], 0)]
+
+
+@pytest.mark.parametrize("stepped", [False, True])
+def test_fp32_state_of_a_bf16_model_is_not_rounded(tmp_path, stepped):
+    def make(steps):
+        weight = torch.ones(8, dtype=torch.bfloat16, requires_grad=True)
+        optimizer, weight.grad = optim.NAdam([weight]), weight.detach()
+        for _ in range(steps):
+            optimizer.step()
+            optimizer.state[weight]["master"] = torch.full((8,), 1 + steps / 1000)
+        return optimizer
+
+    Snapshots(tmp_path).save(0, saved := make(3))
+    Snapshots(tmp_path).restore(restored := make(int(stepped)))
+    assert bits(restored.state_dict()) == bits(saved.state_dict())
 
 
 def test_only_moments_are_rounded_and_that_is_said(tmp_path):

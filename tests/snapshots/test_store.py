@@ -190,6 +190,25 @@ def test_an_unreadable_store_is_never_an_empty_one(tmp_path):
             Snapshots(tmp_path / name).restore(drifting(0))
 
 
+def test_a_folder_that_was_removed_is_made_again(tmp_path):
+    with Snapshots(tmp_path / "store") as snapshots:
+        snapshots.save(0, [torch.zeros(999)])
+        shutil.rmtree(tmp_path / "store")
+        snapshots.save(1, [torch.zeros(999)])
+        assert bits(snapshots.load()) == bits([torch.zeros(999)])
+
+
+def test_a_file_system_that_cannot_sync_folders(tmp_path):
+    def sync_files(fd):
+        if os.path.isdir(fd):
+            raise OSError(errno.EINVAL, "Invalid argument")
+
+    with mock.patch("os.fsync", sync_files), Snapshots(tmp_path, keep=1) as snapshots:
+        for step in range(3):
+            snapshots.save(step, [step])
+        assert snapshots.steps() == [2]
+
+
 def test_a_store_can_move(tmp_path):
     with Snapshots(tmp_path / "here") as snapshots:
         for step in range(4):

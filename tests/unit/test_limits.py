@@ -1,8 +1,11 @@
 """Limits are read from trees laid out as the kernel's cgroup documentation describes."""
 
+import subprocess
+import sys
+
 import pytest
 
-from snugfit.system.limits import read_limits
+from snugfit.system.limits import children_bytes, read_limits
 from snugfit.units import GIB, MIB
 
 MEMINFO = "MemTotal: 8388608 kB\nMemFree: 102400 kB\nMemAvailable: 4194304 kB\n"
@@ -57,3 +60,14 @@ def test_a_container_that_sees_only_its_own_group_in_version_1(limits_of, limit_
     )
     assert limits.container_bytes == expected
     assert limits.available_bytes == (GIB if expected else 4 * GIB)
+
+
+def test_a_worker_of_a_child_is_counted():
+    """As the workers of a fork server are."""
+    program = "held = b'x' * 2**26; print(flush=True); input()"
+    before_bytes, pipes = children_bytes(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    with subprocess.Popen(["sh", "-c", '"$0" -c "$1"; :', sys.executable, program], **pipes) as sh:
+        sh.stdout.readline()
+        during_bytes = children_bytes()
+        sh.communicate(b"\n")
+    assert during_bytes - before_bytes > 2**25

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 
 from snugfit.errors import warn
 from snugfit.system.imports import after_import
-from snugfit.torch_internals import COMPILER_MODULE, skipping_compiled_code
+from snugfit.torch_internals import COMPILER_MODULE, problem_with_compiler, skipping_compiled_code
 
 
 class Uncompiled:
@@ -22,7 +22,10 @@ class Uncompiled:
         with contextlib.ExitStack() as stack:
 
             def begin() -> None:
-                stack.enter_context(skipping_compiled_code(self._note))
+                if problem := problem_with_compiler():
+                    warn(f"Do not use torch.compile here. snugfit cannot turn it off: {problem}.")
+                else:
+                    stack.enter_context(skipping_compiled_code(self._note))
 
             with after_import(COMPILER_MODULE, begin):
                 yield

@@ -2,12 +2,13 @@
 
 import contextlib
 import ctypes
-import os
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:
     import torch
+
+from snugfit.system.forks import at_fork
 
 
 class Access(Protocol):
@@ -91,5 +92,4 @@ def _reset() -> None:
     _current = PlainAccess()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_reset)
+at_fork(after_in_child=_reset)

@@ -68,7 +68,11 @@ class Bases:
     def __init__(self, directory: Path, given: PathLike | Iterable[PathLike] | None) -> None:
         self._directory = directory
         named = [given] if isinstance(given, str | os.PathLike) else given or []
-        self.paths = [file for path in named for file in _files(Path(path).expanduser().absolute())]
+        paths = [Path(path).expanduser().absolute() for path in named]
+        # A self-contained store has its own copies, so the originals may have gone.
+        if not all(map(os.path.exists, paths)) and any(directory.glob("*.base")):
+            paths = [path for path in paths if os.path.exists(path)]
+        self.paths = [file for path in paths for file in _files(path)]
         self._hashes: dict[tuple[int, ...], str] = {}  # by what `stat` says of a file
         self.pinned: list[Base] = []
         self._by_shape: dict[tuple[int, ...], list[BaseTensor]] = defaultdict(list)

@@ -12,17 +12,12 @@ from snugfit.snapshots import tree
 from snugfit.snapshots.access import Access
 from snugfit.snapshots.arrays import View, describe_array, dtype_name, is_plain_dtype
 from snugfit.snapshots.manifest import MOST_DIMENSIONS, MOST_TEXT_BYTES, require_few_chunks
+from snugfit.snapshots.optimizers import MOMENTS
 from snugfit.snapshots.records import Array
 from snugfit.snapshots.stateful import get_random_state, stateful
 from snugfit.snapshots.tree import Keys, Special
 from snugfit.snapshots.writer import Draft
 from snugfit.units import KIB, format_size
-
-# The running averages of torch's optimizers. Their other state, such as ASGD's weights, is exact.
-_MOMENTS = {
-    *("exp_avg", "exp_avg_sq", "max_exp_avg_sq", "exp_inf", "momentum_buffer"),
-    *("square_avg", "grad_avg", "acc_delta", "variance"),
-}
 
 _MOST_INLINE_BYTES = KIB
 _MOST_PLAIN_BYTES = MOST_TEXT_BYTES // 4  # the rest is for the list of chunks
@@ -132,7 +127,7 @@ class _Converter:
         return Special("array", self._numbers[key][0])
 
     def _is_moment(self, keys: Keys) -> bool:
-        return len(keys) > 2 and keys[-1] in _MOMENTS and tree.dotted(keys[:-2]) in self._optimizers
+        return len(keys) > 2 and keys[-1] in MOMENTS and tree.dotted(keys[:-2]) in self._optimizers
 
 
 def _refusal(keys: Keys, subject: str) -> SnapshotError:

@@ -22,10 +22,11 @@ def export(directory: Path, bases: Bases, step: int | None, key: str, path: Path
     """As safetensors if the path's suffix says so, or as `torch.save` does. Returns the step."""
 
     def write(snapshot: Snapshot) -> int:
-        part = _select(snapshot.state, key)
+        part, is_safetensors = _select(snapshot.state, key), path.suffix.lower() == ".safetensors"
+        if is_safetensors and all(special.tag != "array" for _, special in tree.specials(part)):
+            raise _cannot_hold(key or "The snapshot", "has only plain values")
         try:
             with NewFile(path) as file:
-                is_safetensors = path.suffix.lower() == ".safetensors"
                 (write_safetensors if is_safetensors else _write_torch)(snapshot, part, file)
                 file.commit()
         except OSError as error:
@@ -67,6 +68,9 @@ def save_with_torch(data: Any, file: Any) -> None:
 
 def write_safetensors(snapshot: Snapshot, part: Any, file: NewFile) -> None:
     """Arrays alone, under their dotted keys. Each key of tied weights gets its own copy."""
+    for keys, special in tree.specials(part):
+        if special.tag == "sparse":
+            raise _cannot_hold(tree.dotted(keys) or "The tensor", "is sparse")
     named = [
         (tree.dotted(keys) or "tensor", snapshot.manifest.arrays[special.value])
         for keys, special in tree.specials(part)
@@ -77,8 +81,7 @@ def write_safetensors(snapshot: Snapshot, part: Any, file: NewFile) -> None:
     end = 0
     for name, array in named:
         if array.dtype not in SAFETENSORS_TYPES or name in header:
-            problem = "has two values" if name in header else f"is {array.dtype}"
-            raise SnapshotError(f"{name} {problem}, which safetensors cannot hold. Export to .pt.")
+            raise _cannot_hold(name, "has two values" if name in header else f"is {array.dtype}")
         start, end = end, end + array.size_bytes
         dtype, _ = SAFETENSORS_TYPES[array.dtype]
         header[name] = {"dtype": dtype, "shape": array.shape, "data_offsets": (start, end)}
@@ -86,6 +89,10 @@ def write_safetensors(snapshot: Snapshot, part: Any, file: NewFile) -> None:
     text = text.ljust(round_up(len(text), 8))
     file.write(len(text).to_bytes(8, "little") + text)
     snapshot.read((array, _row_by_row(array, file)) for _, array in named)
+
+
+def _cannot_hold(name: str, problem: str) -> SnapshotError:
+    return SnapshotError(f"{name} {problem}, which safetensors cannot hold. Export to .pt.")
 
 
 def _row_by_row(array: Array, file: NewFile) -> Sink:

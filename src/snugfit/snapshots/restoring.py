@@ -10,9 +10,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.nn.parameter import is_lazy
 
 from snugfit.errors import SnapshotError, warn
-from snugfit.snapshots import access, tree
+from snugfit.snapshots import access, optimizers, tree
 from snugfit.snapshots.arrays import View, describe_array, is_writable
 from snugfit.snapshots.capture import identity, tensor_problem
 from snugfit.snapshots.loading import array_numbers, build, load_arrays
@@ -69,7 +70,7 @@ class _Plan:
     def match(self, target: Any, saved: Any, keys: Keys) -> _Finish:
         if owner := stateful(target):
             return self._object(target, owner, saved, keys)
-        if isinstance(saved, Special) and saved.tag == "object" and _is_live(target):
+        if isinstance(saved, Special) and saved.tag == "object" and (_is_live(target) or not keys):
             saved = saved.value  # a model, into its `state_dict()`
         if _is_array(target):
             return self._array(target, saved, keys)
@@ -82,12 +83,12 @@ class _Plan:
             return self._mapping(target, saved, keys)
         if isinstance(target, list | tuple | deque) and isinstance(saved, list | tuple | deque):
             return self._sequence(target, saved, keys)
-        if _is_live(target):
-            raise _mismatch(keys, f"is a {type(target).__name__}, but was saved as something else")
-        value = self.new(saved)
         if isinstance(target, set) and isinstance(saved, set):
+            value = self.new(saved)
             return lambda: _refill(target, target.update, value())
-        return value
+        if _is_live(target) or not keys:  # nothing could take the state's own place
+            raise _mismatch(keys, f"is a {type(target).__name__}, but was saved as something else")
+        return self.new(saved)
 
     def _array(self, target: Any, saved: Any, keys: Keys) -> _Finish:
         array = self._saved_array(saved)
@@ -129,9 +130,10 @@ class _Plan:
         return finish
 
     def _sequence(self, target: Any, saved: Any, keys: Keys) -> _Finish:
-        own = list(target)
+        # What passes through a queue is not its own to overwrite: it may be a view of the data.
+        own = [] if isinstance(target, deque) and not _has_owner(target) else list(target)
         for index, item in enumerate(own[len(saved) :], start=len(saved)):
-            if stateful(item) or isinstance(item, torch.nn.Parameter):
+            if _is_owner(item):
                 raise _mismatch((*keys, index), "is not in the snapshot")
         items = [
             self.match(own[index], item, (*keys, index)) if index < len(own) else self.new(item)
@@ -155,14 +157,16 @@ class _Plan:
         if isinstance(target, torch.nn.Module):
             state = self._module(target, saved, keys)
         elif isinstance(target, torch.optim.Optimizer):
-            state = self._optimizer(owner.get(), saved, keys)
+            state = self._optimizer(target, saved, keys)
         else:  # nothing says that the tensors in its state are its own to overwrite
             state = self.new(saved)
             self.first.append(lambda: _load_state(owner, state(), keys))
             return lambda: target
 
         def finish() -> Any:
-            _load_state(owner, state(), keys)
+            _load_state(owner, loaded := state(), keys)
+            if isinstance(target, torch.optim.Optimizer):
+                optimizers.undo_casts(target, loaded)
             return target
 
         return finish
@@ -193,13 +197,23 @@ class _Plan:
 
         return finish
 
-    def _optimizer(self, own: Any, saved: Any, keys: Keys) -> _Finish:
-        if (sizes := _group_sizes(own)) is None:
+    def _optimizer(self, optimizer: torch.optim.Optimizer, saved: Any, keys: Keys) -> _Finish:
+        own = optimizer.state_dict()
+        if (sizes := optimizers.group_sizes(own)) is None:
             return self.new(saved)  # a wrapper, with a state of its own making
-        if sizes != (saved_sizes := _group_sizes(saved)):
+        if sizes != (saved_sizes := optimizers.group_sizes(saved)):
             raise _mismatch(
                 keys, f"has groups of {sizes} parameters, but was saved with {saved_sizes}"
             )
+        if setting := optimizers.lacking_setting(own, saved):
+            raise _mismatch(keys, f"was saved by another kind of optimizer, with no {setting!r}")
+        if type(optimizer).__module__.startswith("torch.optim."):  # others may factor their moments
+            for parameter, key, item in optimizers.slots(optimizer, saved):
+                array = self._saved_array(item) if key in optimizers.MOMENTS else None
+                if array and not is_lazy(parameter) and array.shape != parameter.shape:
+                    shape = list(parameter.shape)
+                    problem = f"has a parameter of shape {shape}, but {key} of {_summary(array)}"
+                    raise _mismatch(keys, problem)
 
         def part(target: Any, item: Any, keys: Keys) -> _Finish:
             if isinstance(target, dict) and type(item) is dict:
@@ -230,6 +244,14 @@ def _is_live(value: Any) -> bool:
     return any(_is_live(item) for _, item in tree.children(value))
 
 
+def _is_owner(value: Any) -> bool:
+    return bool(stateful(value)) or isinstance(value, torch.nn.Parameter)
+
+
+def _has_owner(value: Any) -> bool:
+    return _is_owner(value) or any(_has_owner(item) for _, item in tree.children(value))
+
+
 def _can_change(state: Any) -> bool:
     if isinstance(state, tuple):
         return all(map(_can_change, state))
@@ -244,15 +266,8 @@ def _placeholders(module: torch.nn.Module) -> set[str]:
         for prefix, layer in module.named_modules()
         if type(layer)._load_from_state_dict is not torch.nn.Module._load_from_state_dict
         for name, buffer in layer.named_buffers(prefix, recurse=False)
-        if not torch.nn.parameter.is_lazy(buffer) and buffer.numel() <= 1
+        if not is_lazy(buffer) and buffer.numel() <= 1
     }
-
-
-def _group_sizes(state: Any) -> list[int] | None:
-    match state:
-        case {"state": dict(), "param_groups": list(groups)}:
-            return [len(g.get("params", ())) if isinstance(g, dict) else 0 for g in groups]
-    return None
 
 
 def _refill(container: Any, fill: Callable[[Any], None], values: Any) -> Any:

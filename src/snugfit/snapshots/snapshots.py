@@ -157,9 +157,8 @@ class Snapshots:
 
     def _claim(self) -> Store:
         """Becomes the folder's one writer, until `close`."""
-        if not (self._store and self._store.close.alive):
-            with writing(self._directory):
-                self._store = Store(self._directory)
+        if not (self._store and self._store.is_held):
+            self._store = Store(self._directory)
         return self._store
 
     def _use(self, step: int | None, use: Callable[[Snapshot], Any]) -> Any:

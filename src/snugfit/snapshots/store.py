@@ -12,6 +12,7 @@ from snugfit.snapshots.bases import COPY_NAME, Bases, copy_name, read_blocks
 from snugfit.snapshots.files import Entry
 from snugfit.snapshots.records import Base, DamagedError, Manifest
 from snugfit.system import durable
+from snugfit.system.forks import at_fork
 
 _open_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
@@ -44,7 +45,7 @@ class Store:
         self._needs: dict[int, tuple[set[int], set[Base]]] = {}  # by serial; files never change
         self._successors_need: dict[int, tuple[int, ...]] = {}
         durable.make_directory(directory)
-        fd = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o666)
+        self._fd = fd = os.open(directory / "lock", os.O_RDWR | os.O_CREAT, 0o666)
         self.close = weakref.finalize(self, os.close, fd)
         try:
             fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -59,6 +60,11 @@ class Store:
             stem = name.removesuffix(durable.PARTIAL_SUFFIX)
             if stem != name and (files.parse_name(stem) or COPY_NAME.fullmatch(stem)):
                 os.unlink(directory / name)
+
+    @property
+    def is_held(self) -> bool:
+        """Not after `close`, and not once someone has removed the folder."""
+        return self.close.alive and os.fstat(self._fd).st_nlink > 0
 
     def note(self, manifest: Manifest) -> None:
         """Spares `prune` reading this manifest."""
@@ -122,5 +128,4 @@ def _leave_locks_to_parent() -> None:
         store.close()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_leave_locks_to_parent)
+at_fork(after_in_child=_leave_locks_to_parent)

@@ -1,6 +1,7 @@
 """Writing files that are whole after a power cut, or else absent."""
 
 import contextlib
+import errno
 import os
 from pathlib import Path
 from typing import Any
@@ -57,6 +58,9 @@ def sync(path: Path) -> None:
     fd = os.open(path, os.O_RDONLY)
     try:
         os.fsync(fd)
+    except OSError as error:  # some shared folders and FUSE drives sync only files
+        if error.errno not in (errno.EINVAL, errno.ENOTSUP) or not path.is_dir():
+            raise
     finally:
         os.close(fd)
 

@@ -58,13 +58,15 @@ def peak_bytes() -> int:
     return fields.get("VmHWM", fields["VmRSS"]) * KIB
 
 
-def children_bytes() -> int:
-    """The memory of this process's children, with shared pages divided among their users."""
+def children_bytes(process: str = "self") -> int:
+    """The memory of a process's descendants, with shared pages divided among their users."""
     total_bytes = 0
-    for listing in Path("/proc/self/task").glob("*/children"):
-        with contextlib.suppress(OSError):  # a thread or a child has just ended
-            for child in listing.read_text().split():
-                total_bytes += _read_fields(Path(f"/proc/{child}/smaps_rollup")).get("Pss", 0) * KIB
+    with contextlib.suppress(OSError):  # the process has just ended
+        for listing in Path(f"/proc/{process}/task").glob("*/children"):
+            with contextlib.suppress(OSError):  # a thread or a child has
+                for child in listing.read_text().split():
+                    fields = _read_fields(Path(f"/proc/{child}/smaps_rollup"))
+                    total_bytes += fields.get("Pss", 0) * KIB + children_bytes(child)
     return total_bytes
 
 

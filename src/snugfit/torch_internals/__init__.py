@@ -13,7 +13,11 @@ from snugfit.torch_internals.autograd import (
     storage_users,
 )
 from snugfit.torch_internals.collectives import Collective, overriding_collectives
-from snugfit.torch_internals.compiler import COMPILER_MODULE, skipping_compiled_code
+from snugfit.torch_internals.compiler import (
+    COMPILER_MODULE,
+    problem_with_compiler,
+    skipping_compiled_code,
+)
 from snugfit.torch_internals.dispatch import (
     BelowAutograd,
     Handler,
@@ -34,7 +38,6 @@ from snugfit.torch_internals.tensors import (
     STORAGE_TAKERS,
     STORAGE_WRITERS,
     existing_tensors,
-    is_dense,
     is_ordinary,
     is_pinned,
     plain_tensors,
@@ -67,7 +70,6 @@ __all__ = [
     "in_backward",
     "in_transform",
     "interceptor",
-    "is_dense",
     "is_ordinary",
     "is_pinned",
     "kernel_named",
@@ -75,6 +77,7 @@ __all__ = [
     "overriding_collectives",
     "plain_tensors",
     "problem_with",
+    "problem_with_compiler",
     "read_switches",
     "references",
     "rehearse",

@@ -14,6 +14,14 @@ COMPILER_MODULE = "torch._dynamo.eval_frame"
 # Their backends generate nothing: they are "eager", "aot_eager", their kin, and that of an export.
 _DISPATCHING_MODULES = ("torch._dynamo.backends.debugging", COMPILER_MODULE)
 
+_NAMES = ("_callback_from_stance", "_stance", "DynamoStance")
+
+
+def problem_with_compiler() -> str | None:
+    """As `problem_with`, but `COMPILER_MODULE` need not be in its package yet."""
+    missing = [name for name in _NAMES if not hasattr(sys.modules[COMPILER_MODULE], name)]
+    return f"this torch lacks {COMPILER_MODULE}.{missing[0]}" if missing else None
+
 
 @contextlib.contextmanager
 def skipping_compiled_code(on_skip: Callable[[], None]) -> Iterator[None]:

@@ -102,14 +102,6 @@ def is_pinned(tensor: torch.Tensor) -> bool:
     return started and tensor.is_pinned()
 
 
-def is_dense(tensor: torch.Tensor) -> bool:
-    """Whether its elements fill a stretch of memory, once each, in any order."""
-    if tensor.layout != torch.strided or tensor.is_nested:
-        return False
-    by_stride = sorted(range(tensor.dim()), key=tensor.stride, reverse=True)
-    return tensor.is_contiguous() or tensor.permute(by_stride).is_contiguous()
-
-
 def is_ordinary(tensor: torch.Tensor, device_type: str = "cpu") -> bool:
     """Whether it is dense memory there, of which type, shape and strides say all there is."""
     keys = _ordinary_keys(device_type)

@@ -2,7 +2,6 @@
 
 import contextlib
 import ctypes
-import os
 import threading
 import time
 import warnings
@@ -15,6 +14,7 @@ from snugfit.compute.opencl.buffers import ARM_IMPORT, Buffers, Reserve, Route
 from snugfit.compute.opencl.driver import DeviceError, Identity, device_of, opencl
 from snugfit.compute.opencl.variants import VARIANTS, encode, is_thin, matrices
 from snugfit.compute.products import FLOAT_BYTES, Product
+from snugfit.system.forks import at_fork
 
 # A signalling NaN, which no arithmetic gives. If it is still there, the kernel has not run.
 _UNWRITTEN = 0x7FA5C3D2
@@ -154,4 +154,4 @@ def _abandon_parents_devices() -> None:
 
 
 _open_devices: weakref.WeakSet[Device] = weakref.WeakSet()
-os.register_at_fork(after_in_child=_abandon_parents_devices)
+at_fork(after_in_child=_abandon_parents_devices)

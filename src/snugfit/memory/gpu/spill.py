@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import fcntl
 import mmap
 import os
 import tempfile
@@ -32,6 +31,7 @@ class SpillFile:
         self._memory = mmap.mmap(-1, BUFFER_BYTES)  # shared, which the core never moves
         self.buffer = torch.frombuffer(self._memory, dtype=torch.uint8)
         self._fd: int | None = None
+        self._is_direct = False
 
     def write(self, extent: range) -> None:
         self.written_bytes += self._transfer(os.pwritev, extent)
@@ -52,7 +52,7 @@ class SpillFile:
                 if not (count := call(fd, [view[done:]], extent.start + done)):
                     raise OSError(errno.EIO, "the file is too short")
                 done += count
-            if not fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT:  # nothing may stay in the cache
+            if not self._is_direct:  # nothing may stay in the cache
                 os.fdatasync(fd)
                 os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
         except OSError as error:
@@ -64,8 +64,11 @@ class SpillFile:
 
     def _open(self) -> int:
         if self._fd is None:
+            import fcntl  # not on every system, and those must get as far as a clear error
+
             with tempfile.TemporaryFile(dir=self._budget.swap_directory) as file:
                 self._fd = os.dup(file.fileno())
             with contextlib.suppress(OSError):
                 fcntl.fcntl(self._fd, fcntl.F_SETFL, os.O_DIRECT)
+                self._is_direct = True
         return self._fd

@@ -11,6 +11,7 @@ from snugfit.errors import SnugfitError
 from snugfit.memory.core import Core, RefusedError
 from snugfit.memory.pinning import Pinner
 from snugfit.memory.recompute.tape import Tape
+from snugfit.system.forks import at_fork
 
 _PATIENCE_SECONDS = 0.05
 
@@ -115,4 +116,4 @@ def _forget_parents_keeper() -> None:
     Keeper.current = None
 
 
-os.register_at_fork(before=_before_fork, after_in_child=_forget_parents_keeper)
+at_fork(before=_before_fork, after_in_child=_forget_parents_keeper)
