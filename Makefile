@@ -14,7 +14,8 @@ ARM_TORCH ?= 2.10.0
 ARM_ROOT := build/arm/root-$(ARM_TORCH)
 ARM_PYTEST = -m pytest -v --timeout 1800 $(or $(ARGS),$(shell cat tools/arm/tests.txt))
 
-.PHONY: demo test test-all cuda versions arm arm-user arm-exchange lint bench bench-snapshots clean
+.PHONY: demo test test-all cuda versions arm arm-user arm-exchange lint clean
+.PHONY: bench bench-snapshots endurance
 .SECONDARY:
 
 demo: $(VENV)/built
@@ -61,6 +62,9 @@ bench: $(VENV)/built
 bench-snapshots: $(VENV)/built
 	$(BIN)/pip install --quiet zipnn zstandard
 	$(BIN)/python -m benchmarks.snapshots $(ARGS)
+
+endurance: $(VENV)/built
+	PYTHONPATH=tests $(BIN)/python -m endurance $(ARGS)
 
 clean:
 	rm -rf $(VENV) build dist src/*.egg-info src/snugfit/*/*.so

@@ -16,7 +16,8 @@ def through_numpy(a, b):
 
 def in_part(a, b):
     result = a.clone()
-    result[900:, ::3].mul_(0.5).add_(b[:200, ::3])
+    rows = len(a) // 5
+    result[-rows:, ::3].mul_(0.5).add_(b[:rows, ::3])
     return result
 
 
@@ -25,12 +26,12 @@ OPERATORS = [
     lambda a, b: torch.tanh(a * b),
     lambda a, b: torch.relu_(a - b),
     lambda a, b: torch.dropout(a, 0.3, True),
-    lambda a, b: a.softmax(1) + b[0].expand(SHAPE),
-    lambda a, b: torch.cat([a[500:], b[:500]]),
+    lambda a, b: a.softmax(1) + b[0].expand(a.shape),
+    lambda a, b: torch.cat([a[len(a) // 2 :], b[: len(a) // 2]]),
     lambda a, b: a[:, :8] @ b[:8] / 8,
-    lambda a, b: a.t().contiguous().view(SHAPE),
+    lambda a, b: a.t().contiguous().view(a.shape),
     lambda a, b: a.double().sin().float(),
-    lambda a, b: torch.layer_norm(a, SHAPE[1:]),
+    lambda a, b: torch.layer_norm(a, a.shape[1:]),
     lambda a, b: torch.rrelu(a - b, training=True),
     through_numpy,
     in_part,
@@ -40,12 +41,12 @@ instructions = st.tuples(st.integers(0, len(OPERATORS) - 1), st.integers(0, 99),
 programs = st.lists(instructions, min_size=14, max_size=24)
 
 
-def loss_of(program, values):
+def loss_of(program, values, operators=OPERATORS):
     """It empties `values`, so that only autograd holds them afterwards."""
     losses = [value.mean() for value in values]
     for operator, first, second in program:
         values.append(
-            OPERATORS[operator](values[first % len(values)], values[second % len(values)])
+            operators[operator](values[first % len(values)], values[second % len(values)])
         )
         losses.append(values[-1].mean())
         del values[:-KEPT_VALUES]

@@ -1,0 +1,1 @@
+"""Long runs, which `make endurance` starts. Each raises if a promise is broken."""
