@@ -55,6 +55,7 @@ def test_changes_are_named(snugfit, job, unbroken, tiny_model, colours, tmp_path
     arguments = *job, "--image-size", 48, "--out", out, "--data", data, "--model", model, "--json"
     assert snugfit(*arguments).fields["resumed_step"] == 126  # folders may move
     assert not (out / "model.previous").exists()
+    assert (out / "report.html").read_bytes() == (unbroken[0] / "report.html").read_bytes()
 
     shutil.copy(data / "red/1.png", data / "red/3.png")
     weights = bytearray((model / "model.safetensors").read_bytes())

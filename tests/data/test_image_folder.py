@@ -153,3 +153,16 @@ def test_evaluating_one_class_and_predicting(tmp_path, write):
     with pytest.warns(SnugfitWarning, match="broken.png"):
         inputs = open_inputs(tmp_path, Task.IMAGES, Columns())
     assert [picture.label for picture in inputs] == [None] * 3
+
+
+@pytest.mark.parametrize("names", [("training_set", "test_set"), ("train", "test_images")])
+def test_split_folders_with_more_to_their_names(tmp_path, read, names):
+    for name, count in zip(names, (3, 1), strict=True):
+        make(tmp_path / name, cat=count, dog=count)
+    data = read(tmp_path)
+    assert (data.classes, len(data.train), len(data.held_out)) == (("cat", "dog"), 6, 2)
+
+
+def test_classes_that_only_sound_like_splits(tmp_path, read):
+    data = read(make(tmp_path, freight_train=3, test_tube=3))
+    assert data.classes == ("freight_train", "test_tube")

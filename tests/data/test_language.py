@@ -25,6 +25,8 @@ def everything(path, **options):
     [
         ({"text": " A\n", "url": "u"}, Passage(" A\n")),
         ({"prompt": "Q ", "completion": " A"}, Completion("Q ", " A")),
+        ({"question": "Q", "answer": "A"}, CHAT),
+        ({"input": "Q", "output": "A"}, CHAT),
         ({"Messages": [ASK, ANSWER]}, CHAT),
         ({"messages": [ASK, {**ANSWER, "content": [{"type": "text", "text": "A"}]}]}, CHAT),
         ({"prompt": [ASK], "completion": [ANSWER]}, CHAT),
@@ -131,3 +133,18 @@ def test_folders_of_texts(tmp_path, read, write):
 def test_too_little_text(read, write):
     with pytest.raises(DataError, match="only one example"):
         read(write("a.txt", "Short."))
+
+
+def test_columns_that_are_not_learned_are_pointed_out(write):
+    data = everything(write("a.jsonl", json.dumps({"question": "Q", "answers": ["A"]})))
+    assert "read from the column 'question'" in " ".join(data.notes)
+
+
+def test_a_table_does_not_hide_a_folder_of_texts(tmp_path, write, read):
+    for name in "abc":
+        write(f"texts/{name}.txt", f"Book {name}")
+    write("metadata.csv", "title,year\nA book,1\nAnother book,2\n")
+    data = read(tmp_path, Task.LANGUAGE)
+    assert {each.text for each in (*data.train, *data.held_out)} == {"Book a", "Book b", "Book c"}
+    with pytest.raises(DataError, match="both plain texts"):
+        read(tmp_path)

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 from snugfit.data.opening import open_for_evaluation, open_inputs
 from snugfit.data.tasks import Columns, Task
 from snugfit.data.text_files import MAX_RECORD_CHARACTERS
-from snugfit.errors import DataError
+from snugfit.errors import DataError, SnugfitWarning
 
 ROWS = [
     ("Where is my café card?", "None"),
@@ -187,7 +187,6 @@ def test_a_folder_of_splits(tmp_path, read, write):
     data = read(tmp_path / "a")
     assert (len(data.train), list(data.held_out), data.test) == (6, [("Send it back", 0)], None)
     assert data.held_out.place(0).endswith("test.csv, line 2")
-    assert data.held_out.lengths.tolist() == [12]
     assert "also in the training data: 1 of 1" in " ".join(data.notes)
     assert read(shutil.copytree(tmp_path / "a", tmp_path / "b")).digest == data.digest
     write("a/dev.jsonl", '{"text": "new", "label": "None"}')
@@ -237,3 +236,18 @@ def test_evaluation_numbers_labels_as_the_model_does(tmp_path, write):
 def test_inputs_to_predict(write, name, content):
     inputs = open_inputs(write(name, content), Task.TEXT, Columns())
     assert list(inputs) == [("One, two", None), ('"Three"!', None)]
+
+
+def test_what_was_guessed_of_inputs_is_said(write):
+    path = write("a.csv", "7,où est ma carte\n8,ma carte est perdue\n".encode("cp1252"))
+    with pytest.warns(SnugfitWarning) as caught:
+        open_inputs(path, Task.TEXT, Columns())
+    said = " ".join(str(warning.message) for warning in caught)
+    assert "line 1 is taken for the names" in said
+    assert "Windows-1252" in said
+
+
+def test_rows_beyond_the_list_are_counted(write, read, monkeypatch):
+    monkeypatch.setattr("snugfit.data.findings.MAX_LISTED", 2)
+    data = read(write("a.csv", table() + "\nno label," * 5))
+    assert (len(data.skipped), data.skipped_count) == (2, 5)

@@ -1,17 +1,20 @@
 """What a run leaves in its folder, however it ends."""
 
 import csv
+import json
 import os
+import shutil
 import signal
 
 import pytest
 
 from snugfit.data.tasks import Columns
+from snugfit.errors import DataError, OptionError
 from snugfit.recipes import best, using
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Observer, Source, Stopped
 from support.jobs import assert_same_weights, run
-from support.tiny_models import write_chats, write_table
+from support.tiny_models import CHATML, tokenizer, write_chats, write_table
 
 
 class Stopper(Observer):
@@ -92,3 +95,39 @@ def test_a_power_cut_between_the_renames_loses_no_model(tiny, tmp_path):
     again = run(*job)
     assert (again.held_out, again.written_bytes["model"]) == (first.held_out, 0)
     assert [path.name for path in tmp_path.glob("model*")] == ["model"]
+
+
+@pytest.mark.parametrize("name", ["model", "model.previous"])
+def test_a_run_does_not_replace_its_own_model(tiny, tmp_path, name):
+    model = shutil.copytree(tiny / "distilbert", tmp_path / "run" / name)
+    (adapter := tmp_path / "adapter").mkdir()
+    config = {"base_model_name_or_path": str(model)}
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    for source in (model, adapter):
+        with pytest.raises(OptionError, match="which it starts from"):
+            run(source, write_table(tmp_path / "a.csv"), tmp_path / "run")
+
+
+def test_a_run_does_not_write_among_its_data(tiny, tmp_path):
+    write_table(tmp_path / "train.csv")
+    with pytest.raises(OptionError, match="inside the data"):
+        run(tiny / "distilbert", tmp_path, tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_a_bad_test_example_is_found_before_training(tiny, tmp_path):
+    model = shutil.copytree(tiny / "llama", tmp_path / "model")
+    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+    tokenizer(refusal + CHATML).save_pretrained(model)
+    (data := tmp_path / "data").mkdir()
+    for name in ("train", "val"):
+        write_chats(data / f"{name}.jsonl")
+    (data / "test.jsonl").write_text(json.dumps({"system": "S", "instruction": "Q", "output": "A"}))
+    with pytest.raises(DataError, match=r"test\.jsonl"):
+        run(model, data, tmp_path / "run", max_steps=1)
+    assert not (tmp_path / "run/model").exists()
+
+
+def test_batch_norm_on_one_value_is_explained(tiny, colours, tmp_path):
+    with pytest.raises(OptionError, match="--batch-size"):
+        run(tiny / "resnet", colours, tmp_path, batch_size=1, image_pixels=4)

@@ -107,3 +107,13 @@ def test_a_path_that_cannot_be_written_is_a_storage_error(path):
 def test_it_imports_no_torch():
     script = "import sys, snugfit.report.metrics; assert 'torch' not in sys.modules"
     assert run_script(script).returncode == 0
+
+
+@pytest.mark.parametrize(("ending", "is_own"), [("old", False), ("previous", True)])
+def test_a_new_run_puts_any_rows_aside(path, row, ending, is_own):
+    with Metrics(path, 0) as metrics:
+        metrics.append(row(1))
+    path.write_bytes(content := path.read_bytes() if is_own else b"mine\n")
+    Metrics(path, 0).close()
+    assert steps(path) == []
+    assert path.with_name(f"metrics.csv.{ending}").read_bytes() == content

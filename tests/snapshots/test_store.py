@@ -17,6 +17,7 @@ from hypothesis import strategies as st
 from snugfit import SnapshotError, Snapshots
 from snugfit.snapshots import files
 from snugfit.snapshots.bases import Bases
+from snugfit.snapshots.exporting import export
 from snugfit.snapshots.records import MOST_DELTAS, chain
 from snugfit.snapshots.survey import survey
 from snugfit.snapshots.verifying import verify
@@ -215,3 +216,11 @@ def test_a_store_can_move(tmp_path):
             snapshots.save(step, drifting(step))
     shutil.move(tmp_path / "here", tmp_path / "there")
     assert bits(Snapshots(tmp_path / "there").load()) == bits(drifting(3))
+
+
+@pytest.mark.parametrize(("key", "cause"), [("sparse", "is sparse"), ("epoch", "only plain")])
+def test_what_safetensors_cannot_hold_is_not_exported(tmp_path, key, cause):
+    Snapshots(tmp_path).save(0, {"sparse": torch.eye(3).to_sparse(), "epoch": 1})
+    with pytest.raises(SnapshotError, match=cause):
+        export(tmp_path, Bases(tmp_path, None), None, key, tmp_path / "out.safetensors")
+    assert not list(tmp_path.glob("out.*"))

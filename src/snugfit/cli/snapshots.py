@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from snugfit.cli.output import JsonFlag, reporting_problems, show
-from snugfit.errors import SnapshotError
+from snugfit.errors import OptionError
 from snugfit.units import SECONDS_PER_DAY, format_size
 
 if TYPE_CHECKING:
@@ -88,9 +88,9 @@ def export(
 
     with reporting_problems(as_json):
         if file.is_dir():
-            raise SnapshotError(f"{file} is a folder. Name a file, such as model.safetensors.")
+            raise OptionError(f"{file} is a folder. Name a file, such as model.safetensors.")
         if file.exists() and not force:
-            raise SnapshotError(f"{file} exists. Choose another name, or pass --force.")
+            raise OptionError(f"{file} exists. Choose another name, or pass --force.")
         step = exporting.export(folder, Bases(folder, base), step, key, file)
         size_bytes = file.stat().st_size
         fields = {"step": step, "file": str(file), "file_bytes": size_bytes}

@@ -10,7 +10,7 @@ from snugfit.data.delimited import open_delimited
 from snugfit.data.files import DELIMITED_SUFFIXES, JSON_SUFFIXES, is_image, shown
 from snugfit.data.findings import Findings, listing, quoted
 from snugfit.data.json_records import JsonTable
-from snugfit.data.language import DIALOGUE_KEYS, TURN_LISTS, is_dialogue
+from snugfit.data.language import DIALOGUE_KEYS, EXCHANGES, TURN_LISTS, is_dialogue
 from snugfit.data.rows import Table, column_key
 from snugfit.data.tasks import Columns, Task
 from snugfit.data.text_files import open_text
@@ -96,6 +96,19 @@ class Sheet:
 
         return not self._given.text and is_dialogue([n for n in self._samples if not is_prose(n)])
 
+    def exchange(self) -> tuple[str, str] | None:
+        """The columns of a question and of its answer, unless there is a whole text."""
+        if self._given.text or "text" in self._samples:
+            return None
+        return next((pair for pair in EXCHANGES if self._samples.keys() >= set(pair)), None)
+
+    def passage_column(self) -> str:
+        """The one column that a language model learns. The others may hold what was meant."""
+        key = self.column("text")
+        if key != "text" and not self._given.text and self._unused(key):
+            self._note_choice("text", key)
+        return key
+
     def follow(self, chosen: Columns) -> None:
         """Prefers the columns that were read from the first table."""
         present = {role: name for role, name in vars(chosen).items() if name in self._samples}
@@ -137,10 +150,13 @@ class Sheet:
             )
         self._refuse_twins(found[0])
         if not named or (role == "label" and len(self._unused(besides)) > 1):
-            self._findings.note(
-                f"The {role} is read from the column {quoted(found[0])}. {flag} names another."
-            )
+            self._note_choice(role, found[0])
         return found[0]
+
+    def _note_choice(self, role: str, key: str) -> None:
+        self._findings.note(
+            f"The {role} is read from the column {quoted(key)}. --{role}-column names another."
+        )
 
     def _named(self, role: str) -> list[str]:
         taken = {column_key(name) for name in vars(self._given).values() if name}

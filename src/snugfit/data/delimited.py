@@ -104,6 +104,8 @@ def open_delimited(file: TextFile, known: Collection[str], findings: Findings) -
     best = max(guesses, key=lambda guess: guess.score)
     if any(_filled(_cells(line, best.delimiter)) for line in lines[: best.line - 1]):
         findings.note(f"The table begins at {file.place(best.line)}. What is above is not read.")
+    if best.header and not best.score[0]:
+        findings.note(f"{file.place(best.line)} is taken for the names of the columns.")
     delimiter = best.delimiter if len(best.names) > 1 else _ONE_COLUMN
     table = DelimitedTable(file, delimiter, best.names, best.line, best.header)
     if delimiter in ("\t", _ONE_COLUMN) and _has_literal_quotes(table):

@@ -17,6 +17,7 @@ class MalformedError(Exception):
 
 class Findings:
     def __init__(self) -> None:
+        self.skipped_count = 0
         self._notes: list[str] = []
         self._listed: list[str] = []
         self._counts: Counter[str] = Counter()
@@ -33,6 +34,7 @@ class Findings:
 
     def skip(self, heading: str, entry: str) -> None:
         self.count(heading, entry)
+        self.skipped_count += 1
         if len(self._listed) < MAX_LISTED:
             self._listed.append(entry)
         else:

@@ -21,7 +21,6 @@ Written = Text | Passage | Completion | Conversation
 
 class Index(abc.ABC):
     def __init__(self) -> None:
-        self.lengths = array("I")
         self.contents = array("Q")  # a hash of what the model sees, without the label
         self.labels = array("I")  # empty where there are none
 
@@ -70,13 +69,11 @@ class SpanIndex(Index):
         self._lines.append(span.line)
         self._checksums.append(xxhash.xxh32_intdigest(data))
         if isinstance(record, Conversation):
-            length = sum(len(turn.content) for turn in record.turns)
             content = "\0".join(part for turn in record.turns for part in turn)
         elif isinstance(record, Completion):
-            length, content = len(record.prompt) + len(record.completion), "\0".join(record)
+            content = "\0".join(record)
         else:
-            length, content = len(record.text), record.text
-        self.lengths.append(length)
+            content = record.text
         self.contents.append(xxhash.xxh3_64_intdigest(content.encode()))
 
     def read(self, position: int, label: int | None) -> Written:
@@ -116,7 +113,6 @@ class PictureIndex(Index):
         self._paths.append(path)
         self._stamps.append(stamp)
         self.contents.append(content)
-        self.lengths.append(0)
 
     def read(self, position: int, label: int | None) -> Picture:
         path = self._paths[position]
@@ -136,8 +132,6 @@ class Selection:
     ) -> None:
         """`labels` has one for each example of the index, numbered by the data set's classes."""
         self._index, self._positions, self._labels = index, positions, labels
-        self._lengths = np.asarray(index.lengths, np.uint32)[positions]
-        self._lengths.flags.writeable = False
 
     def __len__(self) -> int:
         return len(self._positions)
@@ -149,10 +143,6 @@ class Selection:
 
     def place(self, index: int) -> str:
         return self._index.place(int(self._positions[index]))
-
-    @property
-    def lengths(self) -> NDArray[np.uint32]:
-        return self._lengths
 
     def digest(self) -> bytes:
         contents = np.asarray(self._index.contents, np.uint64)[self._positions]

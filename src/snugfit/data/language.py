@@ -10,6 +10,7 @@ from snugfit.data.text_files import unix_line_ends
 
 TURN_LISTS = ("messages", "conversations", "conversation")
 _ANSWERS = ("completion", "output", "response")
+EXCHANGES = (("question", "answer"), ("input", "output"), ("question", "response"))
 DIALOGUE_KEYS = (*TURN_LISTS, "prompt", "instruction", *_ANSWERS)
 
 _ROLES = {
@@ -47,6 +48,15 @@ def passage(fields: Fields, column: str) -> Passage:
     if not text.strip():
         raise UnusableError("has no text")
     return Passage(text)
+
+
+def exchange(fields: Fields, question: str, answer: str) -> Conversation:
+    """From one of `EXCHANGES`."""
+    parts = (text_of(fields.get(key), key) for key in (question, "context"))
+    if not (request := "\n\n".join(part for part in parts if part.strip())):
+        raise UnusableError(f"has no {question}")
+    turns = [Turn("user", request), Turn("assistant", text_of(fields.get(answer), answer))]
+    return _conversation(fields, turns)
 
 
 def dialogue(fields: Fields) -> Completion | Conversation:

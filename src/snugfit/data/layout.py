@@ -70,13 +70,16 @@ def find_layout(path: Path, task: Task | None, columns: Columns, findings: Findi
     if task is Task.TEXT and not tables:
         tables = texts  # a spreadsheet saves its tab-separated "Unicode text" as .txt
     if tables:
-        is_undivided = not any(map(_split_of, tables))
-        if task is None and is_undivided and len(texts) > 1:
+        found = itertools.islice(filter(files.is_text, files.walk(path)), 2)
+        is_corpus = (
+            not any(map(_split_of, tables)) and tables[0].parent == path and len(list(found)) > 1
+        )
+        if task is None and is_corpus:
             raise DataError(
                 f"{shown(path)} holds both plain texts and {shown(tables[0].name)}. Name that "
                 "file to train on it, or pass --task lm to train on the texts."
             )
-        if not (task is Task.LANGUAGE and is_undivided and len(texts) > 1):
+        if not (task is Task.LANGUAGE and is_corpus):
             parts = _table_parts(path, tables, findings)
             first = next(parts[split][0] for split in Split if split in parts)
             return Layout(task or Sheet(first, columns, Findings()).task(), Form.TABLES, parts)
@@ -141,8 +144,8 @@ def _text_layout(
 def _split_folders(root: Path) -> tuple[Parts, list[Path]]:
     """The splits' folders and the folders beside them. Without splits, the root is TRAIN."""
     parts: Parts = {}
-    others = []
-    for folder in files.subfolders(root):
+    folders, others = files.subfolders(root), []
+    for folder in folders:
         if split := _SPLITS.get(folder.name.lower()):
             parts.setdefault(split, []).append(folder)
         else:
@@ -152,6 +155,11 @@ def _split_folders(root: Path) -> tuple[Parts, list[Path]]:
         return parts, others
     if Split.TRAIN in parts and (len(parts) > 1 or _is_deeper(parts[Split.TRAIN][0], others)):
         return parts, others
+    # As in training_set and test_set. "freight train" is a class, unless it holds classes itself.
+    named = _by_split(folders)
+    is_clear = len(named) > 1 and all(len(part) == 1 for part in named.values())
+    if is_clear and Split.TRAIN in named and _is_deeper(named[Split.TRAIN][0], []):
+        return named, [folder for folder in folders if not _split_of(folder)]
     return {Split.TRAIN: [root]}, []
 
 
@@ -214,8 +222,8 @@ def _by_split(paths: list[Path]) -> Parts:
 def _table_parts(root: Path, tables: list[Path], findings: Findings) -> Parts:
     parts: Parts = {}
     if tables[0].parent != root:
-        for table in tables:
-            parts.setdefault(_SPLITS[table.parent.name.lower()], []).append(table)
+        for split, folders in _by_split(list(dict.fromkeys(t.parent for t in tables))).items():
+            parts[split] = [table for table in tables if table.parent in folders]
     else:
         parts = _by_split(tables)
         rest = [table for table in tables if not _split_of(table)]

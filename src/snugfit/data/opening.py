@@ -46,7 +46,7 @@ def open_dataset(
     ]
     labels = _renumber(reader, classes, "the training data") if classes else None
     if held:
-        _note_overlap(reader.index, train, held[0], findings)
+        _note_overlap(reader.index, train, np.concatenate(held), findings)
     else:
         is_held = _choose_held_out(reader.index, labels, path, findings)
         train, held = train[~is_held], [train[is_held]]
@@ -80,7 +80,7 @@ def open_for_evaluation(
 def open_inputs(
     path: Path, task: Task, columns: Columns, *, make_room: MakeRoom = no_room_needed
 ) -> Examples:
-    """Pictures or texts without labels. Each one that is left out gives a SnugfitWarning."""
+    """Pictures or texts without labels. Each note, and each one left out, is a SnugfitWarning."""
     findings = Findings()
     reader = Reader(path, task, columns, findings, make_room)
     if os.path.isdir(path):
@@ -100,6 +100,8 @@ def open_inputs(
         raise DataError(findings.explain(f"{shown(path)} has no {kind} that can be read."))
     for entry in findings.skipped:
         warn(f"Left out: {entry}")
+    for note in findings.notes:
+        warn(note)
     return Selection(reader.index, np.arange(len(reader.index), dtype=np.uint32), None)
 
 
@@ -221,5 +223,6 @@ def _dataset(
         test=selections[2] if len(selections) > 2 else None,
         notes=reader.findings.notes,
         skipped=reader.findings.skipped,
+        skipped_count=reader.findings.skipped_count,
         digest=hashed.digest(),
     )

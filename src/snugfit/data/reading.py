@@ -90,7 +90,9 @@ class Reader:
         if self._task is Task.LANGUAGE and with_labels:
             if sheet.has_dialogues():
                 return self._read_rows(table, language.dialogue, None)
-            text = sheet.column("text")
+            if pair := sheet.exchange():
+                return self._read_rows(table, lambda fields: language.exchange(fields, *pair), None)
+            text = sheet.passage_column()
             return self._read_rows(table, lambda fields: language.passage(fields, text), None)
         column = self._input_column(sheet)
         label = sheet.column("label", besides=column) if with_labels else None

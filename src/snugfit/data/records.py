@@ -6,9 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
-import numpy as np
-from numpy.typing import NDArray
-
 from snugfit.data.tasks import Task
 
 # Entered with the bytes that a decoder is about to take outside the budget's allocator.
@@ -61,10 +58,6 @@ class Examples(Protocol):
     def place(self, index: int) -> str:
         """Where it is, for a message: a path, or such as "train.csv, line 7"."""
 
-    @property
-    def lengths(self) -> NDArray[np.uint32]:
-        """Of each, in characters. For images they are 0."""
-
 
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
@@ -75,4 +68,5 @@ class Dataset:
     test: Examples | None  # only where there are validation files as well
     notes: tuple[str, ...]  # what the user should know, a sentence or two each
     skipped: tuple[str, ...]  # each file or row that is left out, with its place and the cause
+    skipped_count: int  # the list has a limit
     digest: bytes  # of the examples and their order, wherever the files lie

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from snugfit.data.tasks import Columns, Task
 
+DEFAULT_TOKENS = 512
+
 
 class Augmentation(str, enum.Enum):
     NONE = "none"

@@ -5,9 +5,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from snugfit.data.opening import open_inputs
 from snugfit.data.records import Examples, Picture, Text
@@ -37,10 +35,6 @@ class _TypedTexts:
 
     def place(self, index: int) -> str:
         return f"--text number {index + 1}"
-
-    @property
-    def lengths(self) -> NDArray[np.uint32]:
-        return np.array([len(text) for text in self._texts], np.uint32)
 
 
 def open_all(

@@ -11,18 +11,17 @@ from snugfit.errors import OptionError
 from snugfit.recipes.batching import count_steps
 from snugfit.recipes.freezing import FrozenPart
 from snugfit.recipes.host import Host
-from snugfit.recipes.job import Augmentation, Job
+from snugfit.recipes.job import DEFAULT_TOKENS, Augmentation, Job
 from snugfit.recipes.models.base import Model
 from snugfit.recipes.resuming import digest_weights
 
 _DEFAULT_EPOCHS = 3
-_DEFAULT_TOKENS = 512
 _HEAD_LEARNING_RATE = 3e-3
 
 
 def passage_characters(max_tokens: int | None) -> int:
     """English has about four characters a token, so few such passages need cutting again."""
-    return 3 * (max_tokens or _DEFAULT_TOKENS)
+    return 3 * (max_tokens or DEFAULT_TOKENS)
 
 
 def open_data(job: Job, host: Host) -> Dataset:
@@ -41,6 +40,8 @@ class Setup:
         torch.manual_seed(job.seed)
         self.job, self.dataset, self.host = job, dataset, host
         self.model = model = _load_model(job, dataset, host)
+        # A bad test example must not wait for the end of the run to be found.
+        self._test_notes = model.index(dataset.test).notes if dataset.test else ()
         self.train, self.held_out = model.index(dataset.train), model.index(dataset.held_out)
         self._weights_digest = digest_weights(model.pretrained_weights())
         self.frozen: FrozenPart | None = None
@@ -66,7 +67,7 @@ class Setup:
 
     @property
     def notes(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.train.notes + self.held_out.notes))
+        return tuple(dict.fromkeys(self.train.notes + self.held_out.notes + self._test_notes))
 
     def features_identity(self) -> dict[str, Any]:
         """All that the frozen part's outputs depend on."""

@@ -1,5 +1,7 @@
 """A run's result, in words for the terminal and on its page."""
 
+import contextlib
+
 from snugfit.data.tasks import Task
 from snugfit.recipes.job import Job, Result
 from snugfit.report.records import Training
@@ -28,7 +30,11 @@ def describe(result: Result) -> dict[str, str]:
 
 def write_page(job: Job, result: Result, runtime: Runtime) -> str:
     """Returns its path."""
-    score = result.held_out
+    path, score = job.out / "report.html", result.held_out
+    with contextlib.suppress(OSError):  # only the process that trained knows its memory and wear
+        is_current = path.stat().st_mtime_ns >= job.snapshot_directory.stat().st_mtime_ns
+        if is_current and result.steps == result.resumed_step:
+            return str(path)
     training = Training(
         title=f"{result.task.description.capitalize()}: {job.out.resolve().name}",
         facts={"model": job.model.name, "data": str(job.data), **describe(result)},
@@ -38,5 +44,5 @@ def write_page(job: Job, result: Result, runtime: Runtime) -> str:
         notes=result.notes,
         other_written_bytes=result.written_bytes,
     )
-    runtime._write_page(path := job.out / "report.html", training)
+    runtime._write_page(path, training)
     return str(path)

@@ -6,7 +6,6 @@ import itertools
 import json
 import math
 import statistics
-import tempfile
 import time
 from collections import deque
 from collections.abc import Callable
@@ -14,15 +13,15 @@ from typing import Any
 
 import torch
 
-from snugfit.data.records import Dataset
 from snugfit.data.tasks import Task
-from snugfit.errors import SnugfitError, StorageError, warn
+from snugfit.errors import SnugfitError, warn
 from snugfit.recipes.batching import longest_first
 from snugfit.recipes.best import Best
 from snugfit.recipes.caching import FeatureCache, NotCachedError
 from snugfit.recipes.evaluating import add_tallies, evaluate, tally
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Job, Observer, Progress, Result, Score
+from snugfit.recipes.outputs import prepare_out, require_apart_from_inputs
 from snugfit.recipes.preparing import Setup, open_data
 from snugfit.recipes.replicas import copy_from_first
 from snugfit.recipes.resuming import Checkpoints, digest_identity, require_same_job, set_aside
@@ -32,7 +31,6 @@ from snugfit.report.metrics import Metrics
 from snugfit.report.records import Row
 from snugfit.snapshots.snapshots import Snapshots
 from snugfit.system.limits import peak_bytes
-from snugfit.system.terminal import printable
 from snugfit.units import format_size
 
 _KEPT_SNAPSHOTS = 2
@@ -42,11 +40,12 @@ _MOST_AVERAGED_STEPS = 1000
 
 def train(job: Job, host: Host, observer: Observer) -> Result:
     deadline = time.monotonic() + job.max_seconds
+    require_apart_from_inputs(job)
     dataset = open_data(job, host)
     if host.ranks.is_first:
         for note in dataset.notes:
             warn(note)
-    _prepare_out(job, dataset if host.ranks.is_first else None)
+    prepare_out(job, dataset if host.ranks.is_first else None)
     result = _fit(Setup(job, dataset, host), observer, deadline)
     if dataset.test and host.ranks.is_first:
         observer.say(f"Testing the model of step {result.best_step}.")
@@ -64,22 +63,6 @@ def rehearse(job: Job, host: Host, count: int, on_start: Callable[[], None]) -> 
     on_start()
     Updater(setup).rehearse(count)
     return setup.steps * job.accumulate
-
-
-def _prepare_out(job: Job, dataset: Dataset | None) -> None:
-    try:
-        job.out.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=job.out).close()
-        if dataset and dataset.skipped:
-            lines = (printable(line).replace("\n", "\\n") + "\n" for line in dataset.skipped)
-            (job.out / "skipped.txt").write_text("".join(lines), encoding="utf-8")
-            warn(f"What is left out is listed in {job.out / 'skipped.txt'}.")
-        elif dataset:
-            (job.out / "skipped.txt").unlink(missing_ok=True)
-    except OSError as error:
-        raise StorageError(
-            f"The output folder {job.out} cannot be written: {error.strerror}."
-        ) from error
 
 
 def _fit(setup: Setup, observer: Observer, deadline: float) -> Result:
@@ -274,7 +257,7 @@ class _Run:
             resumed_step=self._resumed_step,
             classes=dataset.classes,
             train_examples=len(dataset.train),
-            skipped_examples=len(dataset.skipped),
+            skipped_examples=dataset.skipped_count,
             truncated_examples=setup.train.truncated + setup.held_out.truncated,
             trained_parameters=sum(weight.numel() for weight in self._updater.weights.values()),
             train_loss=statistics.fmean(self._losses),

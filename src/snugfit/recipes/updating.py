@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import nn
 
+from snugfit.errors import OptionError
 from snugfit.recipes.batching import Prefetcher, Step, longest_first, training_steps
 from snugfit.recipes.models.base import Batch
 from snugfit.recipes.preparing import Setup
@@ -140,7 +141,7 @@ class Updater:
     def _learn(self, batch: Batch | None, scale: float, rate: float | None) -> float:
         """With no rate, it only accumulates."""
         host = self._setup.host
-        with host.step():
+        with _explaining_batch_norm(), host.step():
             loss = self._setup.model.run(batch.to(host.device), scale).loss if batch else 0.0
             if rate is not None:
                 add_gradients(host.ranks, list(self.weights.values()))
@@ -150,6 +151,19 @@ class Updater:
                 self.optimizer.step()
                 self.optimizer.zero_grad()
         return loss
+
+
+@contextlib.contextmanager
+def _explaining_batch_norm() -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        if "more than 1 value per channel" not in str(error):
+            raise
+        raise OptionError(
+            "This model's batch norm cannot learn from a batch of one image at this size. Raise "
+            "--batch-size to 3 or more, or raise --image-size."
+        ) from error
 
 
 def _groups(weights: dict[str, nn.Parameter]) -> list[dict[str, Any]]:

@@ -1,27 +1,17 @@
 """The page's small parts. Whatever is not `Html` is text, and is escaped on its way in."""
 
 import html
-import re
 from collections.abc import Iterable, Mapping, Sequence
 
-# Controls, marks that reorder or hide what follows, and the surrogates of undecodable file names.
-# The joiners are left alone, since Persian and emoji need them.
-_UNPRINTABLE = re.compile(
-    r"[\x00-\x1f\x7f-\x9f\u061c\u200b\u200e\u200f\u2028-\u202e\u2060-\u2069"
-    r"\ud800-\udfff\ufeff\ufff9-\uffff]"
-)
+from snugfit.system.terminal import printable_line
 
 
 class Html(str):
     """Markup that this package has made. Any operation on it gives plain text again."""
 
 
-def visible(text: str) -> str:
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
-
-
 def escape(value: object) -> Html:
-    return value if isinstance(value, Html) else Html(html.escape(visible(str(value))))
+    return value if isinstance(value, Html) else Html(html.escape(printable_line(str(value))))
 
 
 def join(parts: Iterable[object]) -> Html:

@@ -33,7 +33,7 @@ class Metrics:
         self._written_at = time.monotonic()
         with self._explaining():
             make_directory(path.parent)
-            kept_bytes = _keep(path, keep_through_step) if keep_through_step > 0 else 0
+            kept_bytes = _keep(path, keep_through_step)
             self._file = open(path, "ab", buffering=0)  # noqa: SIM115
         try:
             with self._explaining():
@@ -111,12 +111,16 @@ def _cell(row: Row, column: str) -> str:
 
 
 def _keep(path: Path, through_step: int) -> int:
-    """The length to cut the file to. One with other columns is put aside, not lost."""
+    """The length to cut the file to. One with other columns, or of another run, is put aside."""
     if not path.exists() or not path.stat().st_size:
         return 0
     with path.open("rb") as file:
         if not _has_header(file):
             path.replace(path.with_name(path.name + ".old"))
+            return 0
+        if not through_step:
+            if next(_rows(file), None):
+                path.replace(path.with_name(path.name + ".previous"))
             return 0
         kept_bytes = file.tell()
         for step, *_ in _rows(file):

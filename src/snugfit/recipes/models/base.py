@@ -17,7 +17,6 @@ from snugfit.data.records import Examples
 from snugfit.data.tasks import Task
 
 Indexes = Sequence[int]
-MakeRoom = Callable[[int], contextlib.AbstractContextManager[None]]
 
 
 class Batch(NamedTuple):

@@ -13,11 +13,11 @@ from PIL import Image, ImageOps
 from transformers.models.auto.image_processing_auto import get_image_processor_config
 
 from snugfit.data.images import load_image
-from snugfit.data.records import Examples
+from snugfit.data.records import Examples, MakeRoom
 from snugfit.data.tasks import Task
 from snugfit.errors import DataError
 from snugfit.recipes.job import Augmentation, Source
-from snugfit.recipes.models.base import Batch, Classifier, Indexes, Items, MakeRoom, class_numbers
+from snugfit.recipes.models.base import Batch, Classifier, Indexes, Items, class_numbers
 from snugfit.recipes.models.loading import explaining, load_network
 
 _LEAST_CROP_AREA, _MOST_CROP_STRETCH = 0.6, 4 / 3

@@ -8,10 +8,8 @@ import transformers
 
 from snugfit.data.records import Examples
 from snugfit.errors import DataError, OptionError
-from snugfit.recipes.job import Source
+from snugfit.recipes.job import DEFAULT_TOKENS, Source
 from snugfit.units import round_up
-
-DEFAULT_TOKENS = 512
 
 # A tokenizer takes some hundred bytes a character, unseen. So it gets no more characters than this
 # for each token that can be used.
