@@ -1,6 +1,7 @@
 import os
 import shutil
 import unicodedata
+import warnings
 import zlib
 
 import pytest
@@ -148,7 +149,11 @@ def test_evaluating_one_class_and_predicting(tmp_path, write):
     data = open_for_evaluation(tmp_path, Task.IMAGES, Columns(), ("cat", "dog"))
     assert ([picture.label for picture in data.held_out], len(data.train)) == ([1, 1, 1], 0)
     assert len(open_inputs(tmp_path / "dog/0.png", Task.IMAGES, Columns())) == 1
-    assert len(open_inputs(write("list.txt", "dog/0.png\ndog/1.png"), Task.IMAGES, Columns())) == 2
+    names = write("list.txt", "dog/0.png\ndog/1.png")
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")  # the only column is no guess
+        assert len(open_inputs(names, Task.IMAGES, Columns())) == 2
+    names.unlink()
     write("broken.png", "no")
     with pytest.warns(SnugfitWarning, match="broken.png"):
         inputs = open_inputs(tmp_path, Task.IMAGES, Columns())

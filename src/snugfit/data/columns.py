@@ -149,7 +149,8 @@ class Sheet:
                 f"Choose with {flag}."
             )
         self._refuse_twins(found[0])
-        if not named or (role == "label" and len(self._unused(besides)) > 1):
+        is_guess = not named and len(self._samples) > 1
+        if is_guess or (role == "label" and len(self._unused(besides)) > 1):
             self._note_choice(role, found[0])
         return found[0]
 
