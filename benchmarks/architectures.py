@@ -37,6 +37,17 @@ def _random(kind: str, **settings: object) -> Callable[[], nn.Module]:
     return build
 
 
+def _repeatable(build: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
+    """Threads add up the gradient of `weight[indexes]` in an order that varies from run to run."""
+
+    def build_repeatable() -> nn.Module:
+        torch.use_deterministic_algorithms(True)
+        torch.utils.deterministic.fill_uninitialized_memory = False
+        return build()
+
+    return build_repeatable
+
+
 def _images(count: int, pixels: int = 224, *, per_pixel: bool = False) -> Callable[[], Batch]:
     return lambda: {
         "pixel_values": torch.randn(count, 3, pixels, pixels),
@@ -107,7 +118,9 @@ ARCHITECTURES = {
     "MobileNetV2": _of(_random("MobileNetV2ForImageClassification"), _images(16)),
     "SegFormer": _of(_random("SegformerForSemanticSegmentation"), _images(4, 512, per_pixel=True)),
     "Whisper": _of(
-        _pretrained("WhisperForConditionalGeneration", "openai/whisper-tiny", **_NO_CACHE),
+        _repeatable(
+            _pretrained("WhisperForConditionalGeneration", "openai/whisper-tiny", **_NO_CACHE)
+        ),
         _speech("input_features", 3, 80, 3000),
     ),
     "wav2vec2": _of(
