@@ -19,9 +19,9 @@ WAITS = [
 ]
 
 
-def workout(card, skipped_wait):
+def workout(card, skipped_wait, seconds=0.004):
     """The copies are slow, and the host never finds one finished."""
-    gpu = card.open(total_mib=128, delays=(0.004, 0.008), lag=1)
+    gpu = card.open(total_mib=128, delays=(seconds, 2 * seconds), lag=1)
     gpu.skipped_wait = skipped_wait
     with card.runtime(48, host_mib=64) as runtime:
         card.push_out(runtime, lent := card.pattern(2))
@@ -41,6 +41,12 @@ def workout(card, skipped_wait):
             assert torch.equal(tensor, card.pattern(seed=seed))
 
 
+def ever_slower_workouts(card, skipped_wait):
+    """A busy host can be slower than the copies, and so keep their order by chance."""
+    for seconds in (0.004, 0.03, 0.2):
+        in_child(workout, card, skipped_wait, seconds)
+
+
 def test_with_every_wait(stand_in_card):
     assert len(WAITS) >= 8
     workout(stand_in_card, None)
@@ -49,4 +55,4 @@ def test_with_every_wait(stand_in_card):
 @pytest.mark.parametrize("wait", WAITS, ids=lambda wait: f"{wait[0]}:{wait[1]}")
 def test_without_one(stand_in_card, wait):
     with pytest.raises(pytest.fail.Exception, match=r"torch\.equal|host\.view|must be completed"):
-        in_child(workout, stand_in_card, wait)
+        ever_slower_workouts(stand_in_card, wait)

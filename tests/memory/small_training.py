@@ -26,7 +26,7 @@ def test_swapping_a_model_in_the_middle_of_each_step():
                 loss = nn.functional.cross_entropy(
                     model(torch.randn(4, 3, 32, 32)), torch.arange(4)
                 )
-                assert [torch.empty(2**20) for _ in range(28)]
+                assert [torch.zeros(2**20) for _ in range(32)]
                 loss.backward()
                 optimizer.step()
                 optimizer.zero_grad()

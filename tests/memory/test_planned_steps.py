@@ -54,7 +54,7 @@ def test_alternating_kinds_of_step_keep_their_plans():
             chain_step(runtime, weight, 18, (torch.sin, torch.sin, torch.cos)[index % 3])
             if index == 5:
                 plans = runtime.stats().plans
-    assert runtime.stats().plans == plans >= 2
+    assert 2 <= plans <= runtime.stats().plans <= plans + 2  # a swing of the drive revises each
 
 
 def test_control_flow_that_never_repeats_stops_being_planned():

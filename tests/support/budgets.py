@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import hashlib
 import mmap
+import os
 import warnings
 from pathlib import Path
 
@@ -118,11 +119,9 @@ def digest(*tensors):
 
 def is_dropped(address):
     """Whether this address has no bytes behind it. Asking does not bring them back."""
-    for line in Path("/proc/self/maps").read_text().splitlines():
-        start, stop = (int(bound, 16) for bound in line.split()[0].split("-"))
-        if start <= address < stop:
-            return line.split()[1] == "---p"
-    raise LookupError(address)
+    reader, writer = os.pipe()
+    with open(reader, "rb"), open(writer, "wb"):  # qemu leaves some ranges out of /proc/self/maps
+        return ctypes.CDLL(None).write(writer, ctypes.c_void_p(address), ctypes.c_size_t(1)) < 0
 
 
 def kernel_written_bytes():
