@@ -264,3 +264,16 @@ def test_the_calls_to_cuda_have_torchs_signatures(monkeypatch):
     assert to == 1
     fractions = [c.args[0] for c in cuda.set_per_process_memory_fraction.mock_calls]
     assert [int(fraction * 400) for fraction in fractions] == [100, 360]
+
+
+def test_a_tensor_that_dies_while_it_leaves(card):
+    with card.tight() as runtime:
+        kept, tensor = card.pattern(), card.pattern(seed=1)
+        vtensors, ledger = runtime._gpu.vtensors, runtime._gpu.ledger
+        block = ledger.find(tensor.untyped_storage())
+        vtensors.split(block.number, 0, 1)
+        del tensor
+        vtensors.finish([block])
+        vtensors.catch_up()
+        assert block.number not in ledger.blocks
+        assert torch.equal(kept, card.pattern())

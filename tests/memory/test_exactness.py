@@ -109,6 +109,7 @@ def test_mkl_has_chosen_its_kernels_before_threads_can_race_for_the_choice():
     assert float(run_script(source.format("snugfit.Runtime('2GiB')")).stdout) < 1e-6
 
 
+@pytest.mark.recomputes
 def test_the_untouched_part_of_a_workspace_is_not_swapped():
     written_bytes = []
 

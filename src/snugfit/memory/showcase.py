@@ -16,7 +16,7 @@ class Showcase:
     def offer(self, recording: Recording, plan: Plan | None, machine: Machine) -> None:
         """There is no plan if memory was ample."""
         events = recording.events
-        trains = bool(recording.loose_from) or any("backward" in event.name for event in events)
+        trains = any(event.in_backward for event in events)
         is_later = trains in self._kinds  # a first step has no optimizer state until its end
         self._kinds.add(trains)
         rank = (trains, plan is not None, is_later, events[-1].total_bytes)

@@ -128,6 +128,7 @@ class Tracer:
                     has_rule(kernel),
                     masks.unpacking_seconds(kernel, run.result) if results else None,
                     torch.is_grad_enabled(),
+                    in_backward(),
                 )
             )
             if layer + 1 == self._most_operators:

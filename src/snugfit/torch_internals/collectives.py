@@ -42,7 +42,8 @@ def overriding_collectives(handler: Callable[[Collective], None]) -> Iterator[No
         for name in _C._dispatch_get_all_op_names():
             if name.startswith("c10d::") and "." not in name:
                 entry = _entry(name.removeprefix("c10d::"), handler)
-                library.impl(name, entry, "BackendSelect", with_keyset=True)
+                # A forked child still has its parent's.
+                library.impl(name, entry, "BackendSelect", with_keyset=True, allow_override=True)
         yield
     finally:
         library._destroy()

@@ -25,7 +25,8 @@ def overriding(names: Iterable[str], override: Override) -> Iterator[None]:
     library: Any = torch.library.Library("aten", "IMPL")
     try:
         for name in names:
-            library.impl(name, _entry(name, override), "BackendSelect", with_keyset=True)
+            entry = _entry(name, override)  # a forked child still has its parent's
+            library.impl(name, entry, "BackendSelect", with_keyset=True, allow_override=True)
         yield
     finally:
         library._destroy()

@@ -31,7 +31,7 @@ NAMES = {
         Tensor._base Tensor._is_zerotensor UntypedStorage._share_fd_cpu_
         UntypedStorage._share_filename_cpu_ autograd._engine_run_backward library.Library._destroy
         utils._python_dispatch.TorchDispatchMode _ops._higher_order_ops
-        _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS
+        _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _C.StorageBase._fix_weakref
     """,
     # torch 2.9 has no way to look at a saved tensor without unpacking it.
     "recomputing": """

@@ -21,6 +21,7 @@ class Event(NamedTuple):
     tileable: bool = False
     shortcut_seconds: float | None = None
     with_grad: bool = False  # tells training from an evaluation that runs the same operators
+    in_backward: bool = False
 
 
 class BlockRecord(NamedTuple):

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 import torch
 
 from snugfit.memory.gpu.tiers import Piece, Transfer
-from snugfit.torch_internals import storage_address, storage_bytes
+from snugfit.torch_internals import storage_address, storage_behind, storage_bytes
 from snugfit.trace.recording import BlockRecord
 
 _LEFT_ALONE = "_snugfit_left_alone"  # set on a storage
@@ -40,6 +40,9 @@ class Block:
     transfer: Transfer | None = None
     held: torch.UntypedStorage | None = None  # itself, so that it outlives its transfer
     resident_bytes: int = 0  # as last counted
+
+    def storage(self) -> torch.UntypedStorage | None:
+        return storage_behind(self.reference)
 
     @property
     def rest_bytes(self) -> int:

@@ -170,7 +170,7 @@ class Tracer:
         workspace_bytes, total_bytes = appetite.workspace_bytes, self._total_bytes
         self._pending = Event(
             kernel.name, run.blocks, operator.written, workspace_bytes, 0, total_bytes, results
-        )._replace(with_grad=torch.is_grad_enabled())
+        )._replace(with_grad=torch.is_grad_enabled(), in_backward=in_backward())
         self.appetites.append(appetite)
         self._ledger.layers = layer + 1
         if layer + 1 == self._most_operators:

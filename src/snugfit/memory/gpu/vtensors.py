@@ -127,7 +127,7 @@ class VTensors:
             idle = {
                 storage_address(memory): block
                 for block in self.ledger.resident.values()
-                if (memory := block.reference() if block.is_present else block.rest) is not None
+                if (memory := block.storage() if block.is_present else block.rest) is not None
                 and not block.pins
             }
             unreserved_bytes = self.budget.cap_bytes - self.gpu.usage().reserved_bytes
@@ -165,7 +165,7 @@ class VTensors:
 
     def salloc(self, block: Block) -> torch.UntypedStorage | None:
         """Gives a storage memory from torch's allocator, if it is still alive."""
-        if (storage := block.reference()) is not None:
+        if (storage := block.storage()) is not None:
             resize_storage(storage, block.size_bytes)
             block.is_present = block.has_moved = True
             self.ledger.recount(block)
@@ -214,7 +214,7 @@ class VTensors:
     @_moving
     def _split(self, block: Block, leaving_bytes: int) -> None:
         """Starts to take its first bytes out. Those that have a copy go at once."""
-        if (storage := block.reference()) is None:
+        if (storage := block.storage()) is None:
             return
         self.finish([block])
         if block.is_present and leaving_bytes < block.size_bytes:
@@ -280,7 +280,7 @@ class VTensors:
         """Frees its memory, or its rest if it has only that."""
         if not block.is_present:
             block.rest = None
-        elif (storage := block.reference()) is not None:
+        elif (storage := block.storage()) is not None:
             resize_storage(storage, 0)
         block.is_present = False
         self.ledger.recount(block)

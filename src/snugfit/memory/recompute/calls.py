@@ -20,6 +20,7 @@ from snugfit.torch_internals import (
     kernel_named,
     read_switches,
     storage_address,
+    storage_behind,
     switched,
     tensor_address,
 )
@@ -51,7 +52,7 @@ class Value:
         """Where its bytes are now, if anywhere."""
         if self.held is not None or self.dropped or self.home is None:
             return self.held
-        return self.home()
+        return storage_behind(self.home)
 
 
 class _Operand(NamedTuple):

@@ -22,7 +22,7 @@ import torch
 from snugfit.memory.recompute.calls import Call, Value
 from snugfit.memory.recompute.ground import Ground
 from snugfit.memory.recompute.replayable import UNMARKED_WRITES
-from snugfit.torch_internals import Kernel, bare_kernels
+from snugfit.torch_internals import Kernel, bare_kernels, storage_behind
 
 
 class Tape:
@@ -223,7 +223,7 @@ class Tape:
     def _receive(self, value: Value, tensor: torch.Tensor) -> None:
         if tensor.stride() != value.strides:  # tiles may have laid it out in another way
             tensor = self._ground.lay_out(tensor, value.strides)
-        storage, home = tensor.untyped_storage(), value.home and value.home()
+        storage, home = tensor.untyped_storage(), value.home and storage_behind(value.home)
         if home is None:
             value.held = storage
             return
