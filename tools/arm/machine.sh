@@ -17,6 +17,7 @@ export PATH=/usr/bin:/bin HOME=/root USER=root LANG=C.UTF-8
 busybox mount -t proc proc /proc
 busybox mount -t sysfs sysfs /sys
 busybox mkdir /dev/shm && busybox mount -t tmpfs tmpfs /dev/shm
+busybox ip link set lo up
 cd /project
 echo "Linux \$(busybox uname -rm), \$(busybox grep -m1 KernelPageSize /proc/self/smaps)"
 python3 $(printf '%q ' "$@") </dev/null 2>&1 | busybox cat

@@ -9,7 +9,7 @@ from typing import Any
 
 from snugfit.cli.output import JsonFlag, SwapDirOption, reporting_problems, show
 from snugfit.errors import SnugfitError, StorageError
-from snugfit.system import limits
+from snugfit.system import huge_pages, limits
 from snugfit.system.drive import choose_swap_directory, measure_speed
 from snugfit.system.endurance import endurance_of
 from snugfit.system.mounts import mount_of
@@ -68,7 +68,7 @@ def _memory() -> _Section:
     fields: dict[str, Any] = dataclasses.asdict(memory) | {
         "auto_budget_bytes": limits.automatic_budget_bytes(),
         "page_bytes": mmap.PAGESIZE,
-        "huge_pages": limits.huge_pages(),
+        "huge_pages": huge_pages.policy(),
         "max_map_count": limits.most_mappings(),
     }
     container = format_size(memory.container_bytes) if memory.container_bytes else "none"

@@ -31,6 +31,7 @@ from snugfit.memory.uncompiled import Uncompiled
 from snugfit.memory.write_limit import WriteAccount, WriteLimit
 from snugfit.plan.planner import make_plan
 from snugfit.plan.records import Machine, Plan
+from snugfit.system import huge_pages
 from snugfit.system.limits import most_mappings
 from snugfit.torch_internals import (
     existing_tensors,
@@ -41,7 +42,7 @@ from snugfit.torch_internals import (
 )
 from snugfit.trace.recording import Event, Recording
 from snugfit.trace.records import Trace
-from snugfit.units import KIB, MIB
+from snugfit.units import FRAME_BYTES, KIB, MIB
 
 # Memory is ample while a step needs no more than this share of what it may use.
 _AMPLE_SHARE = 0.85
@@ -121,6 +122,7 @@ class Manager:
             forgetful=bool(tuning.dry_run),
         )
         with contextlib.ExitStack() as stack:
+            stack.enter_context(huge_pages.no_larger_than(FRAME_BYTES))
             try:
                 core.start(settings, self.budget.swap_directory)
                 stack.callback(core.stop)

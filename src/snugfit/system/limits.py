@@ -77,15 +77,6 @@ def most_mappings() -> int:
         return 65530  # the kernel's default
 
 
-def huge_pages() -> str:
-    """The kernel's policy for transparent huge pages: `always`, `madvise` or `never`."""
-    try:
-        choices = Path("/sys/kernel/mm/transparent_hugepage/enabled").read_text()
-    except OSError:
-        return "never"
-    return choices.partition("[")[2].partition("]")[0]
-
-
 def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
     """The limit and the unreclaimable use of each control group that this process is under."""
     for kind, folder in _cgroup_folders(root):
