@@ -38,8 +38,9 @@ versions-%: build/versions/%/built
 
 arm: arm-user arm-exchange arm-16k arm-64k
 
+# qemu 7.2 ignores MREMAP_DONTUNMAP in its own records, and reports a dropped tensor as unmapped.
 arm-user: $(ARM_ROOT)/built
-	$(ARM_ROOT)/usr/bin/emulated-python $(ARM_PYTEST)
+	$(ARM_ROOT)/usr/bin/emulated-python $(ARM_PYTEST) --deselect tests/memory/test_dropped_tensors.py
 
 arm-exchange: $(ARM_ROOT)/built
 	rm -rf build/arm/exchange
