@@ -128,6 +128,7 @@ def test_a_write_waits_for_the_background_save(tmp_path, origin):
                 swap_out(runtime, tensor)
                 tensor[:1].sum()  # that asked for its address, which an operator takes back
             with saver_held_up() as go:
+                started = time.monotonic()
                 snapshots.save(0, [tensor, small := torch.ones(5)], background=True)
                 small.zero_()
                 assert torch.equal(tensor, pattern())
@@ -135,7 +136,8 @@ def test_a_write_waits_for_the_background_save(tmp_path, origin):
                     crowd_out(runtime)  # it leaves while it is held
                 threading.Timer(0.1, go.set).start()
                 write(tensor)
-                assert go.is_set(), name
+                # After two seconds the saver counts as stalled, and a writer leaves it a copy.
+                assert go.is_set() or time.monotonic() - started > 2, name
             assert digest(*snapshots.load()) == digest(pattern(), torch.ones(5)), name
         crowd_out(runtime)
 
