@@ -171,6 +171,7 @@ void Core::disown_at(char* data, size_t bytes) {
 int64_t Core::lend(char* data, size_t bytes) {
   Lock lock(mutex_);
   summon(lock, data, bytes);
+  expect_faults({data, bytes});
   Block* block = find(data, bytes);
   if (!block) return 0;
   ++block->loans;
@@ -184,6 +185,7 @@ int64_t Core::lend(char* data, size_t bytes) {
 void Core::expose(char* data, size_t bytes) {
   Lock lock(mutex_);
   summon(lock, data, bytes);
+  expect_faults({data, bytes});
   Block* block = find(data, bytes);
   if (!block) return;
   block->exposed = true;

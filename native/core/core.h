@@ -238,6 +238,7 @@ class Core {
   void drop_unwritten_pages(Block& block);
   bool drop_unwritten_pages(Range range, bool writable);
   void drop_pages_read(Range range);
+  void expect_faults(Range range);
 
   // sources.cpp
   bool can_reread(const VTensor& part);

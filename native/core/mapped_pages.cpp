@@ -86,6 +86,22 @@ void Core::drop_pages_read(Range range) {
   if (excess_bytes() > 0) drop_mapped_pages();
 }
 
+// Before a borrower reads this range, perhaps by page faults. On a busy machine the watchdog may
+// come too late to drop what earlier borrowers have brought in.
+void Core::expect_faults(Range range) {
+  const auto is_away = [](const VTensor& part) { return part.place != Place::Memory; };
+  const auto has_range = [&](const auto& file) {
+    return file.first <= range.begin && range.begin < file.first + file.second;
+  };
+  const Block* block = find(range.begin, range.bytes);
+  const bool may_fault = block
+                             ? std::any_of(block->parts.begin(), block->parts.end(), is_away)
+                             : std::any_of(watched_files_.begin(), watched_files_.end(), has_range);
+  if (running_ && may_fault && excess_bytes() + static_cast<int64_t>(range.bytes) > 0) {
+    drop_mapped_pages();
+  }
+}
+
 void Core::drop_private_file_pages() {
   for (auto& [end, block] : blocks_) drop_unwritten_pages(*block);
   for (const auto& [begin, bytes] : watched_files_) {

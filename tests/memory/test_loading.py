@@ -1,6 +1,7 @@
 """Models that are loaded inside the block, from files that are larger than the budget."""
 
 import hashlib
+import os
 
 import pytest
 import torch
@@ -58,3 +59,21 @@ def test_written_pages_of_a_mapped_file_are_kept_and_the_file_is_untouched(tmp_p
         first[::100_000] = -1
         assert changed == [digest(first), digest(pattern(16, 1) * 2), digest(pattern(16, 2))]
         assert torch.equal(torch.load(path, mmap=True)[1], pattern(16, 1))
+
+
+@pytest.mark.parametrize("mapped", [True, False])
+def test_views_of_absent_tensors_keep_the_budget_while_the_watchdog_starves(tmp_path, mapped):
+    path = tmp_path / "state"
+    in_child(lambda: torch.save([pattern(8, seed) for seed in range(30)], path))
+    with tight(128) as runtime:
+        tensors = torch.load(path, mmap=mapped)
+        crowd_out(runtime)
+        resident = [pattern() for _ in range(16)]
+        core = {min(os.sched_getaffinity(0))}
+        for thread in map(int, os.listdir("/proc/self/task")):
+            os.sched_setaffinity(thread, core)
+            if thread != os.getpid():
+                os.sched_setscheduler(thread, os.SCHED_IDLE, os.sched_param(0))
+        for tensor in tensors * 3:
+            assert tensor.numpy()[::1024].max() > 0.9
+        del resident
