@@ -33,10 +33,20 @@ def workout(card, skipped_wait, seconds=0.004):
         assert host.view(torch.float32) == card.pattern(2)[0]
         del lent
 
+        # Straight on to the drive, so that no other wait can stand in for this one's.
+        vtensors, demoted = runtime._gpu.vtensors, card.pattern(2, seed=9)
+        vtensors.take_out([block := vtensors.ledger.find(demoted.untyped_storage())])
+        assert not any(piece.on_drive for piece in block.pieces)
+        with bare_kernels():
+            vtensors._demote(block, 0)
+        assert torch.equal(demoted, card.pattern(2, seed=9))
+        del demoted
+
+        written_bytes = runtime.stats().swap_written_bytes
         frozen = [card.pattern(seed=seed) for seed in range(4)]
         with runtime.step():  # these push the others from the pool to the drive
             changing = [card.pattern(seed=seed) for seed in range(4, 7)]
-        assert runtime.stats().swap_written_bytes > 0
+        assert runtime.stats().swap_written_bytes > written_bytes
         for seed, tensor in enumerate(frozen + changing):
             assert torch.equal(tensor, card.pattern(seed=seed))
 
