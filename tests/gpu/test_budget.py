@@ -2,6 +2,7 @@
 
 import resource
 import signal
+from unittest import mock
 
 import pytest
 import torch
@@ -277,3 +278,18 @@ def test_a_tensor_that_dies_while_it_leaves(card):
         vtensors.catch_up()
         assert block.number not in ledger.blocks
         assert torch.equal(kept, card.pattern())
+
+
+def test_ctrl_c_while_the_dead_are_forgotten_leaves_none_in_the_accounts(card):
+    with card.tight() as runtime:
+        tensors = [card.pattern(seed=seed) for seed in range(2)]
+        vtensors, ledger = runtime._gpu.vtensors, runtime._gpu.ledger
+        numbers = {ledger.find(tensor.untyped_storage()).number for tensor in tensors}
+        del tensors
+        with (
+            mock.patch.object(vtensors, "forget", side_effect=KeyboardInterrupt),
+            pytest.raises(KeyboardInterrupt),
+        ):
+            vtensors.catch_up()
+        card.push_out(runtime)
+        assert not numbers & ledger.blocks.keys()

@@ -4,6 +4,7 @@ import functools
 import itertools
 import weakref
 from collections import OrderedDict
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 import torch
@@ -98,9 +99,12 @@ class Ledger:
     def leave_alone(self, storage: torch.UntypedStorage) -> None:
         vars(storage)[_LEFT_ALONE] = True
 
-    def take_dead(self) -> list[Block]:
-        numbers = [self._dead.popitem()[0] for _ in range(len(self._dead))]
-        return [self.blocks[number] for number in numbers if number in self.blocks]
+    def take_dead(self) -> Iterator[Block]:
+        """Each stays listed until the next is asked for, so a Ctrl-C loses none."""
+        for number in self._dead.copy():
+            if block := self.blocks.get(number):
+                yield block
+            self._dead.pop(number, None)
 
     def recount(self, block: Block) -> None:
         resident_bytes = block.size_bytes * block.is_present + block.rest_bytes
