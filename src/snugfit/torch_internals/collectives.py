@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from snugfit.torch_internals.dispatch import hide_from_compiler, interceptor
+from snugfit.torch_internals.dispatch import interceptor
+from snugfit.torch_internals.overrides import standing_in
 from snugfit.torch_internals.requirements import require
 
 _C: Any = torch._C
@@ -37,16 +38,13 @@ def overriding_collectives(handler: Callable[[Collective], None]) -> Iterator[No
     """On every thread, just before the backend. `handler` must start the call."""
     if torch.distributed.is_available():
         require("collectives")
-    library: Any = torch.library.Library("c10d", "IMPL")
-    try:
-        for name in _C._dispatch_get_all_op_names():
-            if name.startswith("c10d::") and "." not in name:
-                entry = _entry(name.removeprefix("c10d::"), handler)
-                # A forked child still has its parent's.
-                library.impl(name, entry, "BackendSelect", with_keyset=True, allow_override=True)
+    entries = {
+        name: _entry(name.removeprefix("c10d::"), handler)
+        for name in _C._dispatch_get_all_op_names()
+        if name.startswith("c10d::") and "." not in name
+    }
+    with standing_in("c10d", entries):
         yield
-    finally:
-        library._destroy()
 
 
 def _entry(name: str, handler: Callable[[Collective], None]) -> Callable[..., Any]:
@@ -66,7 +64,6 @@ def _entry(name: str, handler: Callable[[Collective], None]) -> Callable[..., An
             handler(Collective(name, list(_tensors_in(args)), start))
         return result
 
-    hide_from_compiler(entry)
     return entry
 
 

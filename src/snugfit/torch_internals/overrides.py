@@ -6,7 +6,7 @@ torch's own kernels stay registered.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -20,16 +20,21 @@ Override = Callable[[str, tuple[Any, ...], dict[str, Any], Callable[[], Any]], A
 
 
 @contextlib.contextmanager
-def overriding(names: Iterable[str], override: Override) -> Iterator[None]:
-    """On every thread."""
-    library: Any = torch.library.Library("aten", "IMPL")
+def standing_in(namespace: str, entries: Mapping[str, Callable[..., Any]]) -> Iterator[None]:
+    """On every thread. Each entry gets the dispatch keys, and then its operator's arguments."""
+    library: Any = torch.library.Library(namespace, "IMPL")
     try:
-        for name in names:
-            entry = _entry(name, override)  # a forked child still has its parent's
+        for name, entry in entries.items():
+            hide_from_compiler(entry)
+            # A forked child still has its parent's.
             library.impl(name, entry, "BackendSelect", with_keyset=True, allow_override=True)
         yield
     finally:
         library._destroy()
+
+
+def overriding(names: Iterable[str], override: Override) -> contextlib.AbstractContextManager[None]:
+    return standing_in("aten", {name: _entry(name, override) for name in names})
 
 
 def gives_channels_last(
@@ -50,5 +55,4 @@ def _entry(name: str, override: Override) -> Callable[..., Any]:
             below = keys.remove(own_key)
             return override(name, args, kwargs, lambda: redispatch(below, *args, **kwargs))
 
-    hide_from_compiler(entry)
     return entry
