@@ -27,7 +27,7 @@ def test_a_steady_step_moves_what_the_plan_says_and_cuts_tensors():
         plans.append((trace, make_plan(trace, machine), machine))
         return plans[-1][1]
 
-    with tight(200, planner=planner) as runtime:
+    with tight(208, planner=planner) as runtime:  # its margins must leave the plan's 160 MiB
         weight = pattern(30).requires_grad_()
         for _ in range(4):
             before = runtime.stats().swap_written_bytes
