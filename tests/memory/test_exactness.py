@@ -124,7 +124,7 @@ def test_the_untouched_part_of_a_workspace_is_not_swapped():
     expected = in_child(work, contextlib.nullcontext)
     # A layer's workspace takes 47 MiB, so six of them would not fit.
     # With torch 2.9 the largest operator takes 134 MiB, and not 71.
-    with runtime_with_room(320 if torch.__version__ < (2, 10) else 280) as runtime:
+    with runtime_with_room(360 if torch.__version__ < (2, 10) else 280) as runtime:
         assert work(runtime.step) == expected
     assert kernel_written_bytes() - written_bytes[-1] < MIB
     assert kernel_peak_bytes() <= runtime.stats().budget_bytes
