@@ -79,7 +79,7 @@ def follow(trace, rewritten):
 def test_every_operand_is_there_and_the_limit_is_kept(trace, share, allowed):
     planner = Planner(trace)
     machine = machine_with(int(share * planner.peak_bytes), allowed)
-    plan, outcome, within_limit = planner.choose(machine)
+    plan, outcome, within_limit, _ = planner.choose(machine)
     if plan.recomputation:
         follow(trace, plan.recomputation)
     assert outcome == simulate(trace, plan, machine)
@@ -154,3 +154,15 @@ def test_replays_do_not_fight_for_room_that_the_update_must_clear_anyway(count):
     outcome = simulate(trace, make_plan(trace, machine), machine)
     assert outcome.written_bytes <= 1.05 * (2 * count - 16) * MIB
     assert outcome.step_seconds <= 1.8 + 0.65  # one more forward pass
+
+
+def test_replays_do_not_fight_for_room_that_one_large_operator_must_clear_anyway():
+    """It sends the 4 MiB of state out, whatever is dropped. So the chain may use those too."""
+    chain = training_step([(2, 0.01, 1, "plain")] * 100)
+    large = Operator("large", 0.001, (), (), 30 * MIB)
+    update = Operator("update", 0.001, (), (len(chain.storages),))
+    trace = Trace((*chain.operators, large, update), (*chain.storages, Storage(4 * MIB)))
+    machine = machine_with(30 * MIB, speed=1e10)
+    outcome = simulate(trace, make_plan(trace, machine), machine)
+    assert outcome.written_bytes == 4 * MIB
+    assert outcome.step_seconds <= 3 + 0.95  # less than one more forward pass

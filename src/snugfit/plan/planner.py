@@ -45,6 +45,7 @@ class Choice(NamedTuple):
     plan: Plan
     simulation: Simulation
     within_limit: bool
+    needed_bytes: int = 0  # the allowance that its drops have left to moves
 
 
 def make_plan(trace: Trace, machine: Machine, *, whole_tensors: bool = False) -> Plan:
@@ -125,13 +126,15 @@ class Planner:
         if excess_bytes > 0 and self._loads.unchanging and not affordable_bytes:
             first.add(-_READ_AHEAD_BYTES)
 
-        found = False
+        tried = []
         for allowance_bytes in sorted(first, reverse=True):
             if choice := self._try(machine, allowance_bytes):
-                found |= choice.within_limit
+                tried.append(choice)
                 yield choice
-        if not found:
-            yield from self._frugal_choices(machine, allowances - first)
+        if not any(choice.within_limit for choice in tried):
+            # Dropping goes to any length for a layer that it cannot bring into the room.
+            least = sorted(choice.needed_bytes for choice in tried)[:1]
+            yield from self._frugal_choices(machine, allowances.union(least) - first)
 
     def _frugal_choices(self, machine: Machine, allowances: set[int]) -> Iterator[Choice]:
         """Where the limit cannot be met.
@@ -155,7 +158,7 @@ class Planner:
         self, machine: Machine, allowance_bytes: int, *, must_fit: bool = False
     ) -> Choice | None:
         trace, room_bytes = self._trace, machine.room_bytes + allowance_bytes
-        recomputation = None
+        recomputation, needed_bytes = None, allowance_bytes
         if room_bytes < self.peak_bytes:
             scripts: list[Script] = []
             for caution in _CAUTIONS:
@@ -168,10 +171,11 @@ class Planner:
             script = min(scripts, key=lambda script: (script.overflow_bytes, script.seconds))
             if must_fit and script.overflow_bytes:
                 return None
+            needed_bytes += script.overflow_bytes
             if script.forgotten:
                 recomputation = rewrite(trace, self._lineage, script)
         rewritten = recomputation.trace if recomputation else trace
         moves = plan_moves(rewritten, machine, whole_tensors=self._whole_tensors)
         plan = dataclasses.replace(moves, recomputation=recomputation)
         simulation = simulate(trace, plan, machine)
-        return Choice(plan, simulation, is_within_limit(simulation, machine))
+        return Choice(plan, simulation, is_within_limit(simulation, machine), needed_bytes)

@@ -112,7 +112,7 @@ class _Forecaster:
     def _prospect(self, budget_bytes: int, exact: bool) -> Prospect:
         machine = self._machine(budget_bytes)
         planner = self._planner if exact else Planner(in_room(self._trace, machine.room_bytes))
-        _, simulation, within_limit = planner.choose(machine)
+        _, simulation, within_limit, _ = planner.choose(machine)
         bytes_per_day = simulation.written_bytes * SECONDS_PER_DAY / simulation.step_seconds
         return Prospect(
             budget_bytes=budget_bytes,
