@@ -302,3 +302,16 @@ def test_a_plan_that_leaves_out_replays_costs_only_time(kept):
     assert_recomputed_as_plain(
         work, write_limit="unlimited", planner=planner, jitter_microseconds=200
     )
+
+
+def test_a_second_forward_pass_in_a_step_is_recomputed_too():
+    def forward(weight):
+        weight.cos().sum().backward()
+        with torch.no_grad():
+            weight.grad.mul_(0.5)
+        return chain(weight)
+
+    def work(step):
+        return train_chain(step, forward, steps=4)
+
+    assert assert_recomputed_as_plain(work, ROOM_MIB + 8, write_limit=0).recomputed_ops > 10

@@ -98,12 +98,14 @@ class Tracer:
     def _trace(self, operator: _Operator) -> Any:
         kernel = operator.kernel
         executor, holders, is_wanted = self._executor, self._holders, False
+        with_grad, is_backward = torch.is_grad_enabled(), in_backward()
         if executor and holders:
             holders.look(len(executor.events))
             started = perf_counter()
             is_wanted = executor.prepare(kernel.name, holders.loose_from)
             self._clock += perf_counter() - started  # replays are not this operator's time
-            if in_backward() and not torch.is_grad_enabled():
+            if not with_grad and (is_backward or holders.is_graph_spent):
+                holders.is_graph_spent = True
                 holders = None  # nothing that it makes is saved
 
         args, whole = operator.args, None
@@ -118,8 +120,8 @@ class Tracer:
             executor.advance(
                 Event(
                     kernel.name,
-                    run.blocks,
-                    operator.written,
+                    tuple(run.blocks),
+                    tuple(operator.written),
                     workspace_bytes,
                     max(self._clock - started - stall_seconds, 0.0),
                     self._total_bytes,
@@ -127,8 +129,8 @@ class Tracer:
                     is_tiled,
                     has_rule(kernel),
                     masks.unpacking_seconds(kernel, run.result) if results else None,
-                    torch.is_grad_enabled(),
-                    in_backward(),
+                    with_grad,
+                    is_backward,
                 )
             )
             if layer + 1 == self._most_operators:

@@ -8,11 +8,14 @@ from snugfit.trace.records import Operator, Storage, Trace
 
 
 class Event(NamedTuple):
-    """One operator. Blocks are the backend's names for storages, with 0 for an unmanaged one."""
+    """One operator. Blocks are the backend's names for storages, with 0 for an unmanaged one.
+
+    A step keeps thousands. Lists in them would bring on the garbage collector's full passes.
+    """
 
     name: str
-    blocks: list[int]  # its operands, then the blocks that it created
-    written: list[int]  # for each operand, whether it is changed in place
+    blocks: Sequence[int]  # its operands, then the blocks that it created
+    written: Sequence[int]  # for each operand, whether it is changed in place
     workspace_bytes: int
     seconds: float  # since the previous operator ended, less any wait for the drive
     total_bytes: int  # of the operands of every operator so far: the measure of the step's size

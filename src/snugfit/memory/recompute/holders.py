@@ -75,6 +75,7 @@ class Holders:
         self._ground = ground
         self.loose_from: dict[int, int] = {}  # by block: the first layer at which it was seen so
         self.created: dict[int, int] = {}  # the step's blocks, by their ground's key
+        self.is_graph_spent = False  # from a backward pass to the next node, as in an update
         self._watched: dict[int, _Watched] = {}
         self._due: defaultdict[int, list[int]] = defaultdict(list)
 
@@ -89,6 +90,7 @@ class Holders:
 
     def note(self, node: Any, layer: int) -> None:
         """Takes note of what the operator at this layer has saved in its node."""
+        self.is_graph_spent = False
         for tensor, base in saved_tensors(node):
             if block := self.created.get(self._ground.key(tensor)):
                 watched = self._watched.get(block) or _Watched(tensor.untyped_storage())
