@@ -274,3 +274,20 @@ def test_a_compiled_script_has_its_steps_and_one_notice(tmp_path):
     )
     assert (result.fields["steps"], result.stderr.count("torch.compile(")) == (3, 0)
     assert result.stderr.count("torch.compile is off") == 1
+
+
+@pytest.mark.parametrize("room_mib", [64, 1000])
+def test_torchscript_traces_the_graph_of_plain_pytorch(tmp_path, room_mib):
+    tracing = """
+        import re, warnings
+        warnings.simplefilter("ignore")
+
+        def scaled(inputs):
+            rows = inputs.view(inputs.size(0) * 2, -1)
+            return rows.pow(2) * 3
+
+        for traced in (model.eval(), scaled):
+            graph = torch.jit.trace(traced, batch(4)).inlined_graph
+            print(re.sub(r"___torch_mangle_\\d+", "", str(graph)))
+    """
+    assert_same_as_plain(write_script(tmp_path, START, tracing), room_mib=room_mib)

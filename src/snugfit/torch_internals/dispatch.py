@@ -9,6 +9,7 @@ this key. The key is per thread, costs nothing while it is off, and lets views t
 import contextlib
 import functools
 import os
+import re
 import threading
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -28,6 +29,9 @@ _UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_spl
 
 # An argument that is written, although the schema does not say so.
 _SCRATCH_ARGUMENTS = {"mkldnn_rnn_layer_backward": "workspace"}
+
+# TorchScript is deprecated, so whichever of its tracers a torch still has are looked for.
+_TORCHSCRIPT_TRACER = re.compile(r"_create_\w+_(from_trace(_with_dict)?|by_tracing)")
 
 _NUMBER_TYPES = {
     bool: torch.bool,
@@ -95,6 +99,7 @@ class Interceptor:
                 registry.impl(name, KEY_NAME, self.entry(name), False)
         self._let_higher_order_operators_through()
         self._let_functorch_gradients_through()
+        self._let_torchscript_traces_through()
         os.register_at_fork(after_in_child=self._stop_in_child)
 
     def turn(self, on: bool) -> None:
@@ -176,6 +181,21 @@ class Interceptor:
                 return run_backward(outputs, *args, **kwargs)
 
         autograd._engine_run_backward = run
+
+    def _let_torchscript_traces_through(self) -> None:
+        """They name each value from the calling frame, and fail if two runs give other names."""
+
+        def let_through(trace: Callable[..., Any]) -> Callable[..., Any]:
+            @functools.wraps(trace)
+            def run(*args: Any, **kwargs: Any) -> Any:
+                with contextlib.nullcontext() if self.gate else self.paused():
+                    return trace(*args, **kwargs)
+
+            return run
+
+        for owner in (_C, getattr(_C, "ScriptModule", None)):
+            for name in filter(_TORCHSCRIPT_TRACER.fullmatch, dir(owner)):
+                setattr(owner, name, let_through(getattr(owner, name)))
 
 
 @functools.cache
