@@ -93,19 +93,23 @@ def _races(results: Results, suite: str, reference_label: str) -> Iterator[str]:
 def _breadth(results: Results) -> Iterator[str]:
     yield from header(
         "Architecture", "Plain's peak (MiB)", "Share", "Budget (MiB)", "Peak (MiB)",
-        "Plain's step (s)", "Against plain", "Written (MiB)", "Same bits",
+        "Plain's step (s)", "Against plain", "Written (MiB)",
+        "Unlimited, against plain", "Unlimited, written (MiB)", "Same bits",
     )  # fmt: skip
-    for case, (plain, record) in _cases(results, "breadth"):
+    for case, (default, plain, unlimited) in _cases(results, "breadth"):
+        both = default, unlimited
         yield row(
             case,
             round(plain["peak_bytes"] / MIB),
-            record["label"],
-            record["budget_mib"],
-            round(record["peak_bytes"] / MIB),
+            default["label"],
+            default["budget_mib"],
+            round(max(record["peak_bytes"] for record in both) / MIB),
             f"{median(plain['seconds']):.3g}",
-            _spread(_ratios(record, plain)),
-            round(median(record["written_bytes"]) / MIB),
-            "yes" if record["digest"] == plain["digest"] else "no",
+            _spread(_ratios(default, plain)),
+            round(median(default["written_bytes"]) / MIB),
+            _spread(_ratios(unlimited, plain)),
+            round(median(unlimited["written_bytes"]) / MIB),
+            "yes" if all(record["digest"] == plain["digest"] for record in both) else "no",
         )
 
 

@@ -50,7 +50,7 @@ def budgets(workload: str, turns: int) -> list[dict]:
 
 
 def breadth(architecture: str, turns: int) -> list[dict]:
-    """With the default write limit, at half of what plain PyTorch takes above its imports.
+    """With the default write limit and none, at half of what plain PyTorch takes above its imports.
 
     If an operator is refused there, at three quarters.
     """
@@ -58,9 +58,12 @@ def breadth(architecture: str, turns: int) -> list[dict]:
 
     def race_at(label: str, share: float) -> list[dict]:
         budget_bytes = _import_bytes() + share * (trial["peak_bytes"] - _import_bytes())
-        contender = _planned(label, int(budget_bytes / MIB), write_limit="auto")
+        default, unlimited = (
+            _planned(label, int(budget_bytes / MIB), write_limit=limit)
+            for limit in ("auto", "unlimited")
+        )
         # A step that is over the write limit gets a third plan.
-        return race(architecture, [PLAIN, contender], turns, warm_up_turns=4)
+        return race(architecture, [default, PLAIN, unlimited], turns, warm_up_turns=4)
 
     try:
         return race_at("1/2", 1 / 2)
