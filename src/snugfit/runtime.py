@@ -155,8 +155,12 @@ class Runtime:
         peak_bytes = limits.peak_bytes()
         compute, sharing = self._compute, self._compute.sharing
         device_ops, joules = sharing.device_ops if sharing else 0, compute.joules or None
-        parts = (self._access, manager.tiler, manager.uncompiled) if manager else ()
-        is_exact = all(part.exact for part in parts if part)
+        causes = {
+            "operators ran in tiles": manager and not manager.tiler.exact,
+            "a device shared operators": device_ops,
+            "compiled code ran eagerly": manager and not manager.uncompiled.exact,
+            "rounded moments were restored": self._access and not self._access.exact,
+        }
         stats = Stats(
             steps=self._steps,
             budget_bytes=budget_bytes,
@@ -177,7 +181,8 @@ class Runtime:
             device_copied_bytes=sharing.moved_bytes if sharing else 0,
             joules=joules,
             joules_per_step=joules / self._steps if joules and self._steps else None,
-            exact=is_exact and not device_ops,
+            exact=not any(causes.values()),
+            inexact_cause=", ".join(cause for cause, holds in causes.items() if holds),
         )
         return _with_gpu(stats, self._gpu) if self._gpu else stats
 
@@ -260,6 +265,7 @@ def _with_gpu(stats: Stats, manager: GpuManager) -> Stats:
     tiers, budget = manager.tiers, manager.budget
     budget.sample_peak()
     peak_bytes = max(stats.peak_bytes, budget.shared_peak_bytes)
+    cause = "" if manager.launcher.exact else "the GPU was refused a workspace"
     return dataclasses.replace(
         stats,
         peak_bytes=peak_bytes,
@@ -273,7 +279,8 @@ def _with_gpu(stats: Stats, manager: GpuManager) -> Stats:
         gpu_budget_bytes=budget.total_bytes,
         gpu_peak_bytes=manager.gpu.usage().peak_reserved_bytes,
         gpu_moved_bytes=tiers.sent_bytes + tiers.fetched_bytes,
-        exact=stats.exact and manager.launcher.exact,
+        exact=stats.exact and not cause,
+        inexact_cause=", ".join(filter(None, (stats.inexact_cause, cause))),
     )
 
 

@@ -31,6 +31,7 @@ class Stats:
     joules: float | None = None  # measured during steps, or None if no sensor could
     joules_per_step: float | None = None
     exact: bool = True  # results equal plain PyTorch's bit for bit
+    inexact_cause: str = ""  # in words, if they do not
 
     def __str__(self) -> str:
         memory = f"peak {format_size(self.peak_bytes)}, budget {format_size(self.budget_bytes)}"
@@ -45,8 +46,8 @@ class Stats:
             "steps": str(self.steps),
             "memory": memory,
             "swap": f"{written} written, {read} read, {self.stall_seconds:.1f} s spent waiting",
-            "limit": self.write_limit,
-            "instead": f"{self.recomputed_ops} operators recomputed, {self.tiled_ops} tiled, "
+            "wear": self.write_limit and f"write limit: {self.write_limit}",
+            "rework": f"{self.recomputed_ops} operators recomputed, {self.tiled_ops} tiled, "
             f"{format_size(self.reread_bytes)} read again from model files",
             "device": self.device
             and f"{self.device}: {self.device_ops} operators shared, "
@@ -57,6 +58,8 @@ class Stats:
             "energy": f"{self.joules_per_step:.4g} J a step"
             if self.joules_per_step
             else "unavailable",
-            "results": "exact" if self.exact else "not bit-identical to plain PyTorch",
+            "results": "exact"
+            if self.exact
+            else f"not bit-identical to plain PyTorch: {self.inexact_cause}",
         }
         return "\n".join(f"{name:<8} {value}" for name, value in rows.items() if value)

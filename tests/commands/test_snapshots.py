@@ -70,3 +70,8 @@ def test_prune(snugfit, store):
     assert "no pinned snapshot of step 30" in prune("--unpin", 30)["error"]
     assert prune("--keep", 1, "--unpin", 10)["removed_steps"] == [10]
     assert snugfit("snapshots", "verify", store, "--json").fields["whole"]
+
+
+def test_a_frameworks_folder_leads_to_its_store(snugfit, store):
+    moved = store.rename(store.with_name("_snugfit-snapshots"))
+    assert f"Did you mean {moved}?" in snugfit("snapshots", "list", store.parent).stderr

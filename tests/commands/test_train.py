@@ -59,6 +59,7 @@ def test_a_budget_changes_nothing_but_memory(snugfit, tiny_model, colours, tmp_p
     [
         (("--memory", "900"), 2, "ambiguous"),
         (("--memory", "50MiB"), 4, "needs at least"),
+        (("--memory", "50MiB"), 4, "run `snugfit plan`"),
         (("--data", "no\x1b[31mwhere"), 3, "no\\x1b[31mwhere does not exist"),
         (("--model", "./nowhere"), 3, "does not exist"),
         (("--out", "/proc/out"), 5, "cannot be written"),

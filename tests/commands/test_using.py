@@ -41,6 +41,9 @@ def test_a_text_classifier(snugfit, tiny, tmp_path):
     score = pytest.approx(float(rows[1]["probability"]), abs=1e-4)
     assert in_child(in_transformers) == {"label": "=tool", "score": score}
 
+    assert "pass --text" in snugfit("predict", "--model", out, "saw axe").stderr
+    assert snugfit("eval", "--model", out, "--data", data).stderr.count("line 122") == 1
+
     written = "predict", "--model", out, new, "--out", tmp_path / "labels.csv"
     assert [snugfit(*written).returncode for _ in range(2)] == [0, 2]  # it replaces nothing
     assert len((tmp_path / "labels.csv").read_text().splitlines()) == 10

@@ -46,7 +46,7 @@ def test_clutter_links_and_odd_names(tmp_path, read):
     assert data.classes == ("caf\\xe9", "cat")
     assert (len(data.train) + len(data.held_out), data.skipped) == (6, ())
     assert data.notes == (
-        f"Files ignored, since they are not images: 1. {tmp_path}/cat/notes.txt.",
+        f"Files ignored, since they are not images: 1. The one: {tmp_path}/cat/notes.txt.",
     )
 
 

@@ -25,6 +25,8 @@ def test_format_1_unpacks(run):
         folder = snugfit.unpack(run / "checkpoint-1")
         lightning = torch.load(snugfit.unpack(run / "last.ckpt"))
         assert lightning["global_step"] == 1
+        with safetensors.safe_open(folder / "model.safetensors", "pt") as file:
+            assert file.metadata() == {"format": "pt"}
         for weights, optimizer in (
             (
                 safetensors.torch.load_file(folder / "model.safetensors"),

@@ -88,6 +88,7 @@ def test_a_signal_that_kills_python_kills_the_run(tmp_path):
     ("arguments", "cause"),
     [
         ("nowhere.py", "nowhere.py cannot be read"),
+        ("python3 script.py", "Leave it out"),
         ("--memory 900 script.py", "ambiguous"),
         ("--report . script.py", "is a folder"),
     ],
@@ -120,7 +121,7 @@ def test_a_script_sets_torch_up_and_imports_the_compiler_itself(tmp_path):
     )
     result = run(SNUGFIT_RUN, "--report", "run.html", "script.py", cwd=tmp_path)
     assert (result.returncode, result.stdout) == (0, "1 5.0\n"), result.stderr
-    assert "\nsnugfit\nsteps    2, and 0 optimizer steps\nmemory " in result.stderr
+    assert "\nsnugfit\nsteps    2, and 0 of an optimizer\nmemory " in result.stderr
     assert "torch.compile is off" in result.stderr
     assert "</html>" in (tmp_path / "run.html").read_text()
 

@@ -59,6 +59,7 @@ def test_compiled_code_runs_eagerly_with_one_notice(way, is_before):
     assert "torch.compile is off" in str(notice.message)
     assert notice.filename == __file__
     assert not runtime.stats().exact
+    assert str(runtime.stats()).endswith("PyTorch: compiled code ran eagerly")
 
 
 @pytest.mark.filterwarnings("ignore:torch.compile is off")

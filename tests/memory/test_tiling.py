@@ -115,6 +115,7 @@ def test_other_tilings_are_close_and_reported_once(name):
         actual = outcome(runtime.step, INEXACT[name])
     assert sum("runs in tiles" in str(warning.message) for warning in caught) == 1
     assert not runtime.stats().exact
+    assert runtime.stats().inexact_cause == "operators ran in tiles"
     assert kernel_peak_bytes() <= runtime.stats().budget_bytes
     for (_, strides, values), (_, plain_strides, plain) in zip(actual, expected, strict=True):
         assert strides == plain_strides

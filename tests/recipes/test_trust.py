@@ -10,6 +10,7 @@ from safetensors.torch import load_file
 from snugfit.errors import DataError
 from snugfit.recipes.job import Source
 from snugfit.recipes.models.language import LanguageModel
+from snugfit.recipes.models.loading import explaining
 from support.jobs import run
 from support.tiny_models import write_chats
 
@@ -64,3 +65,12 @@ def test_a_damaged_file_is_no_crash(tiny, tmp_path, file):
         (folder / file).write_bytes(content)
         with pytest.raises(DataError, match=str(folder)):
             LanguageModel(Source(str(folder)))
+
+
+def test_a_librarys_reason_keeps_its_advice():
+    reason = "\nIt needs timm. You can install it with pip:\n`pip install timm`.\n\nA long list"
+    with (
+        pytest.raises(DataError, match=r"pip: `pip install timm`\.$"),
+        explaining(Source("a"), "one"),
+    ):
+        raise ImportError(reason)

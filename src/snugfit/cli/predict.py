@@ -4,6 +4,7 @@ import csv
 import dataclasses
 import io
 import itertools
+import os
 import re
 import sys
 from collections.abc import Iterable, Iterator
@@ -16,7 +17,7 @@ from snugfit.cli import options
 from snugfit.cli.hosting import hosting, memory_rows
 from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, show
 from snugfit.data.tasks import Task
-from snugfit.errors import OptionError, StorageError
+from snugfit.errors import DataError, OptionError, StorageError
 from snugfit.system.durable import NewFile
 from snugfit.system.terminal import printable
 
@@ -55,6 +56,9 @@ def predict(
             raise OptionError(
                 "There is nothing to classify. Name files or folders, or pass --text."
             )
+        for path in paths:
+            if not os.path.exists(path) and " " in str(path) and len(path.parts) == 1:
+                raise DataError(f"{path} does not exist. To classify it as a text, pass --text.")
         if out and out.exists():
             raise OptionError(f"{out} exists. Remove it, or choose another --out.")
         prepare_recipes()

@@ -139,7 +139,7 @@ def _summary(outcome: Outcome, rank: int | None) -> str:
         return f"{title}: no budget applied, since this process did not import torch."
     steps, *rest = str(outcome.stats).splitlines()
     # The first break ends any line that the script has left open, such as a progress bar.
-    lines = ["", title, f"{steps}, and {outcome.optimizer_steps} optimizer steps", *rest]
+    lines = ["", title, f"{steps}, and {outcome.optimizer_steps} of an optimizer", *rest]
     if outcome.report:
         lines.append(f"report   {outcome.report}")
     if not (outcome.stats.steps or outcome.optimizer_steps or outcome.error):

@@ -11,6 +11,7 @@ from snugfit.cli.job_options import JobOptions
 from snugfit.cli.options import BudgetOptions, ColumnOptions, ModelOptions, grouped
 from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, say, show
 from snugfit.cli.progress import progress_display
+from snugfit.errors import BudgetError
 from snugfit.recipes.job import Job, Score, Stopped
 from snugfit.system import torchrun
 from snugfit.units import format_size
@@ -54,6 +55,11 @@ def train(
             if is_first:
                 show(as_json, {"steps": stop.step, "stopped": True}, rows)
             raise typer.Exit(128 + stop.signal) from None
+        except BudgetError as error:  # it knows only of the operator that has met it
+            advice = (
+                "For a budget that holds all of the job, run `snugfit plan` with these options."
+            )
+            raise BudgetError(f"{error} {advice}", error.minimum_bytes) from error
         if is_first:
             show(as_json, fields, rows)
         else:
@@ -73,13 +79,14 @@ def run_job(job: Job, budget: BudgetOptions) -> tuple[dict[str, Any], dict[str, 
         peaks = ranks.share({name: getattr(so_far, name) for name in _RANK_FIELDS})
         page = reporting.write_page(job, result, runtime) if ranks.is_first else ""
     stats, energy = runtime.stats(), display.energy
+    learning_bytes = stats.learning_written_bytes
+    one_off = f", {format_size(learning_bytes)} of it one-off" if learning_bytes else ""
     rows = reporting.describe(result) | {
         "time": f"{result.train_seconds:.0f} s of training steps",
         "model": result.model_dir,
         "report": page,
         "energy": _ENERGY.format_map(energy) if energy["joules_per_example"] else "unavailable",
-        "swap": f"{format_size(stats.swap_written_bytes)} written, "
-        f"{format_size(stats.learning_written_bytes)} of it one-off",
+        "swap": f"{format_size(stats.swap_written_bytes)} written{one_off}",
         **memory_rows(stats),
     }
     for rank, theirs in enumerate(peaks[1:], start=1):

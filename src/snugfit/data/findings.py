@@ -43,7 +43,7 @@ class Findings:
     @property
     def notes(self) -> tuple[str, ...]:
         counted = (
-            f"{heading}: {count:,}. {'The first: ' * (count > 1)}{self._firsts[heading]}"
+            f"{heading}: {count:,}. The {'first' if count > 1 else 'one'}: {self._firsts[heading]}"
             for heading, count in self._counts.items()
         )
         return (*counted, *self._notes)

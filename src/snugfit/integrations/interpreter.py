@@ -5,6 +5,7 @@ import builtins
 import contextlib
 import os
 import pkgutil
+import re
 import runpy
 import sys
 import threading
@@ -33,9 +34,10 @@ class Program:
         try:
             open(self.name, "rb").close()
         except OSError as error:
+            is_python = re.fullmatch(r"python[\d.]*", self.name)
+            advice = "Leave it out" if is_python else "Name a Python file, or a module after -m"
             raise OptionError(
-                f"The script {self.name} cannot be read: {error.strerror}. Name a Python file, "
-                "or a module after -m."
+                f"The script {self.name} cannot be read: {error.strerror}. {advice}."
             ) from None
 
 

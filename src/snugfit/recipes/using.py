@@ -58,7 +58,10 @@ def score_on(
         passage_characters=passage_characters(model.usage.get("max_tokens")),
     )
     items = model.index(dataset.held_out)
-    for note in (*dataset.notes, *dataset.skipped[:_MOST_LISTED], *items.notes):
+    unnamed = (
+        line for line in dataset.skipped[:_MOST_LISTED] if line not in " ".join(dataset.notes)
+    )
+    for note in (*dataset.notes, *unnamed, *items.notes):
         warn(note)
     return evaluate(model, items, batch_size or model.forward_batch_size, host)
 

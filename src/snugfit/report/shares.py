@@ -21,7 +21,9 @@ def shares_section(run: Run) -> Html:
         "Operators shared": stats.device and f"{stats.device_ops:,}",
         "Copied to it and back": stats.device and format_size(stats.device_copied_bytes),
         "Energy": energy,
-        "Results": f"{'' if stats.exact else 'not '}bit-identical to plain PyTorch",
+        "Results": "bit-identical to plain PyTorch"
+        if stats.exact
+        else f"not bit-identical to plain PyTorch: {stats.inexact_cause}",
     }
     return section("CPU and GPU", picture, facts(measured))
 

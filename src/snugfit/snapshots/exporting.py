@@ -66,7 +66,9 @@ def save_with_torch(data: Any, file: Any) -> None:
         raise error.__context__ if isinstance(error.__context__, OSError) else error from None
 
 
-def write_safetensors(snapshot: Snapshot, part: Any, file: NewFile) -> None:
+def write_safetensors(
+    snapshot: Snapshot, part: Any, file: NewFile, *, with_step: bool = True
+) -> None:
     """Arrays alone, under their dotted keys. Each key of tied weights gets its own copy."""
     for keys, special in tree.specials(part):
         if special.tag == "sparse":
@@ -77,7 +79,8 @@ def write_safetensors(snapshot: Snapshot, part: Any, file: NewFile) -> None:
         if special.tag == "array"
     ]
     named.sort(key=lambda pair: -pair[1].item_bytes)  # so that every one is aligned
-    header: dict[str, Any] = {"__metadata__": {"format": "pt", "step": str(snapshot.manifest.step)}}
+    step = {"step": str(snapshot.manifest.step)} if with_step else {}
+    header: dict[str, Any] = {"__metadata__": {"format": "pt", **step}}
     end = 0
     for name, array in named:
         if array.dtype not in SAFETENSORS_TYPES or name in header:

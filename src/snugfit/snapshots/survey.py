@@ -31,7 +31,8 @@ def require_snapshots(directory: Path, entries: list[Entry]) -> list[Entry]:
     if snapshots := files.snapshots_among(entries):
         return snapshots
     problem = "holds no snapshots" if directory.exists() else "does not exist"
-    hint = f" Did you mean {directory / 'snapshots'}?" if (directory / "snapshots").is_dir() else ""
+    inner = next(directory.glob("*snapshots/"), None)
+    hint = f" Did you mean {inner}?" if inner else ""
     raise SnapshotError(f"{directory} {problem}.{hint}")
 
 

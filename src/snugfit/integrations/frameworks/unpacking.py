@@ -72,5 +72,5 @@ def _replace(path: Path, pointer: Pointer, weights_only: bool | None) -> None:
 def _write_weights(path: Path, snapshot: Snapshot, part: Any) -> None:
     wanted = {key: value for key, value in part["state"].items() if key not in part["omitted"]}
     with NewFile(path) as file:
-        write_safetensors(snapshot, wanted, file)
+        write_safetensors(snapshot, wanted, file, with_step=False)  # it only counts saves
         file.commit()

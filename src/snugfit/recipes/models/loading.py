@@ -4,6 +4,7 @@ import contextlib
 import os
 import pickle
 import re
+import textwrap
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -19,6 +20,8 @@ _FAILURES = (
     *(OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError),
     *(SafetensorError, pickle.UnpicklingError),
 )
+
+_MOST_REASON_CHARACTERS = 500
 
 
 def load_network(
@@ -93,5 +96,6 @@ def _explain(source: Source, role: str, reason: str) -> str:
         reason = "its architecture is not one. Check --model and --task."
     if not Path(name).is_dir() and re.search("couldn't connect|not a local folder|Repo id", reason):
         return f"{name} is not a folder, and the model hub does not have it or is out of reach."
-    first_line = reason.partition("\n")[0]
-    return f"{name} cannot be loaded as {role}: {first_line}"
+    first_paragraph = reason.partition("\n\n")[0]
+    shortened = textwrap.shorten(first_paragraph, _MOST_REASON_CHARACTERS, placeholder=" ...")
+    return f"{name} cannot be loaded as {role}: {shortened}"
