@@ -8,6 +8,11 @@ from benchmarks import report
 from benchmarks.suites import SUITES
 
 
+def _processor_ticks() -> list[int]:
+    """By kind of work. The last are those that a virtual machine's host has given to others."""
+    return [int(field) for field in Path("/proc/stat").read_text().split()[1:9]]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks", description=__doc__)
     parser.add_argument(
@@ -29,7 +34,10 @@ def main() -> None:
         run, cases, turns = SUITES[suite]
         for case in [only] if only else cases:
             print(f"running {suite}:{case}", flush=True)
+            ticks = _processor_ticks()
             records = run(case, options.turns or turns)
+            spent = [now - then for now, then in zip(_processor_ticks(), ticks, strict=True)]
+            print(f"  the host took {spent[-1] / max(sum(spent), 1):.0%} of the time", flush=True)
             (options.out / f"{suite}.{case}.json").write_text(json.dumps(records, indent=1))
 
     results = {
