@@ -54,9 +54,14 @@ def tight(room_mib=96, swap_dir=None, **tuning):
 
 
 def crowd_out(runtime):
-    """Fills the budget with new tensors, which pushes every older one out."""
-    room_bytes = runtime.stats().budget_bytes - runtime._manager.counters().fixed_bytes
-    return len([torch.ones(MIB) for _ in range(room_bytes // (4 * MIB) + 2)])
+    """Fills the budget with new tensors, which pushes every older one out.
+
+    The room can grow meanwhile: without the allocator, a new tensor may reuse resident free heap.
+    """
+    budget_bytes, crowd = runtime.stats().budget_bytes, []
+    while (len(crowd) - 1) * 4 * MIB <= budget_bytes - runtime._manager.counters().fixed_bytes:
+        crowd.append(torch.ones(MIB))
+    return len(crowd)
 
 
 def mapping_of(tensor):
