@@ -208,7 +208,7 @@ SUITES = {
     "forecast": (lambda _, turns: forecast_errors("microsoft/resnet-50", turns), ("R",), 3),
     "kernels": (lambda _, turns: kernel_seconds(turns), ("all",), 15),
     "together": (together, ("D", "R"), 3),
-    "no-help": (no_help, ("D", "R"), 7),
+    "no-help": (no_help, ("D", "R"), 20),
     "cards": (lambda case, _: simulated_cards(case), ("R", "D", "S"), 1),
     "cuda": (cuda, ("R", "D", "S"), 10),
     "peers": (peers, ("R", "D", "S", "H"), 5),

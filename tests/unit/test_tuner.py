@@ -41,6 +41,14 @@ def test_a_device_that_does_not_help_costs_little_and_gets_nothing():
     assert (share, seconds < 1.015) == (0, True)
 
 
+def test_a_machine_that_speeds_up_during_the_trials_is_not_taken_for_the_devices_gain():
+    tuner = Tuner()
+    for call in range(5):
+        seconds = 0.9**call
+        run(tuner, 1, seconds, 1.05 * seconds, contention=2.2)
+    assert run(tuner, 9, seconds, 1.05 * seconds, contention=2.2)[1] == 0
+
+
 @pytest.mark.parametrize(("device_seconds", "share"), [(0.5, 1), (2, 0)])
 def test_what_cannot_be_split_goes_to_the_faster_side(device_seconds, share):
     assert run(Tuner(), 50, 1, device_seconds, can_split=False)[1] == share

@@ -38,9 +38,9 @@ class Contest:
 
     def pick(self, trials: Mapping[Way, int]) -> Way:
         """`trials` has the ways that are open, and how often each runs before it is judged."""
-        for way, count in trials.items():
-            if self._runs[way] < count:
-                return way
+        # They take turns, or a machine that is still warming up would favour the last.
+        if untried := [way for way, count in trials.items() if self._runs[way] < count]:
+            return min(untried, key=lambda way: self._runs[way])
         costs = {way: self._cost(way) for way in trials}
         best = min(costs, key=lambda way: costs[way])
         for way in [way for way in costs if way is not best]:
