@@ -28,6 +28,7 @@ def in_lean_child(function, /, *args, **kwargs):
 
     def run():
         gc.freeze()  # or each search for tensors would copy the parent's pages
+        gc.callbacks.clear()  # Hypothesis adds one, and Python swallows a Ctrl-C that lands in it
         return function(*args, **kwargs)
 
     ctypes.CDLL(None).malloc_trim(0)  # or a budget would find room in what they have freed
