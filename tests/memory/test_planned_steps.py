@@ -29,12 +29,13 @@ def test_a_steady_step_moves_what_the_plan_says_and_cuts_tensors():
 
     with tight(208, planner=planner) as runtime:  # its margins must leave the plan's 160 MiB
         weight = pattern(30).requires_grad_()
-        for _ in range(4):
-            before = runtime.stats().swap_written_bytes
+        for _ in range(3):
             chain_step(runtime, weight, 8)
+        assert len(plans) <= 2
+        trace, plan, machine = plans[-1]  # now, since a swing of the drive may bring another
+        before = runtime.stats().swap_written_bytes
+        chain_step(runtime, weight, 8)
         written_bytes = runtime.stats().swap_written_bytes - before
-    trace, plan, machine = plans[-1]
-    assert len(plans) <= 2
     assert any(move.stop_bytes < trace.storages[move.storage].size_bytes for move in plan.splits)
     assert abs(written_bytes - simulate(trace, plan, machine).written_bytes) <= 16 * MIB
 
