@@ -29,7 +29,7 @@ def test_a_steady_step_moves_what_the_plan_says_and_cuts_tensors():
 
     with tight(208, planner=planner) as runtime:  # its margins must leave the plan's 160 MiB
         weight = pattern(30).requires_grad_()
-        for _ in range(3):
+        for _ in range(4):
             chain_step(runtime, weight, 8)
         assert len(plans) <= 2
         trace, plan, machine = plans[-1]  # now, since a swing of the drive may bring another
