@@ -9,12 +9,17 @@ OLDEST_PYTHON ?= python3.10
 OLDEST_TORCH := 2.9.0
 NEWEST_TORCH := 2.14.1
 
+# What leans most on torch's internals, and the stored formats.
+NEWEST_TESTS := $(addprefix tests/memory/test_,$(addsuffix .py,\
+	other_torches autograd dropped_tensors generators sizes exactness tiling_rules)) \
+	tests/snapshots/test_formats.py
+
 # The first torch that allocates with mimalloc on aarch64.
 ARM_TORCH ?= 2.10.0
 ARM_ROOT := build/arm/root-$(ARM_TORCH)
 ARM_PYTEST = -m pytest -v --timeout 1800 $(or $(ARGS),$(shell cat tools/arm/tests.txt))
 
-.PHONY: demo test test-all cuda versions arm arm-user arm-exchange lint clean
+.PHONY: demo test test-newest cuda versions arm arm-user arm-exchange lint clean
 .PHONY: bench bench-snapshots endurance
 .SECONDARY:
 
@@ -22,10 +27,10 @@ demo: $(VENV)/built
 	$(BIN)/snugfit demo
 
 test: $(VENV)/built
-	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow' $(ARGS)
-
-test-all: $(VENV)/built
 	$(BIN)/pytest -n 2 --dist worksteal $(ARGS)
+
+test-newest: build/versions/newest/built
+	build/versions/newest/bin/pytest -n 2 --dist worksteal $(NEWEST_TESTS)
 
 cuda: $(VENV)/built
 	$(BIN)/pytest -rs tests/gpu tests/snapshots/test_cuda.py -k cuda $(ARGS)

@@ -1,5 +1,4 @@
 import os
-from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -34,14 +33,6 @@ def pytest_sessionstart():
     from snugfit.torch_internals import settle_vector_maths
 
     settle_vector_maths()  # or plain PyTorch, the oracle, would differ from itself now and then
-
-
-@pytest.hookimpl(tryfirst=True)
-def pytest_collection_modifyitems(items):
-    slow = set(Path(__file__).with_name("slow.txt").read_text().splitlines())
-    for item in items:
-        if item.nodeid in slow:
-            item.add_marker("slow")
 
 
 def pytest_runtest_setup(item):

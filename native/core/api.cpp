@@ -1,8 +1,11 @@
 // The C interface that `snugfit/memory/core.py` loads.
-#include <dlfcn.h>
+#include <unistd.h>
 
 #include "core.h"
+#include "python.h"
 #include "torch_allocator.h"
+#include "torch_mutexes.h"
+#include "torch_nodes.h"
 
 #define EXPORT extern "C" [[gnu::visibility("default")]]
 
@@ -26,27 +29,35 @@ int64_t status_of(Call call) {
 // The status of an operator that a fence is in the way of. No refusal needs so few bytes.
 constexpr int64_t kFenced = 1;
 
-// Looked up at run time, so that building needs none of Python's headers.
-template <typename Function>
-Function* python(const char* name) {
-  return reinterpret_cast<Function*>(dlsym(RTLD_DEFAULT, name));
-}
-const auto add_pending_call = python<int(int (*)(void*), void*)>("Py_AddPendingCall");
-const auto call_object = python<void*(void*, void*)>("PyObject_CallObject");
-const auto release_object = python<void(void*)>("Py_DecRef");
-
 void* alarm_callback = nullptr;
 std::atomic<bool> alarm_pending{false};
 
 // The alarm cannot run Python itself, so it leaves a call for the main thread, one at a time.
 void ring_alarm() {
   const auto call = [](void*) {
-    void* result = call_object(alarm_callback, nullptr);
-    release_object(result);
+    void* result = python::call_object(alarm_callback, nullptr);
+    python::release_object(result);
     alarm_pending = false;
     return result ? 0 : -1;  // an exception, such as Ctrl-C, goes on to the interrupted code
   };
-  if (!alarm_pending.exchange(true) && add_pending_call(call, nullptr) != 0) alarm_pending = false;
+  if (alarm_pending.exchange(true)) return;
+  if (python::add_pending_call(call, nullptr) != 0) alarm_pending = false;
+}
+
+// The process whose main thread is to stand still, so that a forked child's does not.
+std::atomic<pid_t> paused_process{0};
+std::atomic<bool> pause_pending{false};
+
+// It stops between two bytecodes, as soon as it runs any. False if Python's queue is full.
+bool pause_main_thread(bool paused) {
+  const auto call = [](void*) {
+    while (paused_process == getpid()) python::without_gil([] { usleep(200); });
+    pause_pending = false;
+    return 0;
+  };
+  paused_process = paused ? getpid() : 0;
+  if (!paused || pause_pending.exchange(true)) return true;
+  return pause_pending = python::add_pending_call(call, nullptr) == 0;
 }
 
 std::vector<BlockRecord> last_step;  // only the thread that runs steps uses it
@@ -59,6 +70,13 @@ EXPORT int64_t sf_hook_allocator(void* no_room, void* no_drive) {
 EXPORT int64_t sf_hooked_allocations() { return hooked_allocations(); }
 EXPORT int64_t sf_hooked_frees() { return hooked_frees(); }
 EXPORT void sf_refuse_next_allocation() { refuse_next_allocation(); }
+
+EXPORT int64_t sf_hook_mutexes() { return hook_torch_mutexes(); }
+EXPORT void sf_reserve_generator(int64_t slot, char* generator, double patience_seconds) {
+  reserve_generator(slot, generator, patience_seconds);
+}
+EXPORT int64_t sf_release_generator(int64_t slot) { return release_generator(slot); }
+EXPORT int64_t sf_free_nodes_iteratively(void* type) { return free_nodes_iteratively(type); }
 
 EXPORT int64_t sf_start(const Settings* settings, const char* swap_directory) {
   return core().start(*settings, swap_directory);
@@ -124,6 +142,7 @@ EXPORT int64_t sf_refill(int64_t id, char* from) {
 }
 EXPORT int64_t sf_next_summons(int64_t answered) { return core().next_summons(answered); }
 EXPORT int64_t sf_is_summoning(pthread_t thread) { return core().is_summoning(thread); }
+EXPORT int64_t sf_pause_main_thread(int64_t paused) { return pause_main_thread(paused); }
 EXPORT void sf_dismiss_keeper() { core().dismiss_keeper(); }
 
 EXPORT int64_t sf_read_through(char* to, char* from, size_t bytes) {

@@ -32,9 +32,7 @@ void* Core::allocate(size_t bytes) {
 
   Lock lock(mutex_);
   if (!running_) return nullptr;
-  const int64_t mappings = parts_ + static_cast<int64_t>(pool_.ranges());
-  const bool crowded = mappings >= settings_.most_mappings && !allocates_blank();
-  if (small || (bytes < kFrameBytes && crowded)) {
+  if (small) {
     unchecked_heap_bytes_ = 0;
     make_room(lock, bytes);
     return nullptr;
@@ -42,6 +40,10 @@ void* Core::allocate(size_t bytes) {
 
   const size_t size = pooled_size(bytes, static_cast<size_t>(settings_.page_bytes));
   if (allocates_blank()) return add_blank_block(size);
+  const bool crowded = parts_ + static_cast<int64_t>(pool_.ranges()) >= settings_.most_mappings;
+  if (crowded && size <= kFrameBytes / 2 && !wiring_new_blocks_ && !allocates_zeroed()) {
+    return allocate_in_slab(lock, size);
+  }
   char* data = pool_.take_whole(size);
   if (!data) data = assemble_patiently(lock, size);
   Block& block = add_block(data, {data, size}, Origin::Pool);
@@ -127,9 +129,12 @@ bool Core::deallocate(void* data) {
 
   Lock lock(mutex_);
   const auto next = blocks_.upper_bound(static_cast<char*>(data));
-  if (next == blocks_.end() || next->second->data != data) return false;
-  const bool pooled = next->second->origin == Origin::Pool;
-  remove_block(lock, *next->second, false);
+  if (next == blocks_.end()) return false;
+  Block& block = *next->second;
+  const bool in_slab = block.tenants && block.range.begin <= data;
+  if (!in_slab && block.data != data) return false;
+  const bool pooled = block.origin == Origin::Pool;
+  if (!in_slab || --block.tenants == 0) remove_block(lock, block, false);
   return pooled;
 }
 

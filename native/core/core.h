@@ -31,7 +31,7 @@ struct Settings {
   int64_t limit_bytes;             // no allocation takes resident memory past this
   int64_t page_bytes;              // a multiple of the kernel's
   int64_t smallest_bytes;          // smaller tensors stay on the heap, and never move
-  int64_t most_mappings;           // past this many, only tensors of a frame or more get their own
+  int64_t most_mappings;           // past this many, tensors of up to half a frame share slabs
   int64_t drive_bytes_per_second;  // imitates a slower drive, if not 0
   int64_t jitter_microseconds;     // for tests: delays transfers at random, and poisons frames
   int64_t forgetful;               // for dry runs: what would be written is zeroed instead
@@ -183,6 +183,9 @@ class Core {
   void touch(Block& block);
   std::atomic<int>& adoption_count(void* data);
 
+  // slabs.cpp
+  char* allocate_in_slab(Lock& lock, size_t bytes);
+
   // wires.cpp
   void add_wire(Block& block);
   void remove_wire(int64_t id);
@@ -291,6 +294,7 @@ class Core {
   std::unordered_map<int64_t, Block*> by_id_;
   std::list<Block*> recency_;  // the blocks that may have resident parts, longest unused first
   int64_t newest_id_ = 0;
+  int64_t open_slab_ = 0;  // the one that is being filled
   int64_t parts_ = 0;
   int64_t held_bytes_ = 0;  // parts in Memory, and frames on their way to one
   int64_t largest_live_bytes_ = 0;

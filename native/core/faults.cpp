@@ -1,12 +1,12 @@
 #include "faults.h"
 
-#include <dlfcn.h>
 #include <signal.h>
 
 #include <algorithm>
 #include <cerrno>
 
 #include "core.h"
+#include "python.h"
 
 namespace snugfit {
 namespace {
@@ -37,19 +37,12 @@ void pass_on(int signal, siginfo_t* info, void* context) {
   --passing_on;
 }
 
-// Null in a program without Python.
-const auto holds_gil = reinterpret_cast<int (*)()>(dlsym(RTLD_DEFAULT, "PyGILState_Check"));
-const auto release_gil = reinterpret_cast<void* (*)()>(dlsym(RTLD_DEFAULT, "PyEval_SaveThread"));
-const auto take_gil =
-    reinterpret_cast<void (*)(void*)>(dlsym(RTLD_DEFAULT, "PyEval_RestoreThread"));
-
 // Whether the access is worth another try.
 bool resolve(char* address) {
   Core& core = Core::instance();
   if (!core.is_fenced(address)) return core.resolve_fault(address);
-  void* state = holds_gil && holds_gil() ? release_gil() : nullptr;  // the keeper is Python
-  const bool lifted = core.summon(address);
-  if (state) take_gil(state);
+  bool lifted = false;
+  python::without_gil([&] { lifted = core.summon(address); });  // the keeper is Python
   return lifted;
 }
 

@@ -8,11 +8,11 @@
 
 namespace snugfit {
 
-// False if code outside torch has the block's address, and may write there by a system call.
+// False for a slab, or if code outside torch has the address and may write there by a system call.
 bool Core::seal(int64_t id) {
   Lock lock(mutex_);
   Block* block = find(id);
-  if (!running_ || !block || block->loans) return false;
+  if (!running_ || !block || block->loans || block->tenants) return false;
   if (block->fence != Fence::None) return true;
   claim_faults();
   ++protections_;
@@ -94,7 +94,9 @@ void Core::refill(int64_t id, char* from) {
   Lock lock(mutex_);
   Block *block = find(id), *donor = find(from, 1);
   if (!block || block->fence != Fence::Dropped) return;
-  if (!donor || donor->range.bytes != block->range.bytes) throw Refusal{EINVAL, 0};
+  if (!donor || donor->tenants || donor->range.bytes != block->range.bytes) {
+    throw Refusal{EINVAL, 0};
+  }
 
   for (size_t i = 0; i < block->parts.size(); ++i) {
     VTensor &part = block->parts[i], &gift = donor->parts[i];

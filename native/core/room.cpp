@@ -156,8 +156,8 @@ bool Core::evict_oldest(int64_t wanted_bytes, Victims victims) {
     Block& block = **next++;
     if (block.wires || (block.loans > 0) != (victims == Victims::Lent)) continue;
     // The newest block may be filling from a file, by a system call that cannot wait.
-    if (victims == Victims::Settled && block.id == newest_id_ && block.origin == Origin::Pool)
-      continue;
+    const bool newest = block.id == newest_id_ || block.id == open_slab_;
+    if (victims == Victims::Settled && newest && block.origin == Origin::Pool) continue;
     bool resident = false;
     for (VTensor& part : block.parts) {
       const bool eligible = !part.pinned && (part.clean || victims != Victims::Clean);

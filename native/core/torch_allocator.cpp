@@ -1,13 +1,11 @@
 #include "torch_allocator.h"
 
-#include <dlfcn.h>
-#include <link.h>
-
 #include <cerrno>
-#include <cstring>
 #include <exception>
 #include <string>
 #include <utility>
+
+#include "library.h"
 
 namespace torch {
 
@@ -60,50 +58,6 @@ void free_cpu(void* data) {
   if (!Core::instance().deallocate(data)) heap_free(data);
 }
 
-struct Library {
-  std::string path;
-  std::vector<void**> alloc_entries, free_entries;
-  Range read_only;  // the part that the loader protected after relocating it
-};
-
-void find_entries(const dl_phdr_info& info, const ElfW(Dyn) * dynamic, Library& library) {
-  std::map<ElfW(Sxword), ElfW(Addr)> tags;
-  for (; dynamic->d_tag != DT_NULL; ++dynamic) tags[dynamic->d_tag] = dynamic->d_un.d_ptr;
-  // glibc has added the load address to these, and musl has not.
-  const auto address = [&](ElfW(Sxword) tag) {
-    return tags[tag] < info.dlpi_addr ? tags[tag] + info.dlpi_addr : tags[tag];
-  };
-  const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(address(DT_SYMTAB));
-  const auto* names = reinterpret_cast<const char*>(address(DT_STRTAB));
-  for (const auto& [table, size] : {std::pair{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}}) {
-    const auto* relocations = reinterpret_cast<const ElfW(Rela)*>(address(table));
-    for (size_t i = 0; i < tags[size] / sizeof(ElfW(Rela)); ++i) {
-      const char* name = names + symbols[ELF64_R_SYM(relocations[i].r_info)].st_name;
-      void** entry = reinterpret_cast<void**>(info.dlpi_addr + relocations[i].r_offset);
-      if (strcmp(name, kAllocSymbol) == 0) library.alloc_entries.push_back(entry);
-      if (strcmp(name, kFreeSymbol) == 0) library.free_entries.push_back(entry);
-    }
-  }
-}
-
-int inspect(dl_phdr_info* info, size_t, void* result) {
-  if (!strstr(info->dlpi_name, "/libc10.so")) return 0;
-  Library& library = *static_cast<Library*>(result);
-  library.path = info->dlpi_name;
-  for (const ElfW(Phdr)* header = info->dlpi_phdr; header < info->dlpi_phdr + info->dlpi_phnum;
-       ++header) {
-    const ElfW(Addr) start = info->dlpi_addr + header->p_vaddr;
-    if (header->p_type == PT_DYNAMIC) {
-      find_entries(*info, reinterpret_cast<const ElfW(Dyn)*>(start), library);
-    } else if (header->p_type == PT_GNU_RELRO) {
-      const size_t first = round_down(start, pages::page_bytes());
-      library.read_only = {reinterpret_cast<char*>(first),
-                           round_down(start + header->p_memsz, pages::page_bytes()) - first};
-    }
-  }
-  return 1;
-}
-
 }  // namespace
 
 bool hook_torch_allocator(void* no_room, void* no_drive) {
@@ -111,20 +65,14 @@ bool hook_torch_allocator(void* no_room, void* no_drive) {
   no_drive_type = no_drive;
   if (heap_alloc) return true;
 
-  Library library;
-  dl_iterate_phdr(inspect, &library);
-  if (library.alloc_entries.empty() || library.free_entries.empty()) return false;
-  void* handle = dlopen(library.path.c_str(), RTLD_NOW | RTLD_NOLOAD);
-  void* alloc = handle ? dlsym(handle, kAllocSymbol) : nullptr;
-  void* free = handle ? dlsym(handle, kFreeSymbol) : nullptr;
-  if (!alloc || !free || !pages::allow_writes(library.read_only)) return false;
-
-  heap_alloc = reinterpret_cast<decltype(heap_alloc)>(alloc);
+  const Library c10("libc10.so");
+  const auto alloc_entries = c10.entries(kAllocSymbol), free_entries = c10.entries(kFreeSymbol);
+  void *alloc = c10.find(kAllocSymbol), *free = c10.find(kFreeSymbol);
+  if (!alloc || !free || alloc_entries.empty()) return false;
   heap_free = reinterpret_cast<decltype(heap_free)>(free);
-  for (void** entry : library.free_entries) *entry = reinterpret_cast<void*>(free_cpu);
-  for (void** entry : library.alloc_entries) *entry = reinterpret_cast<void*>(alloc_cpu);
-  pages::forbid_writes(library.read_only);
-  return true;
+  if (!c10.redirect(free_entries, reinterpret_cast<void*>(free_cpu))) return false;
+  heap_alloc = reinterpret_cast<decltype(heap_alloc)>(alloc);
+  return c10.redirect(alloc_entries, reinterpret_cast<void*>(alloc_cpu));
 }
 
 int64_t hooked_allocations() { return allocations; }

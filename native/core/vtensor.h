@@ -70,7 +70,7 @@ enum class Origin : int {
   File,     // a private file mapping, which may outlive the storage
 };
 
-// One storage, cut into vTensors at frame boundaries.
+// One storage, cut into vTensors at frame boundaries, or a slab of several.
 struct Block {
   int64_t id;
   Origin origin;
@@ -89,6 +89,8 @@ struct Block {
   std::shared_ptr<SourceFile> source{};  // the file that it is mapped from, if that can be read
   int64_t source_offset = 0;             // of `range`
   int64_t squeezed_bytes = 0;            // zeros that take no room
+  int tenants = 0;                       // if it is a slab: the tensors that live in it
+  size_t filled_bytes = 0;               // and where the next one goes
   int64_t changed_in_step = 0, steps_between_changes = 0;
   bool listed = false;
   std::list<Block*>::iterator in_recency{};  // valid while `listed`

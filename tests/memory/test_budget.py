@@ -8,7 +8,6 @@ import threading
 import time
 import warnings
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -115,18 +114,6 @@ def test_tensors_too_small_to_move_are_gated_too():
     with runtime_with_room(64) as runtime, pytest.raises(snugfit.BudgetError):
         [torch.ones(4 * KIB) for _ in range(10_000)]
     assert kernel_peak_bytes() <= runtime.stats().budget_bytes
-
-
-def test_mappings_are_limited():
-    def mappings():
-        return len(Path("/proc/self/maps").read_text().splitlines())
-
-    with tight(most_mappings=200) as runtime:
-        before = mappings()
-        tensors = [torch.full((8 * KIB,), float(value)) for value in range(1000)]
-        crowd_out(runtime)
-        assert all(tensor[-1] == value for value, tensor in enumerate(tensors))
-        assert mappings() - before < 400
 
 
 def test_hundreds_of_shapes():

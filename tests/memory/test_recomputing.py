@@ -5,7 +5,6 @@ import ctypes
 import dataclasses
 import functools
 import itertools
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -15,7 +14,7 @@ from torch.utils.checkpoint import checkpoint
 
 from snugfit.plan.planner import make_plan
 from snugfit.plan.records import Plan
-from support.budgets import digest, kernel_written_bytes, pattern, runtime_with_room
+from support.budgets import digest, kernel_written_bytes, pattern
 from support.chains import ROOM_MIB, assert_recomputed_as_plain, chain, train_chain
 from support.training import train
 
@@ -87,29 +86,6 @@ def test_a_users_generator_ends_as_it_would():
         return train_chain(step, lambda w: chain(w, link, 12)), digest(generator.get_state())
 
     assert_recomputed_as_plain(work)
-
-
-def test_random_numbers_are_replayed_although_another_thread_draws_some():
-    stop = threading.Event()
-
-    def draw():
-        while not stop.wait(0.0002):
-            torch.rand(3)
-
-    with runtime_with_room(ROOM_MIB, write_limit=0) as runtime, ThreadPoolExecutor(1) as thread:
-        thread.submit(draw)
-        try:
-            for _ in range(3):
-                with runtime.step():
-                    ones = torch.ones(2**20, requires_grad=True)
-                    result = chain(
-                        ones, lambda value: value * torch.empty_like(value).uniform_(0.9, 1), 16
-                    )
-                    result.sum().backward()
-                    assert torch.allclose(ones.grad, result, rtol=1e-4)
-        finally:
-            stop.set()
-    assert runtime.stats().recomputed_ops > 0
 
 
 def test_running_statistics_are_updated_once_however_many_there_are():

@@ -35,7 +35,7 @@ class SecondRuns:
             return kernel.run(*args, **kwargs)
         seen.add(shapes)
         call = Call(kernel, args, kwargs, {}, 0)
-        result = call.run_first(args, kwargs, lambda: None)
+        result = call.run_first(args, kwargs)
         with bare_kernels():
             for way in ways:
                 try:

@@ -38,12 +38,12 @@ def _software() -> _Section:
 
     try:  # the imports too, since they check torch
         from snugfit.memory.manager import hook_allocator
-        from snugfit.memory.recompute.holders import Holders
+        from snugfit.memory.recompute.holders import problem_with_recomputing
         from snugfit.torch_internals import rehearse
 
         rehearse()
         fast = hook_allocator()
-        replays = "on" if Holders.can_tell() else "off: it needs torch 2.10 to 2.14"
+        replays = "off: it needs torch 2.10 to 2.14" if problem_with_recomputing() else "on"
         path = (
             "on: snugfit allocates torch's tensors"
             if fast

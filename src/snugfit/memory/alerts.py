@@ -6,9 +6,8 @@ import time
 from snugfit.errors import BudgetError, warn
 from snugfit.memory.gpu.device import is_sharing_memory
 from snugfit.memory.manager import Manager
-from snugfit.memory.recompute.holders import Holders
+from snugfit.memory.recompute.holders import problem_with_recomputing
 from snugfit.system import limits
-from snugfit.torch_internals import problem_with
 from snugfit.units import MIB, SECONDS_PER_DAY, format_size
 
 # The first steps load and learn, so the rate of writing is taken from a later one.
@@ -126,7 +125,6 @@ class Alerts:
 
 def _without_replays() -> str:
     """A sentence on why so much is written, if this torch is the reason."""
-    if Holders.can_tell():
+    if not (problem := problem_with_recomputing()):
         return ""
-    problem = problem_with("recomputing") or "this torch does not show who holds a tensor"
     return f" Nothing can be recomputed, since {problem}. With torch 2.10 to 2.14 it can."

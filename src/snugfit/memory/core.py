@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Callable
 from ctypes import c_char_p, c_double, c_int64, c_size_t, c_void_p, py_object
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from snugfit.errors import SnugfitError
 from snugfit.trace.recording import BlockRecord
@@ -101,6 +101,9 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "hooked_allocations": (c_int64,),
     "hooked_frees": (c_int64,),
     "refuse_next_allocation": (None,),
+    "hook_mutexes": (c_int64,),
+    "reserve_generator": (None, c_int64, c_void_p, c_double),
+    "release_generator": (c_int64, c_int64),
     "start": (c_int64, c_void_p, c_char_p),
     "stop": (None,),
     "counters": (None, c_void_p),
@@ -156,6 +159,9 @@ class Core:
             function = getattr(library, f"sf_{name}")
             function.restype, function.argtypes = result, arguments
 
+        self.hook_mutexes: Callable[[], int] = library.sf_hook_mutexes
+        self.reserve_generator: Callable[[int, int, float], None] = library.sf_reserve_generator
+        self.release_generator: Callable[[int], int] = library.sf_release_generator
         self.stop: Callable[[], None] = library.sf_stop
         self.set_slack: Callable[[int], None] = library.sf_set_slack
         self.set_thrift: Callable[[bool], None] = library.sf_set_thrift
@@ -188,9 +194,12 @@ class Core:
         self.is_in_operator: Callable[[], int] = library.sf_is_in_operator
         self.begin_step: Callable[[], int] = library.sf_begin_step
 
-        # This one keeps the GIL, so that its answer is still fresh at the next line.
-        is_summoning = ctypes.PYFUNCTYPE(c_int64, c_size_t)(("sf_is_summoning", ctypes.PyDLL(path)))
-        self.is_summoning: Callable[[int], int] = is_summoning
+        def with_gil(name: str, argument: type) -> Callable[[Any], int]:
+            return ctypes.PYFUNCTYPE(c_int64, argument)((f"sf_{name}", ctypes.PyDLL(path)))
+
+        self.is_summoning = with_gil("is_summoning", c_size_t)  # still true at the next line
+        self.pause_main_thread = with_gil("pause_main_thread", c_int64)
+        self.free_nodes_iteratively = with_gil("free_nodes_iteratively", py_object)
 
         self._ids = (c_int64 * _MOST_CREATED)()
         self._created = (c_int64 * (2 * _MOST_CREATED))()

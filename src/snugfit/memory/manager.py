@@ -19,7 +19,7 @@ from snugfit.memory.executor import Executor
 from snugfit.memory.lending import DeviceHost
 from snugfit.memory.pinning import Pinner
 from snugfit.memory.playbook import Playbook
-from snugfit.memory.recompute.holders import Holders
+from snugfit.memory.recompute.holders import Holders, problem_with_recomputing
 from snugfit.memory.recompute.host_ground import HostGround
 from snugfit.memory.recompute.keeper import Keeper
 from snugfit.memory.recompute.tape import Tape
@@ -97,9 +97,11 @@ class Manager:
         self.tape = Tape(self._ground)
         self._keeper = Keeper(core, self.tape, self._pinner, budget.limit_bytes)
         self._collectives = Collectives(core, budget, self._adopter)
-        parts = self._adopter, self._pinner, self.tiler, self.tape, self._ground, self._collectives
+        parts = self._adopter, self._pinner, self.tiler, self.tape, self._collectives
         self._tracer = Tracer(core, budget, *parts, owns_allocator=self.owns_allocator)
-        self._recomputes = tuning.recompute and self.owns_allocator and Holders.can_tell()
+        self._recomputes = (
+            tuning.recompute and self.owns_allocator and not problem_with_recomputing()
+        )
         self._reviewer = Reviewer(
             budget, self.account, self.playbook, owns_allocator=self.owns_allocator
         )

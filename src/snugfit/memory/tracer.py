@@ -17,7 +17,6 @@ from snugfit.memory.recompute import masks
 from snugfit.memory.recompute.calls import Value
 from snugfit.memory.recompute.following import Run, follow
 from snugfit.memory.recompute.holders import Holders
-from snugfit.memory.recompute.host_ground import HostGround
 from snugfit.memory.recompute.replayable import is_replayable
 from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.squeezing import ROOMY_WORKSPACES, run_zeroed, squeeze
@@ -65,13 +64,12 @@ class Tracer:
         pinner: Pinner,
         tiler: Tiler,
         tape: Tape,
-        ground: HostGround,
         collectives: Collectives,
         *,
         owns_allocator: bool,
     ) -> None:
         self._core, self._budget, self._adopter = core, budget, adopter
-        self._pinner, self._tiler, self._tape, self._ground = pinner, tiler, tape, ground
+        self._pinner, self._tiler, self._tape = pinner, tiler, tape
         self._collectives, self._owns_allocator = collectives, owns_allocator
         self.report_to(None, None)
 
@@ -155,7 +153,7 @@ class Tracer:
                 operands = zip(operator.tensors, blocks, operator.written, strict=True)
                 call = self._tape.begin_call(kernel, args, kwargs, operands, overwritten)
             if call:
-                result = call.run_first(args, kwargs, self._ground.let_summoners_go)
+                result = call.run_first(args, kwargs)
             elif kernel.name in ROOMY_WORKSPACES:
                 result = run_zeroed(self._core, kernel, args, kwargs)
             else:

@@ -49,10 +49,13 @@ def storage_users(storage: torch.UntypedStorage) -> tuple[int, int]:
     return _C._storage_Use_Count(storage._cdata), sys.getrefcount(storage)
 
 
+def is_built_in(kind: type) -> bool:
+    """Whether this type of node is torch's own, and not a custom function's."""
+    return not issubclass(kind, _C._FunctionBase)
+
+
 @functools.cache
 def _slot_names(kind: type) -> tuple[str, ...]:
-    if problem_with("recomputing"):
-        return ()
-    if getattr(_C._functions, kind.__name__, None) is not kind:  # a custom function's
+    if problem_with("recomputing") or not is_built_in(kind):
         return ()
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))

@@ -32,10 +32,11 @@ NAMES = {
         UntypedStorage._share_filename_cpu_ autograd._engine_run_backward library.Library._destroy
         utils._python_dispatch.TorchDispatchMode _ops._higher_order_ops
         _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _C.StorageBase._fix_weakref
+        Generator._cdata
     """,
     # torch 2.9 has no way to look at a saved tensor without unpacking it.
     "recomputing": """
-        _C._functions _C._storage_Use_Count _C._autograd.SavedTensor.data
+        _C._FunctionBase _C._storage_Use_Count _C._autograd.SavedTensor.data
         _C._autograd.SavedTensor.unpack_hook Tensor._fix_weakref Tensor._use_count
         UntypedStorage._cdata
     """,

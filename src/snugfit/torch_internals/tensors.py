@@ -40,6 +40,11 @@ def storage_behind(reference: weakref.ref[torch.UntypedStorage]) -> torch.Untype
     return storage
 
 
+def generator_address(generator: Any) -> int:
+    """Of its `c10::GeneratorImpl`."""
+    return int(generator._cdata)
+
+
 def plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:
     """The dense CPU tensors that hold the data of any tensor, as far as they can be found."""
     keys = _C._dispatch_keys(tensor)

@@ -66,10 +66,17 @@ class GpuGround:
     ) -> contextlib.AbstractContextManager[None]:
         return self._launcher.holding(_SUBJECT, self._blocks_of(storages))
 
-    def run(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(
+        self,
+        kernel: Kernel,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        state: torch.Tensor | None = None,
+    ) -> Any:
         self._vtensors.catch_up()
         operator = Operator(self.gpu, kernel, args, kwargs)
-        return self._launcher.launch(operator, self._launcher.blocks_of(operator.storages)).result
+        blocks = self._launcher.blocks_of(operator.storages)
+        return self._launcher.launch(operator, blocks, state).result
 
     def duplicate(
         self, storage: torch.UntypedStorage, edges: Edges | None = None
@@ -96,12 +103,10 @@ class GpuGround:
 
 
 class _GpuCall(Call):
-    """Most of a GPU's random operators take no generator, so a replay sets the real one back.
+    """A GPU's fused dropout and attention take no generator. Their replay borrows the device's,
+    while every other thread's access to it waits."""
 
-    No other thread can draw meanwhile, since its operators wait at the gate.
-    """
-
-    __slots__ = ("_generator", "_ground")
+    __slots__ = ("_ground",)
 
     def __init__(
         self,
@@ -114,20 +119,11 @@ class _GpuCall(Call):
     ) -> None:
         self._ground = ground
         super().__init__(kernel, args, kwargs, values, order, ground.gpu.device.type)
-        self._generator = kernel.given_generator(args, kwargs) or ground.gpu.generator
-        if kernel.random:
-            with bare_kernels():
-                self._random_state = self._generator.get_state()
 
     def _repeat(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: Handler) -> Any:
-        if self._random_state is None:
-            return run(self._kernel, args, kwargs)
-        state = self._generator.get_state()
-        try:
-            self._generator.set_state(self._random_state)
-            return run(self._kernel, args, kwargs)
-        finally:
-            self._generator.set_state(state)
+        if self.draw and self._kernel.generator is None:
+            return self._ground.run(self._kernel, args, kwargs, self.draw.state)
+        return super()._repeat(args, kwargs, run)
 
     def _copy(self, tensor: torch.Tensor) -> SmallCopy:
         """Of its whole storage, which keeps its alignment."""

@@ -1,6 +1,7 @@
 """Runs an operator with its operands on the GPU. If refused memory, it makes room and retries."""
 
 import contextlib
+import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -11,6 +12,7 @@ from snugfit.memory.gpu.blocks import Block
 from snugfit.memory.gpu.device import is_out_of_memory, requested_bytes
 from snugfit.memory.gpu.operators import Appetite, Appetites, Operator
 from snugfit.memory.gpu.vtensors import VTensors
+from snugfit.memory.recompute.generators import Draw, drawing
 from snugfit.torch_internals import bare_kernels, storage_bytes
 from snugfit.units import MIB
 
@@ -24,6 +26,7 @@ class Launch(NamedTuple):
     result: Any
     created: list[int]  # blocks
     appetite: Appetite
+    draw: Draw | None
 
 
 class _Unrepeatable(Exception):
@@ -44,15 +47,17 @@ class Launcher:
         ledger = self._ledger
         return [ledger.find(s) or ledger.add(s, is_new=False) for s in storages]
 
-    def launch(self, operator: Operator, blocks: Sequence[Block | None]) -> Launch:
-        """`blocks` are those of its operands."""
+    def launch(
+        self, operator: Operator, blocks: Sequence[Block | None], state: torch.Tensor | None = None
+    ) -> Launch:
+        """`blocks` are those of its operands. A replay gives the random `state` to draw from."""
         appetite = self.appetites.of(operator)
         needed = [block for block in blocks if block]
         with self._pinning(needed):
             if operator.chooses_by_room or not operator.is_repeatable:
                 self._prove_room(needed, appetite)
-            result = self._insist(
-                operator, needed, lambda: self._attempt(operator, blocks, appetite)
+            result, draw = self._insist(
+                operator, needed, lambda: self._attempt(operator, blocks, appetite, state)
             )
         if operator.kernel.resizes:
             self._forget_resized(operator, blocks)
@@ -62,7 +67,7 @@ class Launcher:
         if not appetite.is_measured or self._launches % _OPERATORS_PER_LOOK == 0:
             appetite.is_measured = True
             self.look_at_memory()
-        return Launch(result, created, appetite)
+        return Launch(result, created, appetite, draw)
 
     def run(
         self,
@@ -160,18 +165,34 @@ class Launcher:
             self._insist("", blocks, allocate)
 
     def _attempt(
-        self, operator: Operator, blocks: Sequence[Block | None], appetite: Appetite
-    ) -> Any:
-        gpu, kernel = self._gpu, operator.kernel
+        self,
+        operator: Operator,
+        blocks: Sequence[Block | None],
+        appetite: Appetite,
+        state: torch.Tensor | None,
+    ) -> tuple[Any, Draw | None]:
         self._vtensors.make_room(appetite.result_bytes + appetite.workspace_bytes)
         for block, is_written in zip(blocks, operator.written, strict=True):
             if block and is_written:
                 self._vtensors.note_write(block)
-        generator = None
-        if kernel.random:
-            generator = kernel.given_generator(operator.args, operator.kwargs) or gpu.generator
-            with bare_kernels():
-                random_state = generator.get_state()
+        kernel = operator.kernel
+        if not kernel.random:
+            return self._run_kernel(operator, appetite), None
+        generator = kernel.given_generator(operator.args, operator.kwargs) or self._gpu.generator
+        # The state may be set back here, which no other thread must see.
+        with drawing(generator, kernel, on_gpu=True, patience_seconds=math.inf) as draw:
+            is_kept = False
+            try:
+                if state is not None:
+                    generator.set_state(state)
+                result, is_kept = self._run_kernel(operator, appetite), state is None
+            finally:
+                if not is_kept:
+                    generator.set_state(draw.state)
+        return result, draw
+
+    def _run_kernel(self, operator: Operator, appetite: Appetite) -> Any:
+        gpu, kernel = self._gpu, operator.kernel
         before = gpu.usage() if operator.chooses_by_room or not appetite.is_measured else None
         is_timed = self.is_timing and self.appetites.wants_timing(appetite)
         started = gpu.mark(gpu.compute, timed=True) if is_timed else None
@@ -184,8 +205,6 @@ class Launcher:
                 raise
             if refusals > 1 and is_out_of_memory(error):  # cuDNN remembers what it fell back on
                 self._give_up_exactness(operator)
-            if generator:
-                generator.set_state(random_state)
             if not operator.is_repeatable:
                 raise _Unrepeatable(requested_bytes(error)) from None
             raise torch.OutOfMemoryError(str(error)) from None

@@ -22,7 +22,7 @@ from snugfit.memory.gpu.tripwires import tripwires
 from snugfit.memory.gpu.vtensors import VTensors
 from snugfit.memory.manager import Manager, Tuning
 from snugfit.memory.playbook import Playbook
-from snugfit.memory.recompute.holders import Holders
+from snugfit.memory.recompute.holders import Holders, problem_with_recomputing
 from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.review import Spill
 from snugfit.torch_internals import existing_tensors, gating, interceptor, require, storages_in
@@ -51,7 +51,7 @@ class GpuManager:
         self.tape = Tape(self._ground)
         self.playbook = Playbook(tuning.planner)
         self._tracer = Tracer(self.vtensors, self.launcher, self.tape)
-        self._recomputes = tuning.recompute and Holders.can_tell()
+        self._recomputes = tuning.recompute and not problem_with_recomputing()
         self._most_operators = tuning.most_operators
         self._guards = contextlib.ExitStack()
         self._previous_events: Sequence[Event] = ()

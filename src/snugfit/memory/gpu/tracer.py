@@ -162,7 +162,9 @@ class Tracer:
         if replayable and is_wanted:
             operands = zip(operator.tensors, numbers, operator.written, strict=True)
             call = self._tape.begin_call(kernel, args, operator.kwargs, operands, overwritten)
-        result, created, appetite = self._launcher.launch(operator, blocks)
+        result, created, appetite, draw = self._launcher.launch(operator, blocks)
+        if call:
+            call.draw = draw
 
         run = Run(result, numbers + created, {n: n for n in created}, replayable, call)
         results = follow(kernel, args, run, layer, holders, self._tape) if holders else ()

@@ -14,6 +14,7 @@ import torch
 
 from snugfit.memory.operands import span_bytes, tensors_in
 from snugfit.memory.recompute import masks
+from snugfit.memory.recompute.generators import Draw, drawing
 from snugfit.torch_internals import (
     Handler,
     Kernel,
@@ -74,8 +75,8 @@ class Call:
         "_device_type",
         "_kernel",
         "_kwargs",
-        "_random_state",
         "_switches",
+        "draw",
         "inputs",
         "keeps_original",
         "order",
@@ -103,22 +104,15 @@ class Call:
             self._kwargs["device"] = kwargs.get("device") or args[0].device
         self._switches = read_switches(device_type)
         self._choices: Choices = {}
-        self._random_state: torch.Tensor | None = None
+        self.draw: Draw | None = None
         self.order = order
         self.keeps_original = False  # autograd has saved a copy of what it overwrites
         self.inputs = set(values.values())
         self.written = {values[id(t)] for t in _written(kernel, args) if id(t) in values}
         self.outputs: list[tuple[int, weakref.ref[Value]]] = []  # with their place in `produced`
 
-    def run_first(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any], wait: Callable[[], None]
-    ) -> Any:
-        """Runs the program's own call.
-
-        A mask is then packed. Any other random operator draws from a copy of its generator.
-        Otherwise another thread could draw in between, and the replay would get other numbers than
-        this run. `wait` returns when it is safe to ask a generator for its state.
-        """
+    def run_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Runs the program's own call. A mask is then packed, so that its replay draws nothing."""
         kernel = self._kernel
         if kernel.generator is None:
             return run_with_choices(self._choices, lambda: kernel.run(*args, **kwargs))
@@ -128,15 +122,8 @@ class Call:
             self._args = [self._args[0], masks.pack(result)]
             return result
         generator = kernel.given_generator(args, kwargs) or torch.default_generator
-        wait()
-        self._random_state = generator.get_state()
-        args, kwargs, own = self._with_own_generator(args, kwargs)
-        result = kernel.run(*args, **kwargs)
-        before, after = self._random_state, own.get_state()
-        wait()
-        if _state_bytes(generator.get_state()) == _state_bytes(before):
-            generator.set_state(after)
-        return result
+        with drawing(generator, kernel) as self.draw:
+            return kernel.run(*args, **kwargs)
 
     def run_again(
         self, storages: Mapping[Value, torch.UntypedStorage], run: Handler
@@ -151,8 +138,8 @@ class Call:
             return produced(self._kernel, args, self._repeat(args, kwargs, run), original)
 
     def _repeat(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: Handler) -> Any:
-        if self._random_state is not None:
-            args, kwargs, _ = self._with_own_generator(args, kwargs)
+        if self.draw:
+            args, kwargs = self._with_own_generator(args, kwargs, self.draw.state)
         return run_with_choices(self._choices, lambda: run(self._kernel, args, kwargs))
 
     def _keep(self, argument: Any, values: Mapping[int, Value]) -> Any:
@@ -168,14 +155,13 @@ class Call:
         return functools.partial(_storage_with, data, address)
 
     def _with_own_generator(
-        self, args: tuple[Any, ...], kwargs: dict[str, Any]
-    ) -> tuple[tuple[Any, ...], dict[str, Any], torch.Generator]:
-        assert self._random_state is not None
-        own, place = torch.Generator().set_state(self._random_state), self._kernel.generator
+        self, args: tuple[Any, ...], kwargs: dict[str, Any], state: torch.Tensor
+    ) -> tuple[tuple[Any, ...], dict[str, Any]]:
+        own, place = torch.Generator(self._device_type).set_state(state), self._kernel.generator
         if isinstance(place, int):
             args = self._kernel.complete(args)
-            return (*args[:place], own, *args[place + 1 :]), kwargs, own
-        return args, kwargs | {str(place): own}, own
+            return (*args[:place], own, *args[place + 1 :]), kwargs
+        return args, kwargs | {str(place): own}
 
 
 def produced(
@@ -226,10 +212,6 @@ def _build(argument: Any, storages: Mapping[Value, torch.UntypedStorage]) -> Any
     tensor = torch.empty(0, dtype=dtype, device=storage.device)
     tensor.set_(storage, offset, shape, strides)
     return tensor.requires_grad_() if requires_grad else tensor
-
-
-def _state_bytes(state: torch.Tensor) -> bytes:
-    return ctypes.string_at(tensor_address(state), state.nbytes)
 
 
 def _written(kernel: Kernel, args: tuple[Any, ...]) -> list[torch.Tensor]:

@@ -11,8 +11,16 @@ from typing import Any
 
 import torch
 
+from snugfit.memory.core import load_core
+from snugfit.memory.recompute.generators import can_reserve
 from snugfit.memory.recompute.ground import Ground
-from snugfit.torch_internals import problem_with, references, saved_tensors, storage_users
+from snugfit.torch_internals import (
+    is_built_in,
+    problem_with,
+    references,
+    saved_tensors,
+    storage_users,
+)
 
 _Counts = tuple[int, int]
 
@@ -68,6 +76,21 @@ def _loose_counts() -> tuple[_Counts, _Counts] | None:
     return loose if loose != held else None
 
 
+@functools.cache
+def _free_iteratively(kind: type) -> None:
+    """Looking at a node gives it a Python object, and torch would free a chain of those by
+    recursion. A custom function's node has one in plain PyTorch too."""
+    if is_built_in(kind):
+        load_core().free_nodes_iteratively(kind)
+
+
+def problem_with_recomputing() -> str | None:
+    """Why nothing can be recomputed with this torch, as a clause."""
+    if _loose_counts() is None:
+        return problem_with("recomputing") or "this torch does not show who holds a tensor"
+    return None if can_reserve() else "this torch does not show who uses a random generator"
+
+
 class Holders:
     """Follows one step."""
 
@@ -79,10 +102,6 @@ class Holders:
         self._watched: dict[int, _Watched] = {}
         self._due: defaultdict[int, list[int]] = defaultdict(list)
 
-    @staticmethod
-    def can_tell() -> bool:
-        return _loose_counts() is not None
-
     def blocks_of(self, tensors: list[torch.Tensor], among: list[int]) -> dict[int, int]:
         """Those that the step has made, by key."""
         keys = map(self._ground.key, tensors if among else ())
@@ -91,6 +110,7 @@ class Holders:
     def note(self, node: Any, layer: int) -> None:
         """Takes note of what the operator at this layer has saved in its node."""
         self.is_graph_spent = False
+        _free_iteratively(node.__class__)
         for tensor, base in saved_tensors(node):
             if block := self.created.get(self._ground.key(tensor)):
                 watched = self._watched.get(block) or _Watched(tensor.untyped_storage())

@@ -3,7 +3,6 @@
 import contextlib
 import ctypes
 import errno
-import time
 
 import torch
 
@@ -43,7 +42,7 @@ class HostGround:
         except RefusedError as refusal:
             if refusal.errno != errno.EINVAL:
                 raise
-            copy = self.duplicate(storage)  # mappings ran short, so it was made on the heap
+            copy = self.duplicate(storage)  # mappings ran short, so it was made in a slab
             self._core.refill(block, storage_address(copy))
 
     def holding(self, storages: object) -> contextlib.nullcontext[None]:
@@ -67,8 +66,3 @@ class HostGround:
             laid_out = tensor.new_empty_strided(tensor.shape, strides)
         self._tiler.copy(laid_out, tensor)
         return laid_out
-
-    def let_summoners_go(self) -> None:
-        """One may hold a generator's lock, which torch would wait for with the keeper's GIL."""
-        while self._core.is_summoning(0):
-            time.sleep(0.001)

@@ -1,6 +1,7 @@
 """Keeps the tape's promise where the tracer does not reach: other threads, C code, forks, exit."""
 
 import contextlib
+import gc
 import os
 import sys
 import threading
@@ -14,6 +15,9 @@ from snugfit.memory.recompute.tape import Tape
 from snugfit.system.forks import at_fork
 
 _PATIENCE_SECONDS = 0.05
+
+# What the tape itself calls.
+_OWN_PACKAGES = ("snugfit", "torch", "numpy", "contextlib")
 
 
 class Keeper:
@@ -62,28 +66,40 @@ class Keeper:
         while block := self._core.next_summons(block):
             try:
                 # Nothing says what the access is, so it is taken for a write.
-                with self._tape_in_hand():
+                with _no_collection(), self._tape_in_hand():
                     self._insist(lambda: self._tape.clear_way(block, to_write=True))
             except Exception:  # the access then crashes, rather than read what is not there
                 traceback.print_exc()
 
     @contextlib.contextmanager
     def _tape_in_hand(self) -> Iterator[None]:
-        """A signal handler can run into a fence while its own thread has the tape's lock.
+        """A signal handler or a finalizer can interrupt the thread that has the tape's lock.
 
-        That thread stands still until it is answered, so the keeper then acts in its place.
+        If it then runs into a fence, or waits for a thread that has, the lock is never released.
+        So the keeper acts in that thread's place, while it stands still.
         """
-        lock = self._tape.lock
-        while not (locked := lock.acquire(timeout=_PATIENCE_SECONDS)):
-            if all(map(self._core.is_summoning, self._restoring or [self._pinner.thread])):
-                self._tape.lock = threading.RLock()
-                break
+        lock, locked = self._tape.lock, False
         try:
+            while not (locked := lock.acquire(timeout=_PATIENCE_SECONDS)):
+                if all(map(self._stands_still, self._restoring or [self._pinner.thread])):
+                    self._tape.lock = threading.RLock()
+                    break
             yield
         finally:
             self._tape.lock = lock
+            self._core.pause_main_thread(False)
             if locked:
                 lock.release()
+
+    def _stands_still(self, thread: int) -> bool:
+        """Whether it will run none of the tape's code until the keeper has finished."""
+        if self._core.is_summoning(thread):
+            return True
+        if thread != threading.main_thread().ident:
+            return False
+        is_paused = bool(self._core.pause_main_thread(True)) and _is_interrupted(thread)
+        self._core.pause_main_thread(is_paused)
+        return is_paused
 
     def _insist(self, restore: Callable[[], object]) -> None:
         """Bytes that cannot be restored later come before the budget, and before Ctrl-C."""
@@ -105,6 +121,26 @@ class Keeper:
                 self._core.set_limit(self._limit_bytes)
         if interrupt:
             raise interrupt
+
+
+def _is_interrupted(thread: int) -> bool:
+    """Whether the program's own code is running on top of the tape's."""
+    frames = traceback.walk_stack(sys._current_frames()[thread])
+    modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
+    above = modules[: modules.index(Tape.__module__)] if Tape.__module__ in modules else []
+    return any(module.partition(".")[0] not in _OWN_PACKAGES for module in above)
+
+
+@contextlib.contextmanager
+def _no_collection() -> Iterator[None]:
+    """A finalizer on the keeper's thread could run into a fence, which nobody would take down."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _before_fork() -> None:

@@ -32,6 +32,7 @@ class Tape:
         self._ground = ground
         self._order = itertools.count()
         self._cleared_at = -1  # in that order. Earlier calls have lost their roots
+        self._unsealings = 0
         # Values own their calls, and calls their inputs. So all goes with the last storage that
         # could need it.
         self._homes: dict[int, Value] = {}  # by block
@@ -71,6 +72,8 @@ class Tape:
         """After it has run. `tensors` is what it has produced, and `blocks` theirs by key."""
         with self.lock:
             if call.order < self._cleared_at:  # by the keeper, while the operator ran
+                return
+            if call.draw and not call.draw.is_repeatable:
                 return
             self._calls[layer] = weakref.ref(call)
             remaining = dict(blocks)
@@ -113,6 +116,7 @@ class Tape:
                     self._make([value])
             if not to_write:
                 return None
+            self._unsealings += 1
             if value:
                 value.home = None
                 self._homes.pop(block, None)
@@ -194,7 +198,7 @@ class Tape:
 
     def _replay(self, call: Call, consumed: set[Value]) -> Sequence[Value]:
         """Its inputs are present. Those that it writes are copied first, unless `consumed`."""
-        storages = {}
+        storages, unsealings = {}, self._unsealings
         for value in call.inputs:
             if (
                 value.edges
@@ -214,6 +218,9 @@ class Tape:
             storages[value] = storage
         with self._ground.holding(storages.values()):
             tensors = call.run_again(storages, self._ground.run)
+        if self._unsealings != unsealings:  # during a signal handler. An input may have changed
+            del tensors, storages
+            return self._replay(call, set())
         self.replays += 1
         missing = _missing_outputs(call)
         for value, index in missing.items():
