@@ -1,4 +1,6 @@
 import os
+import shutil
+import tempfile
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -29,10 +31,22 @@ def pytest_addoption(parser):
     parser.addoption("--require-cuda", action="store_true", help=help)
 
 
+def pytest_configure(config):
+    """What outlives a test must not spend the credit of the user's own jobs either."""
+    os.environ["XDG_STATE_HOME"] = folder = tempfile.mkdtemp(prefix="snugfit-state-")
+    config.add_cleanup(lambda: shutil.rmtree(folder))
+
+
 def pytest_sessionstart():
     from snugfit.torch_internals import settle_vector_maths
 
     settle_vector_maths()  # or plain PyTorch, the oracle, would differ from itself now and then
+
+
+@pytest.fixture(autouse=True)
+def own_drive_accounts(monkeypatch, tmp_path_factory):
+    """Each test starts with a full credit."""
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
 
 
 def pytest_runtest_setup(item):

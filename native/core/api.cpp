@@ -69,7 +69,7 @@ EXPORT int64_t sf_hook_allocator(void* no_room, void* no_drive) {
 }
 EXPORT int64_t sf_hooked_allocations() { return hooked_allocations(); }
 EXPORT int64_t sf_hooked_frees() { return hooked_frees(); }
-EXPORT void sf_refuse_next_allocation() { refuse_next_allocation(); }
+EXPORT void sf_refuse_next_allocation(int64_t refuses) { refuse_next_allocation(refuses); }
 
 EXPORT int64_t sf_hook_mutexes() { return hook_torch_mutexes(); }
 EXPORT void sf_reserve_generator(int64_t slot, char* generator, double patience_seconds) {

@@ -77,6 +77,6 @@ bool hook_torch_allocator(void* no_room, void* no_drive) {
 
 int64_t hooked_allocations() { return allocations; }
 int64_t hooked_frees() { return frees; }
-void refuse_next_allocation() { refuses_next = true; }
+void refuse_next_allocation(bool refuses) { refuses_next = refuses; }
 
 }  // namespace snugfit

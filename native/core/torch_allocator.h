@@ -18,7 +18,7 @@ bool hook_torch_allocator(void* no_room, void* no_drive);
 int64_t hooked_allocations();
 int64_t hooked_frees();
 
-// On the calling thread, so that Python can check that a refusal reaches it as `no_room`.
-void refuse_next_allocation();
+// On the calling thread, with `no_room`. It stops an operator once it has checked its arguments.
+void refuse_next_allocation(bool refuses);
 
 }  // namespace snugfit

@@ -9,7 +9,7 @@ class SnugfitError(Exception):
     """The base of every error that snugfit raises."""
 
 
-class BudgetError(SnugfitError):
+class BudgetError(SnugfitError, RuntimeError):
     """The work does not fit in the budget. No budget under `minimum_bytes` can run it."""
 
     def __init__(self, message: str, minimum_bytes: int) -> None:

@@ -106,6 +106,8 @@ class Ranks:
     def _connected(self) -> Iterator[None]:
         try:
             yield
+        except SnugfitError:
+            raise
         except RuntimeError as error:
             raise LostRankError(
                 f"Rank {self.rank} has lost touch with another rank ({_reason(error)}). "

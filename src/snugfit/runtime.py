@@ -28,6 +28,7 @@ from snugfit.system import limits
 from snugfit.system.drive import choose_swap_directory
 from snugfit.system.endurance import endurance_of
 from snugfit.system.forks import at_fork
+from snugfit.system.kernel import require_kernel
 from snugfit.units import KIB, MIB, parse_size, parse_write_limit
 
 # What writing a page or a trace takes: a base, and more for each operator of the step shown.
@@ -45,7 +46,8 @@ class Runtime:
     `memory` is bytes, or text such as "900MiB", "1.5 GB", "2g" or "60%". "auto" takes most of what
     is available at entry. `swap_dir` is a folder on a drive, by default the user's cache folder.
     `write_limit` caps what steady steps and snapshots write: a rate such as "20GB/day", 0 for no
-    swap writes, or "unlimited". "auto" aims at five years of life for the drive.
+    swap writes, or "unlimited". "auto" aims at five years of life for the drive: a step waits while
+    the drive's credit is spent, which `snugfit drive` shows.
 
     `compute` is "cpu", "auto" for a GPU that helps, or "opencl" for the best OpenCL device, as in
     "opencl:NAME" or, with a fixed share, "opencl@40%". A device changes the last bits of results.
@@ -96,6 +98,7 @@ class Runtime:
             if not Runtime._entered.acquire(blocking=False):
                 raise SnugfitError("Another Runtime is active. A process can have one at a time.")
             stack.callback(Runtime._entered.release)
+            require_kernel()
             self._reset()
             GpuManager.dismiss_lingering()
             gpu = None if self._gpu_memory is None else Gpu()
@@ -110,7 +113,7 @@ class Runtime:
             stack.enter_context(manager.running())
             if self._gpu:
                 stack.enter_context(self._gpu.running())
-            self._access = CoreAccess(budget, manager.account, gpu)
+            self._access = CoreAccess(budget, manager.meter, gpu)
             stack.enter_context(access.using(self._access))
             self._manager, self._alerts = manager, Alerts(manager, has_gpu_budget=bool(gpu))
             stack.callback(self._finish)
@@ -137,6 +140,7 @@ class Runtime:
             raise SnugfitError("A step is already running. Steps cannot be nested or overlap.")
         self._in_step = True
         try:
+            manager.await_credit()
             gpu_step = self._gpu.step() if self._gpu else contextlib.nullcontext()
             with self._compute.step(), manager.step(), gpu_step:
                 yield
@@ -171,8 +175,8 @@ class Runtime:
             swap_read_bytes=counters.read_bytes,
             stall_seconds=counters.stall_seconds,
             plans=manager.playbook.plans_made if manager else 0,
-            write_limit=str(manager.account.limit) if manager else "",
-            learning_written_bytes=manager.account.learning_bytes if manager else 0,
+            write_limit=str(manager.meter.limit) if manager else "",
+            learning_written_bytes=manager.meter.learning_bytes if manager else 0,
             reread_bytes=counters.reread_bytes,
             recomputed_ops=manager.tape.replays if manager else 0,
             tiled_ops=manager.tiler.tiled_operators if manager else 0,
@@ -231,8 +235,9 @@ class Runtime:
         return Run(
             stats=self.stats(),
             seconds=time.monotonic() - self._entered_at,
-            drive=manager.account.limit.drive,
-            snapshot_bytes=manager.account.snapshot_bytes,
+            drive=manager.meter.limit.drive,
+            snapshot_bytes=manager.meter.snapshot_bytes,
+            steady_bytes_per_day=manager.meter.pace.bytes_per_day,
             step=manager.playbook.showcase.step,
             gpu_step=self._gpu.playbook.showcase.step if self._gpu else None,
             shareable_flops=sharing.flops if sharing else 0,
@@ -242,7 +247,7 @@ class Runtime:
     def _finish(self) -> None:
         try:
             if self._alerts:
-                self._alerts.at_exit(self._steps)
+                self._alerts.at_exit()
         finally:
             self._final_run = self._run()
             self._manager = None

@@ -25,7 +25,7 @@ for _names, _seconds in (("s second", 1), ("min minute", 60), ("h hour", 3600), 
 _SIZE = re.compile(r"(\d+(?:\.\d*)?|\.\d+)\s*([a-zA-Z]*|%)", re.ASCII)
 
 
-def parse_size(size: object, total_bytes: int) -> int:
+def parse_size(size: object, total_bytes: int, *, may_be_zero: bool = False) -> int:
     """The bytes that `size` means. A percentage is a share of `total_bytes`."""
 
     def refuse(reason: str) -> SizeError:
@@ -45,7 +45,7 @@ def parse_size(size: object, total_bytes: int) -> int:
     else:
         raise refuse("is neither a number of bytes nor text")
 
-    if amount == 0:
+    if amount == 0 and not may_be_zero:
         raise refuse("is zero")
     if unit == "%":
         if amount > 100:
@@ -55,7 +55,7 @@ def parse_size(size: object, total_bytes: int) -> int:
         raise refuse(f"has the unknown unit {unit!r}")
     if re.fullmatch("[KMGT]b", unit):
         raise refuse(f"is ambiguous: {unit} means bits, and {unit.upper()} bytes")
-    if not unit and amount < MIB:
+    if not unit and 0 < amount < MIB:
         raise refuse("is ambiguous: it has no unit, and is too small to mean bytes")
     return int(amount * _UNITS[unit.lower()])
 
@@ -84,7 +84,10 @@ def format_days(days: float) -> str:
         return "over 100 years"
     if days >= 2 * DAYS_PER_YEAR:
         return f"{days / DAYS_PER_YEAR:.0f} years"
-    return f"{days:.0f} days" if days >= 2 else f"{days * 24:.0f} hours"
+    for count, unit in ((days, "days"), (days * 24, "hours"), (days * 24 * 60, "minutes")):
+        if count >= 2:
+            return f"{count:.0f} {unit}"
+    return "under 2 minutes"
 
 
 def format_size(size_bytes: float) -> str:

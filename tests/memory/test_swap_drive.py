@@ -4,6 +4,7 @@ import os
 import resource
 import signal
 import subprocess
+import sys
 import tempfile
 from pathlib import Path
 
@@ -55,6 +56,32 @@ def test_swap_leaves_nothing_in_the_page_cache(drive_path):
         with runtime.step():
             assert all(tensor.numpy().min() >= 1 for tensor in tensors)  # through the mappings
         assert cached_bytes(drive_path) <= 4 * MIB
+
+
+# What lies under an overlay: before it is mounted, after, and whether it can hold swap.
+LAYERS = {
+    "memory": ("mount -t tmpfs tmpfs under", "true", False),
+    "memory that is out of sight": ("mount -t tmpfs tmpfs under", "umount -l under", False),
+    "a drive": ("true", "true", True),
+}
+
+
+@pytest.mark.parametrize("layers", LAYERS)
+def test_an_overlay_is_judged_by_what_lies_under_it(layers, drive_path):
+    """A board's read-only root is one over memory."""
+    before, after, is_usable = LAYERS[layers]
+    options = "lowerdir=lower,upperdir=$PWD/under/upper,workdir=$PWD/under/work"
+    script = f"""
+        mkdir lower under merged && {before} && mkdir under/upper under/work &&
+        mount -t overlay overlay merged -o {options} && {after} && echo mounted &&
+        {sys.executable} -m snugfit drive --swap-dir merged/swap
+    """
+    command = ["unshare", "-rm", "sh", "-c", script]
+    result = subprocess.run(command, cwd=drive_path, capture_output=True, text=True)
+    if "mounted" not in result.stdout:
+        pytest.skip(f"no overlay can be mounted here: {result.stderr}")
+    assert result.returncode == (0 if is_usable else 5)
+    assert is_usable or "lives in memory" in result.stderr
 
 
 def test_no_file_is_left_after_kill_9(drive_path):

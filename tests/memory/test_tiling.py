@@ -127,6 +127,25 @@ def test_a_result_for_another_device_is_not_joined_on_the_cpu():
         noise(4500, 4500).to("meta")
 
 
+MISTAKES = {
+    "single memory location": lambda a: a.add_(a.T),
+    "more than one element": lambda a: a[:1].expand_as(a).add_(a),
+    "must match the size": lambda a: a + a[:1500],
+    "cannot be multiplied": lambda a: a @ a[:1500],
+    "could not infer output dtype": lambda a: a.view(torch.int32).mean(),
+}
+
+
+@pytest.mark.parametrize("words", MISTAKES)
+def test_what_torch_refuses_is_refused_in_its_words(words):
+    with runtime_with_room(ROOM_MIB):
+        matrix = noise(4500, 4500)
+        before = fingerprint(matrix)
+        with pytest.raises(RuntimeError, match=words):
+            MISTAKES[words](matrix)
+        assert fingerprint(matrix) == before
+
+
 def test_what_fits_is_not_tiled():
     with runtime_with_room(ROOM_MIB) as runtime, runtime.step():
         with_gradients(torch.mm, noise(2000, 2000), noise(2000, 30))

@@ -161,7 +161,7 @@ def test_snapshots_count_against_a_rate_and_not_against_zero(tmp_path):
                 snugfit.Snapshots(tmp_path / str(write_limit)[0]).save(step, [pattern(1, step)])
                 with runtime.step():
                     pass
-            return runtime._manager.account.allowed_bytes_per_second
+            return runtime._manager.meter.allowed_bytes_per_second
 
     with pytest.warns(snugfit.SnugfitWarning, match="Snapshots alone write") as caught:
         assert allowed_after_saves("50MB/day") == 0

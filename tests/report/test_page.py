@@ -38,6 +38,8 @@ def run_with(flops=(0, 0), **stats):
         stats=dataclasses.replace(STATS, **stats),
         seconds=SECONDS_PER_DAY,
         drive=CARD,
+        steady_bytes_per_day=stats.get("swap_written_bytes", 0)
+        - stats.get("learning_written_bytes", 0),
         shareable_flops=flops[0],
         device_flops=flops[1],
     )
@@ -152,6 +154,14 @@ def test_drive_life_leaves_out_what_is_written_once(page):
     assert "1 part in 50 " in text
     assert "SD card, assumed to bear 3.44 TB" in text
     assert "Projected life" not in page().text
+
+
+def test_no_life_is_projected_from_a_few_seconds(page):
+    run = run_with(swap_written_bytes=GIB)
+    run = dataclasses.replace(run, seconds=20, steady_bytes_per_day=None)
+    text = page(run=run, other_written_bytes={"model": GIB}).text
+    assert "too short a run to tell" in text
+    assert "Projected life" not in text
 
 
 def test_each_drive_bears_its_own_writes(page, monkeypatch):

@@ -2,8 +2,8 @@ import os
 
 import pytest
 
-from snugfit.memory.write_limit import WriteAccount, WriteLimit
-from snugfit.system.endurance import Endurance, endurance_of
+from snugfit.memory.write_limit import WriteLimit, WriteMeter
+from snugfit.system.endurance import Endurance, drive_of, endurance_of
 
 
 def make_disk(root, place, files):
@@ -61,7 +61,7 @@ def test_auto_lasts_five_years_and_says_what_it_assumes():
 
 
 def account_of(bytes_per_second):
-    return WriteAccount(WriteLimit.of(bytes_per_second * 86_400, Endurance("SSD", 10**12)))
+    return WriteMeter(WriteLimit.of(bytes_per_second * 86_400, Endurance("SSD", 10**12)))
 
 
 def test_one_burst_is_paid_off_and_steady_excess_is_not():
@@ -80,3 +80,12 @@ def test_two_saves_in_a_row_do_not_set_the_pace():
     for _ in range(2):
         account.note_snapshot(10**8)
     assert 0.8e6 < account.allowed_bytes_per_second < 1e6
+
+
+def test_a_card_keeps_its_account_under_another_name(tmp_path):
+    def key(root, name, serial):
+        (root := tmp_path / root).mkdir()
+        mount(root, make_disk(root, f"mmc0/{name}", {"device/type": "SD", "device/cid": serial}))
+        return drive_of(root, root).key
+
+    assert key("a", "mmcblk0", "123") == key("b", "mmcblk1", "123") != key("c", "mmcblk0", "456")

@@ -8,6 +8,7 @@ from snugfit.cli import snapshots
 from snugfit.cli.bench import bench
 from snugfit.cli.demo import demo
 from snugfit.cli.doctor import doctor
+from snugfit.cli.drive import drive
 from snugfit.cli.evaluate import evaluate
 from snugfit.cli.export import export
 from snugfit.cli.generate import generate
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, plan, evaluate, predict, generate, export, demo, doctor, bench):
+for command in (train, plan, evaluate, predict, generate, export, demo, doctor, drive, bench):
     app.command("eval" if command is evaluate else None)(command)
 # Whatever follows the script's name is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(run)

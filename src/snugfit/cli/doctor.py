@@ -12,6 +12,7 @@ from snugfit.errors import SnugfitError, StorageError
 from snugfit.system import huge_pages, limits
 from snugfit.system.drive import choose_swap_directory, measure_speed
 from snugfit.system.endurance import endurance_of
+from snugfit.system.kernel import require_kernel
 from snugfit.system.mounts import mount_of
 from snugfit.system.sensors import find_sensors
 from snugfit.units import format_size
@@ -41,6 +42,7 @@ def _software() -> _Section:
         from snugfit.memory.recompute.holders import problem_with_recomputing
         from snugfit.torch_internals import rehearse
 
+        require_kernel()
         rehearse()
         fast = hook_allocator()
         replays = "off: it needs torch 2.10 to 2.14" if problem_with_recomputing() else "on"

@@ -2,7 +2,6 @@
 
 import dataclasses
 import enum
-import warnings
 from pathlib import Path
 from typing import Annotated
 
@@ -38,7 +37,6 @@ def export(
     budget = options.BudgetOptions(memory, "unlimited", swap_dir, options.Device.CPU)
     with reporting_problems(as_json):
         prepare_recipes()
-        warnings.filterwarnings("ignore", "Swapping writes")  # once, which is no daily wear
         with hosting(budget) as (runtime, host):
             from snugfit.recipes import using
 

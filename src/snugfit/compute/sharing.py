@@ -15,7 +15,7 @@ from snugfit.compute.opencl.buffers import NoRoomError
 from snugfit.compute.opencl.device import Device
 from snugfit.compute.opencl.driver import DeviceError
 from snugfit.compute.tuner import EnergyTuner, Timing, Tuner, Way
-from snugfit.errors import BudgetError, warn
+from snugfit.errors import warn
 from snugfit.torch_internals import bare_kernels, overriding
 from snugfit.trace.choices import current_choices
 
@@ -134,7 +134,7 @@ class Sharing:
                 if count < job.units:
                     job.run_rest(count)
                 cpu_seconds = perf_counter() - started
-        except (NoRoomError, BudgetError, RuntimeError):
+        except (NoRoomError, RuntimeError):
             job.discard()
             return None
         self.device_ops += 1

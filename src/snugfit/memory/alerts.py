@@ -10,9 +10,6 @@ from snugfit.memory.recompute.holders import problem_with_recomputing
 from snugfit.system import limits
 from snugfit.units import MIB, SECONDS_PER_DAY, format_size
 
-# The first steps load and learn, so the rate of writing is taken from a later one.
-_FIRST_STEADY_STEP = 3
-
 # Reading `/proc` after every step would slow short steps down.
 _CHECK_SECONDS = 0.25
 _WORKER_CHECK_SECONDS = 5.0
@@ -21,12 +18,11 @@ _WORKER_CHECK_SECONDS = 5.0
 class Alerts:
     def __init__(self, manager: Manager, *, has_gpu_budget: bool) -> None:
         self.worker_bytes = 0  # the most seen in child processes
-        self._manager, self._budget, self._account = manager, manager.budget, manager.account
+        self._manager, self._budget, self._meter = manager, manager.budget, manager.meter
         self._reported_peak_bytes = 0
         self._checked_at = self._workers_checked_at = -math.inf
         self._reported_writes = self._reported_snapshots = False
         self._has_gpu_budget = has_gpu_budget
-        self._entered_at = time.monotonic()
 
     def after_step(self, steps: int) -> None:
         if time.monotonic() > self._checked_at + _CHECK_SECONDS:
@@ -37,18 +33,11 @@ class Alerts:
                 "This GPU shares the host's memory, and its tensors are outside the budget. Pass "
                 'gpu_memory="auto", and `memory` covers them too.'
             )
-        self._check_writes(steps)
+        self._check_writes()
 
-    def at_exit(self, steps: int) -> None:
+    def at_exit(self) -> None:
         self._check_memory()
         self._check_snapshots()
-        unlimited = self._account.limit.bytes_per_day == math.inf
-        if steps < (_FIRST_STEADY_STEP if unlimited else 1):
-            # The whole run is all there is to go by.
-            days = (time.monotonic() - self._entered_at) / SECONDS_PER_DAY
-            self._report_writes(
-                (self._manager.counters().written_bytes + self._manager.spill.written_bytes) / days
-            )
 
     def at_entry(self, usable_bytes: int) -> None:
         budget_bytes = self._budget.total_bytes
@@ -83,38 +72,46 @@ class Alerts:
             self._workers_checked_at = now
             self.worker_bytes = max(self.worker_bytes, limits.children_bytes())
 
-    def _check_writes(self, steps: int) -> None:
-        limit, (bytes_per_day, find_budget_bytes) = self._account.limit, self._manager.verdict
-        if limit.bytes_per_day == math.inf and steps >= _FIRST_STEADY_STEP:
-            self._report_writes(bytes_per_day)
-        if not find_budget_bytes or (limit.automatic and self._reported_writes):
-            return
-        minimum_bytes = max(find_budget_bytes(), self._budget.total_bytes + 16 * MIB)
-        if limit.automatic:
-            self._report_writes(bytes_per_day, minimum_bytes)
-            return
-        raise BudgetError(
-            f"This step needs {format_size(minimum_bytes)} to keep to its write limit ({limit}), "
-            f"but the budget is {format_size(self._budget.total_bytes)}, where swapping writes "
-            f"{format_size(bytes_per_day)} a day. The step itself has finished. Raise memory or "
-            f"write_limit, or use a smaller batch.{_without_replays()}",
-            minimum_bytes,
-        )
-
-    def _report_writes(self, bytes_per_day: float, enough_bytes: int = 0) -> None:
-        if bytes_per_day and not self._reported_writes:
-            self._reported_writes = True
-            enough = f" to {format_size(enough_bytes)}" if enough_bytes else ""
-            warn(
-                f"Swapping writes {self._account.limit.describe_wear(bytes_per_day)}. The swap "
-                f"folder is {self._budget.swap_directory}. For a long run, raise memory{enough} "
-                f"or shrink the batch.{_without_replays()}"
+    def _check_writes(self) -> None:
+        limit, verdict = self._meter.limit, self._manager.reviewer.verdict
+        if limit.automatic or limit.bytes_per_day == math.inf:
+            self._report_wear()
+        elif verdict.find_budget_bytes:
+            minimum_bytes = verdict.find_budget_bytes()
+            raise BudgetError(
+                f"This step needs {format_size(minimum_bytes)} to keep to its write limit "
+                f"({limit}), but the budget is {format_size(self._budget.total_bytes)}, where "
+                f"swapping writes {format_size(verdict.bytes_per_day)} a day. The step itself has "
+                "finished. Raise memory or write_limit, or use a smaller batch."
+                f"{_without_replays()}",
+                minimum_bytes,
             )
 
+    def _report_wear(self) -> None:
+        """Once, when steady steps have been measured to write faster than the drive can bear."""
+        limit, reviewer = self._meter.limit, self._manager.reviewer
+        bytes_per_day = self._meter.pace.bytes_per_day or 0
+        if self._reported_writes or bytes_per_day <= limit.drive.sustainable_bytes_per_day:
+            return
+        outlook = "For a long run, raise memory"
+        if limit.automatic:
+            if not reviewer.verdict.find_budget_bytes:
+                return
+            enough_bytes = reviewer.no_write_budget_bytes(self._manager.counters())
+            outlook = (
+                "The job will wait once that drive's credit is spent, which `snugfit drive` "
+                f"shows. For no writes, raise memory to {format_size(enough_bytes)}"
+            )
+        self._reported_writes = True
+        warn(
+            f"Swapping writes {limit.describe_wear(bytes_per_day)}. The swap folder is "
+            f"{self._budget.swap_directory}. {outlook} or shrink the batch.{_without_replays()}"
+        )
+
     def _check_snapshots(self) -> None:
-        """No memory would help, and to skip a save is not snugfit's choice, so this only warns."""
-        limit = self._account.limit
-        bytes_per_day = self._account.snapshot_bytes_per_second * SECONDS_PER_DAY
+        """No memory would help, and to skip a save is not snugfit's choice."""
+        limit = self._meter.limit
+        bytes_per_day = self._meter.snapshot_bytes_per_second * SECONDS_PER_DAY
         if 0 < limit.bytes_per_day < bytes_per_day and not self._reported_snapshots:
             self._reported_snapshots = True
             warn(

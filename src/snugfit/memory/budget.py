@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
+import torch
+
 from snugfit.errors import BudgetError, SnugfitError, StorageError
 from snugfit.memory.core import RefusedError
 from snugfit.units import MIB, format_size, round_up
@@ -17,6 +19,19 @@ from snugfit.units import MIB, format_size, round_up
 _GUARD_BYTES = 8 * MIB + min(os.cpu_count() or 1, 16) * 32 * mmap.PAGESIZE
 
 _TRACED_SLACK_BYTES = 24 * MIB
+
+# Lightning looks for them in an error's `args`.
+_TORCHS_WORDS = " (DefaultCPUAllocator: can't allocate memory)"
+
+
+class OutOfMemoryError(BudgetError, torch.OutOfMemoryError):
+    """An allocation was refused. Loops that halve the batch know it by its class or its words."""
+
+    def __init__(self, message: str, minimum_bytes: int) -> None:
+        super().__init__(message + _TORCHS_WORDS, minimum_bytes)
+
+    def __str__(self) -> str:
+        return str(self.args[0]).removesuffix(_TORCHS_WORDS)
 
 
 @dataclass(frozen=True)
@@ -47,8 +62,8 @@ class Budget:
     def explain(self, refusal: RefusedError, subject: str, advice: str = "") -> SnugfitError:
         """The error for the user. `subject` completes the sentence "... needs at least"."""
         if refusal.errno == errno.ENOMEM:
-            return BudgetError(
-                f"{subject} got no memory from the kernel, although the budget of "
+            return OutOfMemoryError(
+                f"{subject} is out of memory. The kernel gave it none, although the budget of "
                 f"{format_size(self.total_bytes)} has room. "
                 "Check `ulimit -v` and vm.max_map_count.",
                 self.total_bytes,
@@ -56,9 +71,9 @@ class Budget:
         if refusal.errno:
             return StorageError(self._drive_problem(refusal.errno))
         minimum_bytes = round_up(refusal.needed_bytes + _GUARD_BYTES, MIB)
-        return BudgetError(
+        return OutOfMemoryError(
             f"{subject} needs at least {format_size(minimum_bytes)}, but the budget is "
-            f"{format_size(self.total_bytes)}. Raise memory{advice}.",
+            f"{format_size(self.total_bytes)}, so it is out of memory. Raise memory{advice}.",
             minimum_bytes,
         )
 
@@ -91,7 +106,7 @@ class AllocationRefusedError(SnugfitError):
         """`__new__` has done everything."""
 
 
-class NoRoomError(AllocationRefusedError, BudgetError):
+class NoRoomError(AllocationRefusedError, OutOfMemoryError):
     pass
 
 

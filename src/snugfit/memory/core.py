@@ -100,7 +100,7 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "hook_allocator": (c_int64, py_object, py_object),
     "hooked_allocations": (c_int64,),
     "hooked_frees": (c_int64,),
-    "refuse_next_allocation": (None,),
+    "refuse_next_allocation": (None, c_int64),
     "hook_mutexes": (c_int64,),
     "reserve_generator": (None, c_int64, c_void_p, c_double),
     "release_generator": (c_int64, c_int64),
@@ -159,6 +159,7 @@ class Core:
             function = getattr(library, f"sf_{name}")
             function.restype, function.argtypes = result, arguments
 
+        self.refuse_next_allocation: Callable[[bool], None] = library.sf_refuse_next_allocation
         self.hook_mutexes: Callable[[], int] = library.sf_hook_mutexes
         self.reserve_generator: Callable[[int, int, float], None] = library.sf_reserve_generator
         self.release_generator: Callable[[int], int] = library.sf_release_generator
@@ -315,7 +316,7 @@ class Core:
         return all(count() > old for count, old in zip(counts, before, strict=True))
 
     def _can_refuse(self, probe: Callable[[], object]) -> bool:
-        self._library.sf_refuse_next_allocation()
+        self.refuse_next_allocation(True)
         try:
             probe()
         except Exception as error:

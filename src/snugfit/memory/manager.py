@@ -23,16 +23,18 @@ from snugfit.memory.recompute.holders import Holders, problem_with_recomputing
 from snugfit.memory.recompute.host_ground import HostGround
 from snugfit.memory.recompute.keeper import Keeper
 from snugfit.memory.recompute.tape import Tape
-from snugfit.memory.review import Reviewer, Spill, Verdict
+from snugfit.memory.review import Reviewer, Spill
+from snugfit.memory.throttle import Throttle
 from snugfit.memory.tiling.tiler import Tiler
 from snugfit.memory.tracer import Tracer
 from snugfit.memory.tripwires import tripwires
 from snugfit.memory.uncompiled import Uncompiled
-from snugfit.memory.write_limit import WriteAccount, WriteLimit
+from snugfit.memory.write_limit import WriteLimit, WriteMeter
 from snugfit.plan.planner import make_plan
 from snugfit.plan.records import Machine, Plan
 from snugfit.system import huge_pages
 from snugfit.system.limits import most_mappings
+from snugfit.system.wear import ledger
 from snugfit.torch_internals import (
     existing_tensors,
     interceptor,
@@ -80,8 +82,7 @@ class Manager:
         rehearse()
         settle_vector_maths()
         self.budget = budget
-        self.account = WriteAccount(write_limit)
-        self.verdict = Verdict()  # on the last step
+        self.meter = WriteMeter(write_limit)
         self.spill = Spill()
         self.owns_allocator = tuning.hook_allocator and hook_allocator()
         self.playbook = Playbook(tuning.planner)
@@ -92,7 +93,9 @@ class Manager:
         self._adopter = Adopter(self._core, max(tuning.smallest_bytes, tuning.page_bytes))
         self._pinner = Pinner(core, self._adopter)
         self.device_host = DeviceHost(core, self._pinner)
-        self.tiler = Tiler(core, self._pinner, budget.limit_bytes)
+        self.tiler = Tiler(
+            core, self._pinner, budget.limit_bytes, owns_allocator=self.owns_allocator
+        )
         self._ground = HostGround(core, self.tiler, tuning.page_bytes)
         self.tape = Tape(self._ground)
         self._keeper = Keeper(core, self.tape, self._pinner, budget.limit_bytes)
@@ -102,9 +105,14 @@ class Manager:
         self._recomputes = (
             tuning.recompute and self.owns_allocator and not problem_with_recomputing()
         )
-        self._reviewer = Reviewer(
-            budget, self.account, self.playbook, owns_allocator=self.owns_allocator
+        self.reviewer = Reviewer(
+            budget, self.meter, self.playbook, owns_allocator=self.owns_allocator
         )
+        self.throttle: Throttle | None = None
+        if write_limit.automatic and not tuning.dry_run:
+            self.throttle = self._tracer.throttle = Throttle(
+                budget, self.reviewer, core.counters, lambda: self.spill.written_bytes
+            )
         self._ample = False
         self._previous_events: Sequence[Event] = ()
         self._process = os.getpid()
@@ -125,8 +133,11 @@ class Manager:
         )
         with contextlib.ExitStack() as stack:
             stack.enter_context(huge_pages.no_larger_than(FRAME_BYTES))
+            if not self.meter.limit.automatic:
+                stack.enter_context(ledger.suspended())
             try:
                 core.start(settings, self.budget.swap_directory)
+                stack.callback(self._settle_account)
                 stack.callback(core.stop)
                 self._adopter.adopt(p for t in existing_tensors() for p in plain_tensors(t))
                 self._set_slack(traced=False)
@@ -185,14 +196,16 @@ class Manager:
         if executor and 0 < len(executor.events) < self._tuning.most_operators:
             recording = Recording(executor.events, blocks, holders.loose_from if holders else {})
             if self._ample:
-                self._reviewer.note_ample(recording, counters)
+                self.reviewer.note_ample(recording, counters)
                 recording = None
             else:
                 self._previous_events = executor.events
         if recording and self._tuning.dry_run:
             self._tuning.dry_run(recording.to_trace()[0])
         else:
-            self.verdict = self._reviewer.review(recording, before, counters, self.spill)
+            self.reviewer.review(recording, before, counters, self.spill)
+        if self.throttle:
+            self.throttle.charge()
 
     def make_room(self, size_bytes: int, purpose: str) -> None:
         """Returns when the process may grow by this much. `purpose` is the error's subject."""
@@ -201,6 +214,11 @@ class Manager:
         except RefusedError as refusal:
             raise self.budget.explain(refusal, purpose) from None
 
+    def await_credit(self) -> None:
+        """Before a step."""
+        if self.throttle and os.getpid() == self._process:
+            self.throttle.before_step()
+
     def restore_dropped(self) -> None:
         """What an exception in a step has left dropped."""
         if os.getpid() == self._process:
@@ -208,6 +226,11 @@ class Manager:
 
     def counters(self) -> Counters:
         return self._core.counters()
+
+    def _settle_account(self) -> None:
+        if self.throttle and os.getpid() == self._process:
+            self.throttle.charge()
+            ledger.save()
 
     def _fits_easily(self, counters: Counters) -> bool:
         usable_bytes = self.budget.limit_bytes - self.budget.slack_bytes(

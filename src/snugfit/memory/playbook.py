@@ -128,9 +128,14 @@ class Playbook:
         play.margin_bytes = margin_bytes
         play.take(plan, trace, anchors)
         if not is_within_limit(play.predicted, machine):
-            play.find_room_bytes = functools.cache(lambda: Planner(trace).least_room_bytes(machine))
+            play.find_room_bytes = functools.cache(functools.partial(_least_room, trace, machine))
         self.plays.insert(0, play)
         return play
+
+
+def _least_room(trace: Trace, machine: Machine, allowed_bytes_per_second: float) -> int:
+    limited = dataclasses.replace(machine, allowed_bytes_per_second=allowed_bytes_per_second)
+    return Planner(trace).least_room_bytes(limited)
 
 
 def _outdated(play: Play, now: Machine) -> bool:

@@ -57,8 +57,8 @@ class Play:
     is_one_off: bool = False  # its sequence has come only once
     is_second_look: bool = False  # at a step that was over the write limit
     margin_bytes: int = 0  # of room that it left unused, since an earlier plan wrote too much
-    # Only if it is over the write limit: finds the room in which it would not be, which is slow.
-    find_room_bytes: Callable[[], int] | None = None
+    # Only if it is over the write limit: finds the room for so many bytes a second, which is slow.
+    find_room_bytes: Callable[[float], int] | None = None
 
     @property
     def is_limited(self) -> bool:

@@ -1,5 +1,6 @@
 """What follows a step: a plan for it if need be, and its writes weighed against the limit."""
 
+import functools
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -7,10 +8,10 @@ from typing import NamedTuple
 from snugfit.memory.budget import Budget
 from snugfit.memory.core import Counters
 from snugfit.memory.playbook import Playbook
-from snugfit.memory.write_limit import WriteAccount
+from snugfit.memory.write_limit import WriteMeter
 from snugfit.plan.records import Machine
 from snugfit.trace.recording import Recording
-from snugfit.units import MIB, SECONDS_PER_DAY
+from snugfit.units import MIB, SECONDS_PER_DAY, round_up
 
 # Assumed until the drive has been timed: an eMMC's speed.
 _UNTIMED_BYTES_PER_SECOND = 250e6
@@ -23,6 +24,8 @@ class Verdict(NamedTuple):
     bytes_per_day: float = 0  # of swap writes, at this step's pace
     # Only if the write limit cannot be met: finds a budget in which it can, which is slow.
     find_budget_bytes: Callable[[], int] | None = None
+    # Whether writes may be about to end: there is a new plan within the limit, or no step so far.
+    may_settle: bool = True
 
 
 class Spill(NamedTuple):
@@ -48,44 +51,68 @@ def machine_for(
 
 class Reviewer:
     def __init__(
-        self, budget: Budget, account: WriteAccount, playbook: Playbook, *, owns_allocator: bool
+        self, budget: Budget, meter: WriteMeter, playbook: Playbook, *, owns_allocator: bool
     ) -> None:
-        self._budget, self._account, self._playbook = budget, account, playbook
-        self._owns_allocator = owns_allocator
+        self.meter, self.verdict = meter, Verdict()  # on the last step
+        self._budget, self._playbook, self._owns_allocator = budget, playbook, owns_allocator
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), 0
+        self._find_budget_bytes: Callable[[float], int] | None = None  # for the last that wrote
 
     def review(
         self, recording: Recording | None, before: Counters, after: Counters, spill: Spill
-    ) -> Verdict:
-        """The account takes the time and the writes since the last step too."""
-        account = self._account
+    ) -> None:
+        """The meter takes the time and the writes since the last step too."""
+        meter = self.meter
         seconds = max(time.monotonic() - self._reviewed_at, 1e-9)
         total_bytes = after.written_bytes + spill.written_bytes
         written_bytes = total_bytes - self._reviewed_bytes
         play = None
         if recording:
-            allowed_bytes = account.allowed_bytes_per_second * seconds
+            allowed_bytes = meter.allowed_bytes_per_second * seconds
             wrote_too_much = after.written_bytes - before.written_bytes > allowed_bytes
             self._playbook.showcase.fixed_bytes = after.most_fixed_bytes
             play = self._playbook.learn(recording, self._machine(after), wrote_too_much)
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), total_bytes
 
-        find_room_bytes = play.find_room_bytes if play and play.is_surely_over_limit else None
+        is_over_limit = bool(play and play.is_surely_over_limit)
         # A plan's first step may still write what then stays on the drive for good.
-        is_learning = spill.is_learning or bool(play and play.served < 2 and not find_room_bytes)
-        is_missed = account.note_step(written_bytes, seconds, learning=is_learning)
-        if find_room_bytes and written_bytes and account.is_overdrawn:
-            is_missed = True
+        is_learning = spill.is_learning or bool(play and play.served < 2 and not is_over_limit)
+        is_missed = meter.note_step(written_bytes, seconds, learning=is_learning)
+        is_missed |= bool(is_over_limit and written_bytes and meter.is_overdrawn)
+        find_room_bytes = play.find_room_bytes if play else None
 
-        def find_budget_bytes() -> int:
-            room_bytes = find_room_bytes() if find_room_bytes else after.peak_live_bytes
-            total_bytes = self._budget.total_for(after.most_fixed_bytes, room_bytes)
-            if spill.peak_bytes:  # the host keeps a quarter of its room for itself
-                return max(total_bytes, self._budget.total_bytes) + spill.peak_bytes * 4 // 3
-            return total_bytes
+        def find_budget_bytes(bytes_per_second: float) -> int:
+            room_bytes = after.peak_live_bytes
+            if find_room_bytes:  # what a first step leaves, such as moments, stays in later ones
+                kept_bytes = 0 if is_over_limit else max(after.live_bytes - before.live_bytes, 0)
+                room_bytes = find_room_bytes(bytes_per_second) + kept_bytes
+            return self._budget_for(after, room_bytes, spill)
 
-        bytes_per_day = written_bytes * SECONDS_PER_DAY / seconds
-        return Verdict(bytes_per_day, find_budget_bytes if is_missed else None)
+        if written_bytes:
+            self._find_budget_bytes = find_budget_bytes
+        at_limit = functools.partial(find_budget_bytes, meter.allowed_bytes_per_second)
+        self.verdict = Verdict(
+            written_bytes * SECONDS_PER_DAY / seconds,
+            at_limit if is_missed else None,
+            may_settle=is_learning and not find_room_bytes,
+        )
+
+    def leave_out(self, seconds: float) -> None:
+        """Time spent waiting for credit is no part of the job's pace."""
+        self._reviewed_at += seconds
+
+    def no_write_budget_bytes(self, now: Counters) -> int:
+        if self._find_budget_bytes:
+            return self._find_budget_bytes(0)
+        return self._budget_for(now, now.peak_live_bytes, Spill())
+
+    def _budget_for(self, counters: Counters, room_bytes: int, spill: Spill) -> int:
+        """Always more than the present budget, which has not been enough."""
+        present_bytes = self._budget.total_bytes
+        total_bytes = self._budget.total_for(counters.most_fixed_bytes, room_bytes)
+        if spill.peak_bytes:  # the host keeps a quarter of its room for itself
+            total_bytes = max(total_bytes, present_bytes) + spill.peak_bytes * 4 // 3
+        return round_up(max(total_bytes, present_bytes + 16 * MIB), MIB)
 
     def note_ample(self, recording: Recording, counters: Counters) -> None:
         """A traced step that needs no plan is still one for the report."""
@@ -100,5 +127,5 @@ class Reviewer:
             self._budget.room_bytes(counters.most_fixed_bytes, traced=self._owns_allocator),
             speed(counters.written_bytes, counters.write_seconds),
             speed(counters.read_bytes + counters.reread_bytes, counters.read_seconds),
-            self._account.allowed_bytes_per_second,
+            self.meter.allowed_bytes_per_second,
         )

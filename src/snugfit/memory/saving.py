@@ -5,7 +5,7 @@ import torch
 from snugfit.memory.budget import Budget
 from snugfit.memory.core import RefusedError, load_core
 from snugfit.memory.gpu.device import Gpu
-from snugfit.memory.write_limit import WriteAccount
+from snugfit.memory.write_limit import WriteMeter
 from snugfit.torch_internals import tensor_address
 from snugfit.units import MIB
 
@@ -16,9 +16,9 @@ _OVERLAP_MARGIN_BYTES = 16 * MIB
 class CoreAccess:
     """An `Access`, as `snugfit/snapshots/access.py` describes it."""
 
-    def __init__(self, budget: Budget, account: WriteAccount, gpu: Gpu | None) -> None:
+    def __init__(self, budget: Budget, meter: WriteMeter, gpu: Gpu | None) -> None:
         self.managed = self.exact = True
-        self._budget, self._account, self._gpu = budget, account, gpu
+        self._budget, self._meter, self._gpu = budget, meter, gpu
         self._core = load_core()
 
     def is_on_host(self, tensor: torch.Tensor) -> bool:
@@ -48,4 +48,4 @@ class CoreAccess:
         self._core.release(ticket)
 
     def note_save(self, size_bytes: int) -> None:
-        self._account.note_snapshot(size_bytes)
+        self._meter.note_snapshot(size_bytes)

@@ -20,6 +20,7 @@ from snugfit.memory.recompute.holders import Holders
 from snugfit.memory.recompute.replayable import is_replayable
 from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.squeezing import ROOMY_WORKSPACES, run_zeroed, squeeze
+from snugfit.memory.throttle import Throttle
 from snugfit.memory.tiling.rules import has_rule
 from snugfit.memory.tiling.tiler import Tiler
 from snugfit.torch_internals import (
@@ -71,6 +72,7 @@ class Tracer:
         self._core, self._budget, self._adopter = core, budget, adopter
         self._pinner, self._tiler, self._tape = pinner, tiler, tape
         self._collectives, self._owns_allocator = collectives, owns_allocator
+        self.throttle: Throttle | None = None
         self.report_to(None, None)
 
     def report_to(
@@ -86,6 +88,9 @@ class Tracer:
             return kernel.run(*args, **kwargs)
         if self._collectives.under_way:
             self._collectives.release_finished()
+        if self.throttle and (now := perf_counter()) > self.throttle.due_at:
+            self.throttle.tick()
+            self._clock += perf_counter() - now
         operator = _Operator(kernel, args, kwargs)
         try:
             return self._trace(operator)

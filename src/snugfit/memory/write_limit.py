@@ -4,10 +4,8 @@ import math
 import time
 from dataclasses import dataclass
 
-from snugfit.system.endurance import Endurance
-from snugfit.units import DAYS_PER_YEAR, SECONDS_PER_DAY, format_days, format_size
-
-_AIMED_YEARS = 5
+from snugfit.system.endurance import AIMED_YEARS, Endurance
+from snugfit.units import SECONDS_PER_DAY, format_days, format_size
 
 # The limit counts as missed once this many steps have passed it, with no long calm between them.
 _MOST_STRIKES = 5
@@ -15,6 +13,9 @@ _CALM_STEPS = 50
 
 # Writes stop counting as one-off after this many steps in a row, since the learning does not end.
 _MOST_LEARNING_STEPS = 16
+
+# Nothing is projected from fewer steady steps.
+_LEAST_MEASURED_STEPS = 3
 
 # A rate is kept over about this long: so much of it can be saved up, and snapshots are spread so.
 _WINDOW_SECONDS = 600
@@ -30,7 +31,7 @@ class WriteLimit:
     def of(cls, bytes_per_day: float | None, drive: Endurance) -> "WriteLimit":
         """None means "auto"."""
         if bytes_per_day is None:
-            return cls(drive.total_bytes / (_AIMED_YEARS * DAYS_PER_YEAR), True, drive)
+            return cls(drive.sustainable_bytes_per_day, True, drive)
         return cls(bytes_per_day, False, drive)
 
     def __str__(self) -> str:
@@ -39,20 +40,47 @@ class WriteLimit:
         if self.bytes_per_day == 0:
             return "no swap writes"
         rate = f"{format_size(self.bytes_per_day)} a day"
-        return f"{rate}, for {_AIMED_YEARS} years of {self.drive}" if self.automatic else rate
+        return f"{rate}, for {AIMED_YEARS} years of {self.drive}" if self.automatic else rate
 
     def describe_wear(self, bytes_per_day: float) -> str:
         life = format_days(self.drive.life_days(bytes_per_day))
         return f"{format_size(bytes_per_day)} a day, which would wear out {self.drive}, in {life}"
 
 
-class WriteAccount:
+@dataclass
+class Pace:
+    """Of the swap writes of steady steps, with the time between them."""
+
+    steps: int = 0
+    written_bytes: int = 0
+    seconds: float = 0
+
+    @property
+    def is_measured(self) -> bool:
+        return self.steps >= _LEAST_MEASURED_STEPS
+
+    @property
+    def bytes_per_step(self) -> float:
+        return self.written_bytes / max(self.steps, 1)
+
+    @property
+    def seconds_per_step(self) -> float:
+        return self.seconds / max(self.steps, 1)
+
+    @property
+    def bytes_per_day(self) -> float | None:
+        return self.written_bytes * SECONDS_PER_DAY / self.seconds if self.is_measured else None
+
+
+class WriteMeter:
     """Tells one-off writes from steady ones, and leaves swapping what snapshots do not take."""
 
     def __init__(self, limit: WriteLimit) -> None:
         self.limit = limit
         self.learning_bytes = 0  # written while a kind of step was being learned
         self.snapshot_bytes = 0
+        self.pace = Pace()
+        self._steps = 0
         self._debt_bytes = 0.0  # negative for what has been saved up
         self._strikes = self._calm_steps = self._learning_steps = 0
         # The first snapshot has no pace yet, and later ones are deltas.
@@ -82,10 +110,15 @@ class WriteAccount:
 
     def note_step(self, written_bytes: int, seconds: float, *, learning: bool) -> bool:
         """Of a step and the time before it. Returns whether steady steps keep missing the limit."""
+        self._steps += 1
         self._learning_steps = self._learning_steps + bool(written_bytes) if learning else 0
         if learning and self._learning_steps <= _MOST_LEARNING_STEPS:
             self.learning_bytes += written_bytes
             return False
+        if self._steps > 1:  # the first has the loading in it
+            self.pace.steps += 1
+            self.pace.written_bytes += written_bytes
+            self.pace.seconds += seconds
         if self.limit.bytes_per_day == math.inf:
             return False
         allowed = self.allowed_bytes_per_second

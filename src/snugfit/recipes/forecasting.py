@@ -69,7 +69,7 @@ def forecast(job: Job, runtime: Runtime, on_start: Callable[[], None]) -> Foreca
         assert manager
         steps = rehearse(job, Host(runtime), _DRY_STEPS, on_start)
         fixed_bytes = manager.counters().most_fixed_bytes + _EXTRA_BYTES
-    budget, limit = manager.budget, manager.account.limit
+    budget, limit = manager.budget, manager.meter.limit
     return _Forecaster(typical(traces[1:]), fixed_bytes, budget, limit).forecast(steps)
 
 

@@ -44,7 +44,7 @@ class Host:
     @property
     def bytes_per_day(self) -> float:
         """The write limit."""
-        return self._manager.account.limit.bytes_per_day if self._manager else math.inf
+        return self._manager.meter.limit.bytes_per_day if self._manager else math.inf
 
     @property
     def swap_written_bytes(self) -> int:
@@ -52,4 +52,4 @@ class Host:
 
     @property
     def snapshot_written_bytes(self) -> int:
-        return self._manager.account.snapshot_bytes if self._manager else 0
+        return self._manager.meter.snapshot_bytes if self._manager else 0

@@ -11,14 +11,14 @@ from snugfit.report.run import Run
 from snugfit.system.endurance import Endurance, endurance_of
 from snugfit.units import SECONDS_PER_DAY, format_days, format_size
 
-# In a shorter run, what is written once outweighs what is written at a pace.
+# In a shorter run, files that are written once would pass for a pace.
 _SHORT_SECONDS = 600
 
 
 class Writes(NamedTuple):
     name: str
     size_bytes: int
-    recurs: bool = True
+    bytes_per_day: float | None = 0  # None if too little was measured
 
 
 class Wear(NamedTuple):
@@ -29,22 +29,33 @@ class Wear(NamedTuple):
     def total_bytes(self) -> int:
         return sum(one.size_bytes for one in self.writes)
 
-    def bytes_per_day(self, seconds: float) -> float:
-        recurring_bytes = sum(one.size_bytes for one in self.writes if one.recurs)
-        return recurring_bytes * SECONDS_PER_DAY / max(seconds, 1e-9)
+    @property
+    def bytes_per_day(self) -> float:
+        return sum(one.bytes_per_day or 0 for one in self.writes)
+
+    @property
+    def unmeasured(self) -> list[str]:
+        return [one.name for one in self.writes if one.size_bytes and one.bytes_per_day is None]
 
 
 def wear_of(run: Run, training: Training | None) -> list[Wear]:
     """One for each drive. A recipe's own files lie beside its metrics."""
+
+    def files(name: str, size_bytes: int) -> Writes:
+        is_short = run.seconds < _SHORT_SECONDS
+        pace = None if is_short else size_bytes * SECONDS_PER_DAY / run.seconds
+        return Writes(name, size_bytes, 0 if name == "cache" else pace)
+
     stats = run.stats
+    steady_bytes = stats.swap_written_bytes - stats.learning_written_bytes
     swap = [
-        Writes("swap, in steady steps", stats.swap_written_bytes - stats.learning_written_bytes),
-        Writes("swap, once, while steps were learned", stats.learning_written_bytes, recurs=False),
+        Writes("swap, in steady steps", steady_bytes, run.steady_bytes_per_day),
+        Writes("swap, once, while steps were learned", stats.learning_written_bytes),
     ]
     if not training or training.other_written_bytes is None:
-        snapshots = [Writes("snapshots", run.snapshot_bytes)] if run.snapshot_bytes else []
+        snapshots = [files("snapshots", run.snapshot_bytes)] if run.snapshot_bytes else []
         return [Wear(run.drive, swap + snapshots)]
-    others = [Writes(name, size) for name, size in training.other_written_bytes.items()]
+    others = [files(name, size) for name, size in training.other_written_bytes.items()]
     with contextlib.suppress(OSError):
         if others and (drive := endurance_of(training.metrics.parent)) != run.drive:
             return [Wear(run.drive, swap), Wear(drive, others)]
@@ -53,34 +64,32 @@ def wear_of(run: Run, training: Training | None) -> list[Wear]:
 
 def flash_section(run: Run, wears: Sequence[Wear]) -> Html:
     captions = ["Swap drive", "Output drive"] if len(wears) > 1 else ["Written"]
-    drives = (_drive(wear, text, run.seconds) for wear, text in zip(wears, captions, strict=True))
+    drives = (_drive(wear, caption) for wear, caption in zip(wears, captions, strict=True))
     basis = (
         "No drive reports its endurance, so that is assumed from its kind and size. The life is "
-        f"that of a new drive, written day and night at the pace of these {duration(run.seconds)}, "
-        "less the one-off swap. Other programs' writes, and the drive's own, are not counted."
+        "that of a new drive, written day and night at the pace that was measured: for swap in "
+        f"steady steps, and for files over these {duration(run.seconds)}. Other programs' writes, "
+        "and the drive's own, are not counted."
     )
-    if run.seconds < _SHORT_SECONDS:
-        basis += " A run this short overstates the pace of files that it writes only once."
+    if any(wear.unmeasured for wear in wears):
+        basis += " Swap has a pace after three steady steps, and files after ten minutes."
     limit = f" The write limit was {run.stats.write_limit}." if run.stats.write_limit else ""
     return section("Flash", *drives, remark(basis, limit))
 
 
-def _drive(wear: Wear, caption: str, seconds: float) -> Html:
+def _drive(wear: Wear, caption: str) -> Html:
     rows = [(isolated(one.name), format_size(one.size_bytes)) for one in wear.writes]
     rows.append((tag("b", "in all"), tag("b", format_size(wear.total_bytes))))
-    pace = wear.bytes_per_day(seconds)
+    pace = wear.bytes_per_day
+    no_pace = "too short a run to tell" if wear.unmeasured else "no steady writes"
     projection = {
         "Drive": str(wear.drive),
-        "Pace": f"{format_size(pace)} a day" if pace else "no steady writes",
-        "Projected life": _life(wear.drive.life_days(pace)) if pace else "",
+        "Pace": f"{format_size(pace)} a day" if pace else no_pace,
+        "Projected life": f"{format_days(wear.drive.life_days(pace))} at that pace" if pace else "",
         "This run's wear": _share_of_life(wear),
     }
     both = join([table(caption, ("For", "Size"), rows), facts(projection)])
     return tag("div", both, class_="columns")
-
-
-def _life(days: float) -> str:
-    return f"{format_days(days)} at that pace" if days * 24 >= 2 else "under 2 hours at that pace"
 
 
 def _share_of_life(wear: Wear) -> str:

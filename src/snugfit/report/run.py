@@ -13,6 +13,7 @@ class Run:
     seconds: float  # since the block began
     drive: Endurance  # the swap folder's
     snapshot_bytes: int = 0  # that `Snapshots` has written inside the block
+    steady_bytes_per_day: float | None = None  # of swap, once enough steady steps were measured
     step: TracedStep | None = None
     gpu_step: TracedStep | None = None
     shareable_flops: int = 0  # of the operators that an OpenCL device could have had a share of

@@ -12,10 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.errors import StorageError
-from snugfit.system.mounts import mount_of
+from snugfit.system.mounts import memory_under
+from snugfit.system.wear import ledger
 from snugfit.units import FRAME_BYTES, MIB
-
-_IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs", "hugetlbfs"}
 
 _TRANSFER_THREADS = 2  # as in the core
 
@@ -75,6 +74,7 @@ def measure_speed(directory: Path, most_bytes: int = 32 * MIB) -> DriveSpeed:
             offsets = range(0, written_bytes, FRAME_BYTES)
             # The first pass can wait behind the drive's work on the new blocks.
             write_speed = max(bytes_per_second(os.pwritev) for _ in range(3))
+            ledger.charge(directory, 4 * written_bytes)
             return DriveSpeed(write_speed, bytes_per_second(os.preadv), direct_io)
     except OSError as error:
         raise StorageError(
@@ -93,19 +93,41 @@ def _noisy_frame() -> memoryview:
 
 
 def _prepare(directory: Path) -> Path:
-    mount = mount_of(directory)
-    if mount and (mount.file_system in _IN_MEMORY or mount.source.startswith("/dev/zram")):
-        kind = mount.file_system if mount.file_system in _IN_MEMORY else "zram"
-        raise StorageError(
-            f"The swap folder {directory} is on {kind}, which lives in memory, so swapping there "
-            "frees nothing. Choose a folder on a drive."
-        )
+    kind = memory_under(directory)
     try:
-        directory.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=directory).close()
+        if not kind:
+            directory.mkdir(parents=True, exist_ok=True)
+            kind = "a file system" if _keeps_writes_in_memory(directory) else None
     except OSError as error:
         reason = "it is not a folder" if isinstance(error, FileExistsError) else error.strerror
         raise StorageError(
             f"The swap folder {directory} cannot be written: {reason}. Choose another."
         ) from error
+    if kind:
+        raise StorageError(
+            f"The swap folder {directory} is on {kind}, which lives in memory, so swapping there "
+            "frees nothing. Choose a folder on a drive."
+        )
     return directory
+
+
+def _keeps_writes_in_memory(directory: Path) -> bool:
+    """Whether a page that has been written out, and then dropped from the cache, is still there."""
+    with tempfile.TemporaryFile(dir=directory, buffering=0) as file:
+        try:
+            file.write(os.urandom(mmap.PAGESIZE))
+            with mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) as view:
+                for _ in range(3):  # the kernel may have the page in hand for a moment
+                    os.fdatasync(file.fileno())
+                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                    if not _is_resident(view):
+                        return False
+        except (OSError, ValueError):  # a full drive is no obstacle to a job that never swaps
+            return False
+    return True
+
+
+def _is_resident(view: mmap.mmap) -> bool:
+    address, flags = ctypes.addressof(ctypes.c_char.from_buffer(view)), ctypes.c_ubyte()
+    ctypes.CDLL(None).mincore(ctypes.c_void_p(address), ctypes.c_size_t(1), ctypes.byref(flags))
+    return bool(flags.value & 1)

@@ -6,6 +6,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from snugfit.system.wear import ledger
 from snugfit.units import MIB
 
 PARTIAL_SUFFIX = ".partial"
@@ -31,6 +32,7 @@ class NewFile:
             os.close(self._fd)
         with contextlib.suppress(OSError):
             os.unlink(self._partial)
+        ledger.charge(self._path.parent, self.size_bytes)
 
     def write(self, data: Any) -> int:
         rest, before = memoryview(data).cast("B"), self.size_bytes

@@ -1,12 +1,15 @@
 """How much writing a drive is assumed to bear, from its kind and size. No drive reports that."""
 
 import contextlib
-import os
+import hashlib
 import shutil
 from dataclasses import dataclass
 from pathlib import Path
 
-from snugfit.system.mounts import mount_of
+from snugfit.system.mounts import backing_folder, disk_under, mount_of
+from snugfit.units import DAYS_PER_YEAR
+
+AIMED_YEARS = 5
 
 _SECTOR_BYTES = 512  # sysfs counts in these, whatever the drive's own
 
@@ -24,6 +27,12 @@ _FILLS = {
 # A hard disk is rated by the year instead, about this much on a desktop, for five years.
 _HARD_DISK_BYTES = 5 * 55 * 10**12
 
+# What tells a disk from others of its model, in its sysfs folder. A name such as sda can change.
+_SERIALS = ("wwid", "device/wwid", "device/cid", "serial", "device/serial")
+
+# A file system with no size of its own, as some network and FUSE ones are, is taken for this.
+_UNKNOWN_SIZE_BYTES = 32 * 10**9
+
 
 @dataclass(frozen=True)
 class Endurance:
@@ -33,6 +42,10 @@ class Endurance:
     @property
     def total_bytes(self) -> int:
         return _HARD_DISK_BYTES if self.kind == "hard disk" else _FILLS[self.kind] * self.size_bytes
+
+    @property
+    def sustainable_bytes_per_day(self) -> float:
+        return self.total_bytes / (AIMED_YEARS * DAYS_PER_YEAR)
 
     def life_days(self, bytes_per_day: float) -> float:
         return self.total_bytes / bytes_per_day if bytes_per_day else float("inf")
@@ -44,23 +57,38 @@ class Endurance:
         )
 
 
-def endurance_of(directory: Path, root: Path = Path("/")) -> Endurance:
+@dataclass(frozen=True)
+class Drive:
+    key: str  # the same for all its partitions, and after a restart
+    endurance: Endurance
+
+
+def drive_of(directory: Path, root: Path = Path("/")) -> Drive:
+    directory = backing_folder(directory)
     with contextlib.suppress(OSError, ValueError):
-        disk = _disk(directory, root)
-        return Endurance(_kind(disk), int(_read(disk / "size")) * _SECTOR_BYTES)
-    return Endurance("drive of unknown kind", shutil.disk_usage(directory).total)
+        disk = disk_under(directory, root)
+        size_bytes = int(_read(disk / "size")) * _SECTOR_BYTES
+        return Drive(_key(_serial(disk) or disk.name), Endurance(_kind(disk), size_bytes))
+    mount = mount_of(directory)
+    size_bytes = shutil.disk_usage(directory).total or _UNKNOWN_SIZE_BYTES
+    name = f"{mount.file_system} {mount.source}" if mount else ""
+    return Drive(_key(name), Endurance("drive of unknown kind", size_bytes))
 
 
-def _disk(directory: Path, root: Path) -> Path:
-    """The whole disk's folder in sysfs."""
-    number = directory.stat().st_dev
-    device = root / f"sys/dev/block/{os.major(number)}:{os.minor(number)}"
-    if not device.exists() and (mount := mount_of(directory)):  # btrfs makes up its numbers
-        device = root / "sys/class/block" / Path(mount.source).resolve().name
-    device = device.resolve(strict=True)
-    while under := sorted(device.glob("slaves/*")):  # encryption, LVM or RAID
-        device = under[0].resolve()
-    return device.parent if (device / "partition").exists() else device
+def endurance_of(directory: Path, root: Path = Path("/")) -> Endurance:
+    return drive_of(directory, root).endurance
+
+
+def _key(name: str) -> str:
+    return hashlib.sha256(name.encode(errors="replace")).hexdigest()[:16]
+
+
+def _serial(disk: Path) -> str:
+    for name in _SERIALS:
+        with contextlib.suppress(OSError, ValueError):
+            if serial := _read(disk / name):
+                return serial
+    return ""
 
 
 def _kind(disk: Path) -> str:

@@ -54,8 +54,7 @@ def resident_bytes() -> int:
 
 def peak_bytes() -> int:
     """The most that this process has ever had resident."""
-    fields = _read_fields(Path("/proc/self/status"))
-    return fields.get("VmHWM", fields["VmRSS"]) * KIB
+    return _read_fields(Path("/proc/self/status"))["VmHWM"] * KIB
 
 
 def children_bytes(process: str = "self") -> int:

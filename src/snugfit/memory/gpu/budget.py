@@ -3,7 +3,7 @@
 import torch
 
 from snugfit.errors import BudgetError
-from snugfit.memory.budget import Budget
+from snugfit.memory.budget import Budget, OutOfMemoryError
 from snugfit.memory.core import RefusedError, load_core
 from snugfit.memory.gpu.device import Gpu
 from snugfit.system import limits
@@ -120,9 +120,9 @@ class GpuBudget:
             problem, advice = f"only {format_size(free_bytes)} of it is free", "Free some"
         else:
             problem, advice = f"gpu_memory is {format_size(cap_bytes)}", "Raise it"
-        return BudgetError(
-            f"{subject} needs at least {needed} on the GPU, but {problem}. {advice}, or use a "
-            "smaller batch.",
+        return OutOfMemoryError(
+            f"{subject} needs at least {needed} on the GPU, but {problem}, so it is out of memory. "
+            f"{advice}, or use a smaller batch.",
             minimum_bytes,
         )
 

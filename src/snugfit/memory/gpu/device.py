@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
-from snugfit.errors import OptionError
+from snugfit.errors import OptionError, SnugfitError
 from snugfit.torch_internals import release_pinned_memory, require
 from snugfit.units import GIB, KIB, MIB
 
@@ -154,8 +154,9 @@ def is_sharing_memory() -> bool:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
+    """On the GPU, by its allocator's word. A budget's own refusal is final."""
     if isinstance(error, torch.OutOfMemoryError):
-        return True
+        return not isinstance(error, SnugfitError)
     return isinstance(error, RuntimeError) and bool(_OUT_OF_MEMORY.search(str(error)))
 
 

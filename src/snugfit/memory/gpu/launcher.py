@@ -201,7 +201,7 @@ class Launcher:
             result = kernel.run(*operator.args, **operator.kwargs)
         except RuntimeError as error:
             refusals = gpu.usage().refusals - before.refusals if before else 0
-            if not (refusals or is_out_of_memory(error)):
+            if isinstance(error, BudgetError) or not (refusals or is_out_of_memory(error)):
                 raise
             if refusals > 1 and is_out_of_memory(error):  # cuDNN remembers what it fell back on
                 self._give_up_exactness(operator)

@@ -170,7 +170,7 @@ class GpuManager:
 
     def _learn(self, recording: Recording, has_written: bool, cleared_bytes: int) -> None:
         """`cleared_bytes` were evicted in a step in which the allocator refused something."""
-        allowed = self._host.account.allowed_bytes_per_second
+        allowed = self._host.meter.allowed_bytes_per_second
         machine = link.machine_for(
             self.budget.planned_room_bytes, self._speeds, self.tiers, allowed
         )

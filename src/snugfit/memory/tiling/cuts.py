@@ -27,6 +27,17 @@ class Cut:
     adjust: Callable[[int, int], Arguments] | None = None
     # The indexes to cut at, given how many tiles are wanted. By default they are evenly spaced.
     bounds: Callable[[int], list[int]] | None = None
+    # A tensor whose dimensions lie in memory as the result's do. By default, the first tile's.
+    layout: torch.Tensor | None = None
+
+    def agrees_with(self, arguments: Arguments) -> bool:
+        """An operand of another length would go whole to every tile, and might even fit one."""
+        return all(
+            tensor.shape[dim] in (self.length, 1, 0)
+            for place, dim in self.inputs.items()
+            if isinstance(tensor := arguments.get(place), torch.Tensor)
+            and -tensor.dim() <= dim < tensor.dim()
+        )
 
     def applies_to(self, place: int | str, argument: Any) -> bool:
         dim = self.inputs.get(place)
@@ -54,6 +65,9 @@ class Work(Protocol):
     def blank(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
         """A tensor that takes no room until it is written."""
 
+    def miniature(self) -> torch.Tensor:
+        """The result of an element-wise operator for two indexes of each dimension."""
+
     def give_up_exactness(self) -> None: ...
 
 
@@ -61,5 +75,6 @@ Rule = Callable[[Work], Any]
 
 
 def even_bounds(length: int, tiles: int) -> list[int]:
-    tiles = min(tiles, length)
+    """A tile of length 1 would not show where its dimension lies in memory, so it is avoided."""
+    tiles = min(tiles, length if length < 4 else length // 2)
     return [length * index // tiles for index in range(tiles + 1)]

@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from snugfit.memory.tiling.cuts import Cut, Work
+from snugfit.memory.tiling.cuts import Arguments, Cut, Work
+from snugfit.memory.tiling.overlap import is_dense
 
 # torch does not tag these as pointwise.
 UNTAGGED = """
@@ -33,22 +34,37 @@ def elementwise(work: Work) -> Any:
     tensors = {k: v for k, v in work.arguments.items() if isinstance(v, torch.Tensor)}
     large = [tensor for tensor in tensors.values() if tensor.numel() != 1]
     shape = _broadcast([tensor.shape for tensor in tensors.values()])
-    keeps_layout = work.arguments.get("memory_format") in (None, torch.preserve_format)
-    if keeps_layout and _alike(large, shape):
-        # In the order of memory, each thread's share of the work can be cut on its own.
-        count, strides = math.prod(shape), large[0].stride()
-        flat = {k: v.as_strided((v.numel(),), (1,)) for k, v in tensors.items() if v.dim()}
-        bounds = functools.partial(_keeping_tails, count)
-        cut = Cut(count, dict.fromkeys(flat, 0), [0], exact=True, bounds=bounds)
-        return work.across([cut], flat).as_strided(shape, strides)
-
-    exact = (
+    layout = work.miniature()
+    rounds_once = (
         work.name.removesuffix("_") in _ROUND_ONCE.split()
         and work.arguments.get("alpha", 1) == 1
         and not any(tensor.is_complex() for tensor in tensors.values())
     )
-    dims = range(-len(shape), 0)
-    return work.across([Cut(shape[dim], dict.fromkeys(tensors, dim), [dim], exact) for dim in dims])
+    if _alike(large, shape) and _order(layout) == _order(large[0]):
+        # In the order of memory, each thread's share of the work can be cut on its own.
+        count, strides = math.prod(shape), large[0].stride()
+        flat = {k: v.as_strided((v.numel(),), (1,)) for k, v in tensors.items() if v.dim()}
+        # With fewer elements, each kernel has its own idea of how many threads to use.
+        exact = rounds_once or count >= torch.get_num_threads() * _GRAIN
+        bounds = functools.partial(_keeping_tails, count)
+        cut = Cut(count, dict.fromkeys(flat, 0), [0], exact, bounds=bounds)
+        return work.across([cut], flat | _without_format(work)).as_strided(shape, strides)
+
+    return work.across(
+        [
+            Cut(shape[dim], dict.fromkeys(tensors, dim), [dim], rounds_once, layout=layout)
+            for dim in range(-len(shape), 0)
+        ]
+    )
+
+
+def _without_format(work: Work) -> Arguments:
+    return {"memory_format": None} if "memory_format" in work.arguments else {}
+
+
+def _order(tensor: torch.Tensor) -> list[int]:
+    """Of the dimensions that are longer than 1, in memory."""
+    return sorted((d for d, size in enumerate(tensor.shape) if size > 1), key=tensor.stride)
 
 
 def _broadcast(shapes: list[torch.Size]) -> tuple[int, ...]:
@@ -58,14 +74,8 @@ def _broadcast(shapes: list[torch.Size]) -> tuple[int, ...]:
 
 def _alike(tensors: list[torch.Tensor], shape: tuple[int, ...]) -> bool:
     """Whether they have this shape and one layout, with no gaps and no overlaps."""
-    if not tensors or any(t.shape != shape or t.stride() != tensors[0].stride() for t in tensors):
-        return False
-    expected = 1
-    for stride, size in sorted(zip(tensors[0].stride(), shape, strict=True)):
-        if size > 1 and stride != expected:
-            return False
-        expected *= size
-    return True
+    layouts = {(tensor.shape, tensor.stride()) for tensor in tensors}
+    return len(layouts) == 1 and tensors[0].shape == shape and is_dense(tensors[0])
 
 
 def _keeping_tails(count: int, tiles: int) -> list[int]:

@@ -81,10 +81,10 @@ def _loss_backward(work: Work) -> Any:
 
 @_rule("native_batch_norm native_batch_norm_backward")
 def _batch_norm(work: Work) -> Any:
-    """By channel. Only in the default layout is each channel summed on its own."""
+    """By channel. Each is summed on its own only if every operand has the default layout."""
     tensors = {place: work.arguments[place] for place in _tensors(work)}
     images = [tensor for tensor in tensors.values() if tensor.dim() > 1]
-    exact = all(image.is_contiguous() for image in images) and math.prod(images[0].shape[2:]) > 1
+    exact = all(t.is_contiguous() for t in tensors.values()) and math.prod(images[0].shape[2:]) > 1
     inputs = {place: int(tensor.dim() > 1) for place, tensor in tensors.items()}
     return work.across([Cut(images[0].shape[1], inputs, [1, 0, 0], exact)])
 
@@ -182,11 +182,15 @@ def _convolution_backward(work: Work) -> Any:
     adaptive_max_pool2d_backward
 """)
 def _pooling(work: Work) -> Any:
-    """Each plane is pooled on its own."""
+    """Each plane is pooled on its own. Averages of channels that lie side by side share vectors."""
     planes = work.arguments[0].shape[: -3 if "3d" in work.name else -2]
     places = _tensors(work)
+
+    def is_exact(dim: int) -> bool:
+        return "max" in work.name or all(work.arguments[p].stride(dim) != 1 for p in places)
+
     return work.across(
-        [Cut(n, dict.fromkeys(places, d), [d, d], exact=True) for d, n in enumerate(planes)]
+        [Cut(n, dict.fromkeys(places, d), [d, d], is_exact(d)) for d, n in enumerate(planes)]
     )
 
 
@@ -257,7 +261,7 @@ def _embedding_backward(work: Work) -> Any:
     """Each row of the table adds up its own gradients, in the same order as ever."""
     gradient, indexes, rows, padding, scaled = (work.arguments[place] for place in range(5))
     gradient, indexes = gradient.reshape(-1, gradient.shape[-1]), indexes.reshape(-1)
-    result = work.blank([rows, gradient.shape[-1]], gradient)
+    result = work.blank([rows, gradient.shape[-1]], gradient.new_empty(()))
     for start, stop in itertools.pairwise(even_bounds(rows, work.tiles)):
         inside = (start <= indexes) & (indexes < stop)
         own = work.run("index.Tensor", gradient, [inside]), indexes[inside] - start, stop - start

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from snugfit.errors import warn
+from snugfit.memory.budget import AllocationRefusedError
 from snugfit.memory.core import Core, RefusedError
 from snugfit.memory.operands import are_ordinary, find_operands, span_bytes
 from snugfit.memory.pinning import Pinner, Refusals, refusal_of
@@ -37,7 +38,10 @@ _MOST_REMEMBERED = 256
 
 
 class Tiler:
-    def __init__(self, core: Core, pinner: Pinner, limit_bytes: int) -> None:
+    def __init__(
+        self, core: Core, pinner: Pinner, limit_bytes: int, *, owns_allocator: bool
+    ) -> None:
+        self._owns_allocator = owns_allocator
         self.exact = True
         self.tiled_operators = 0
         self._core, self._pinner, self.limit_bytes = core, pinner, limit_bytes
@@ -93,6 +97,19 @@ class Tiler:
                 if not (needed_bytes := self.takes_on(kernel, args, kwargs, refusal_of(error))):
                     raise
         return TiledWork(self, kernel, args, kwargs, needed_bytes, self._room_bytes()).finish()
+
+    def check_arguments(
+        self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> None:
+        """Raises what the whole operator would before it allocates its result, and stops there."""
+        if not self._owns_allocator:
+            return
+        try:
+            self._core.refuse_next_allocation(True)
+            with contextlib.suppress(AllocationRefusedError):
+                kernel.run(*args, **kwargs)
+        finally:
+            self._core.refuse_next_allocation(False)
 
     def copy(self, to: torch.Tensor, source: torch.Tensor) -> None:
         """Between tensors of one shape, however large, and however far apart their elements are."""

@@ -3,13 +3,15 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
 from snugfit.memory.core import RefusedError
 from snugfit.memory.operands import span_bytes
+from snugfit.memory.recompute.replayable import UNMARKED_WRITES
 from snugfit.memory.tiling.cuts import Arguments, Cut, Join, even_bounds
+from snugfit.memory.tiling.overlap import has_overlap, raise_as_torch_would
 from snugfit.memory.tiling.rules import rule_for
 from snugfit.torch_internals import Kernel, bare_kernels, kernel_named
 from snugfit.units import FRAME_BYTES, MIB
@@ -36,7 +38,8 @@ class TiledWork:
         self.name = kernel.name
         self.arguments: Arguments = dict([*enumerate(kernel.complete(args)), *kwargs.items()])
         self.tiles = max(math.ceil(needed_bytes / (_TILE_SHARE * max(room_bytes, MIB))), 2)
-        self._tiler, self._kernel = tiler, kernel
+        self._tiler, self._kernel, self._call_arguments = tiler, kernel, (args, kwargs)
+        self._written = [place for place, is_written in kernel.positional if is_written]
         self._needed_bytes, self._room_bytes = needed_bytes, room_bytes
 
     def finish(self) -> Any:
@@ -48,6 +51,7 @@ class TiledWork:
         if max(counts) <= 1 or (0 in counts and "batch_norm" not in self.name):
             raise self._refusal()
         with bare_kernels():
+            self._check_arguments(tensors)
             return rule(self)
 
     def run(self, name: str, *args: Any, **kwargs: Any) -> Any:
@@ -63,14 +67,14 @@ class TiledWork:
 
     def across(self, cuts: Sequence[Cut], changes: Arguments | None = None) -> Any:
         arguments = self.arguments | (changes or {})
-        usable = [cut for cut in cuts if cut.length > 1]
+        usable = [cut for cut in cuts if cut.length > 1 and cut.agrees_with(arguments)]
         if not usable:
             raise self._refusal()
         cut = min(usable, key=lambda cut: self._rank(cut, arguments))
         if not cut.exact:
             self.give_up_exactness()
 
-        written = [place for place, is_written in self._kernel.positional if is_written]
+        written = self._written
         bounds = cut.bounds(self.tiles) if cut.bounds else even_bounds(cut.length, self.tiles)
         results: list[Any] = []
         for start, stop in itertools.pairwise(bounds):
@@ -81,7 +85,7 @@ class TiledWork:
             }
             tile = arguments | {place: self._compact(view) for place, view in views.items()}
             returned = self._call(tile | (cut.adjust(start, stop) if cut.adjust else {}))
-            for place in written:
+            for place in (*written, *UNMARKED_WRITES.get(self.name, ())):
                 if place in views and tile[place] is not views[place]:
                     self._tiler.copy(views[place], tile[place])
             is_sequence = isinstance(returned, tuple)
@@ -89,7 +93,7 @@ class TiledWork:
                 parts = returned if is_sequence else (returned,)
                 results = results or [None] * len(parts)
                 results = [
-                    self._join(result, part, join, start, stop, cut.length)
+                    self._join(result, part, join, start, stop, cut)
                     for result, part, join in zip(results, parts, cut.outputs, strict=False)
                 ]
                 del parts
@@ -97,6 +101,28 @@ class TiledWork:
         if written:
             return arguments[written[0]]
         return tuple(results) if is_sequence else results[0]
+
+    def miniature(self) -> torch.Tensor:
+        def corner(argument: Any) -> Any:
+            is_tensor = isinstance(argument, torch.Tensor)
+            return argument[(slice(2),) * argument.dim()] if is_tensor else argument
+
+        args, kwargs = self._call_arguments
+        if self._written:
+            return cast(torch.Tensor, corner(args[0]))
+        return cast(torch.Tensor, self._kernel.run(*map(corner, args), **kwargs))
+
+    def _check_arguments(self, tensors: list[torch.Tensor]) -> None:
+        """Raises torch's own error for what is wrong with the whole call, but not with a tile."""
+        kernel, (args, kwargs) = self._kernel, self._call_arguments
+        if not self._written:
+            self._tiler.check_arguments(kernel, args, kwargs)
+            return
+        for tensor in tensors:
+            tensor.expand(args[0].shape)
+        if has_overlap(args[0], tensors):
+            raise_as_torch_would(kernel, args, kwargs)
+            raise self._refusal()
 
     def _refusal(self) -> RefusedError:
         return RefusedError(0, self._tiler.limit_bytes - self._room_bytes + self._needed_bytes)
@@ -138,7 +164,7 @@ class TiledWork:
         return self._tiler.run(self._kernel, args, kwargs)
 
     def _join(
-        self, result: Any, part: Any, join: int | Join, start: int, stop: int, length: int
+        self, result: Any, part: Any, join: int | Join, start: int, stop: int, cut: Cut
     ) -> Any:
         """Adds one tile's part to a result, which is None at first."""
         if part is None or part.numel() == 0 or join is Join.FIRST:
@@ -147,8 +173,8 @@ class TiledWork:
             return part if result is None else self.run("add_.Tensor", result, part)
         if result is None:
             shape = list(part.shape)
-            shape[join] = length
-            result = self.blank(shape, part)
+            shape[join] = cut.length
+            result = self.blank(shape, part if cut.layout is None else cut.layout)
         target = result.narrow(join, start, stop - start)
         self._tiler.copy(target, part)
         self._tiler.finish_tile(self._kernel, target)

@@ -1,0 +1,89 @@
+"""Operators that write memory which they also reach by another way, as `a += a.T` does.
+
+Their result depends on the order of the elements, so they cannot be tiled. torch refuses the cases
+that it can tell cheaply, but it would not see them in a tile.
+"""
+
+from types import SimpleNamespace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from snugfit.torch_internals import Kernel, storage_address, tensor_address
+
+_MOST_WORK = 10_000  # for NumPy's exact search
+
+
+def has_overlap(written: torch.Tensor, operands: list[torch.Tensor]) -> bool:
+    """True too where that is hard to tell. Reading just the element that is written is harmless."""
+    return _overlaps_itself(written) or any(_aliases(written, other) for other in operands)
+
+
+def raise_as_torch_would(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Runs an in-place operator on two elements with the same kind of overlap."""
+    written, memory = args[0], args[0].new_ones(3)
+    is_expanded = any(stride == 0 for stride, _ in _axes(written))
+
+    def miniature(argument: Any) -> Any:
+        if not isinstance(argument, torch.Tensor):
+            return argument
+        if _aliases(written, argument) and _torch_can_tell(written, argument):
+            return memory[1:]
+        return argument.new_ones([2] if argument.dim() else [])
+
+    first = memory[:1].expand(2) if is_expanded else memory[:2]
+    kernel.run(first, *map(miniature, args[1:]), **kwargs)
+
+
+def is_dense(tensor: torch.Tensor) -> bool:
+    """With no gaps and no overlaps, in any order of its dimensions."""
+    expected = 1
+    for stride, size in _axes(tensor):
+        if stride != expected:
+            return False
+        expected *= size
+    return True
+
+
+def _torch_can_tell(one: torch.Tensor, other: torch.Tensor) -> bool:
+    addresses = {storage_address(tensor.untyped_storage()) for tensor in (one, other)}
+    return len(addresses) == 1 and is_dense(one) and is_dense(other)
+
+
+def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
+    """The stride and size of each dimension that is longer than 1, innermost first."""
+    return sorted(axis for axis in zip(tensor.stride(), tensor.shape, strict=True) if axis[1] > 1)
+
+
+def _overlaps_itself(tensor: torch.Tensor) -> bool:
+    last = 0
+    for stride, size in _axes(tensor):
+        if stride <= last:
+            return True
+        last += (size - 1) * stride
+    return False
+
+
+def _aliases(written: torch.Tensor, other: torch.Tensor) -> bool:
+    ours, theirs = _addresses(written), _addresses(other.expand(written.shape))
+    if ours.__array_interface__ == theirs.__array_interface__:
+        return False
+    try:
+        return bool(np.shares_memory(ours, theirs, _MOST_WORK))  # type: ignore[arg-type]
+    except RuntimeError:  # it is too hard
+        return True
+
+
+def _addresses(tensor: torch.Tensor) -> NDArray[Any]:
+    """An array over its memory, which is never read."""
+    tensor, item_bytes = tensor.squeeze(), tensor.element_size()
+    interface = {
+        "data": (tensor_address(tensor), True),
+        "shape": tuple(tensor.shape),
+        "strides": tuple(stride * item_bytes for stride in tensor.stride()),
+        "typestr": f"|V{item_bytes}",
+        "version": 3,
+    }
+    return np.asarray(SimpleNamespace(__array_interface__=interface))
