@@ -70,7 +70,7 @@ void claim_faults() {
   displaced[count] = current;
   displaced_count = count + 1;
 
-  struct sigaction ours {};
+  struct sigaction ours{};
   ours.sa_sigaction = on_fault;
   ours.sa_flags = SA_SIGINFO | SA_NODEFER | SA_ONSTACK | SA_RESTART;
   sigaction(SIGSEGV, &ours, nullptr);

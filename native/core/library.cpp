@@ -19,6 +19,8 @@ Library::Library(const char* file_name) : path_(std::string("/") + file_name) {
       const ElfW(Addr) start = info->dlpi_addr + header->p_vaddr;
       if (header->p_type == PT_DYNAMIC) {
         library.dynamic_ = reinterpret_cast<const ElfW(Dyn)*>(start);
+      } else if (header->p_type == PT_LOAD && header->p_offset == 0 && !(header->p_flags & PF_W)) {
+        library.never_written_ = {reinterpret_cast<char*>(start), header->p_filesz};
       } else if (header->p_type == PT_GNU_RELRO) {
         const size_t first = round_down(start, pages::page_bytes());
         library.read_only_ = {reinterpret_cast<char*>(first),
@@ -55,6 +57,14 @@ std::vector<void**> Library::entries(const char* symbol) const {
       void** entry = reinterpret_cast<void**>(base_ + relocations[i].r_offset);
       if (strcmp(name, symbol) == 0) found.push_back(entry);
     }
+  }
+  // The tables take megabytes of the budget while they stay mapped in.
+  const size_t page = pages::page_bytes(), first = round_up(address(DT_SYMTAB), page);
+  const size_t last = round_down(address(DT_JMPREL) + tags[DT_PLTRELSZ], page);
+  const Range tables{reinterpret_cast<char*>(first), last - first};
+  if (first < last && never_written_.begin <= tables.begin &&
+      tables.end() <= never_written_.end()) {
+    pages::discard(tables);
   }
   return found;
 }

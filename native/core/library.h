@@ -29,7 +29,8 @@ class Library {
   std::string path_;
   ElfW(Addr) base_ = 0;
   const ElfW(Dyn) * dynamic_ = nullptr;
-  Range read_only_;  // the part that the loader protected after relocating it
+  Range never_written_;  // its first segment, if that is read-only
+  Range read_only_;      // the part that the loader protected after relocating it
 };
 
 }  // namespace snugfit

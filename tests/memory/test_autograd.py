@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+import snugfit
 from support.budgets import crowd_out, digest, pattern, swap_out, tight
 from support.training import assert_same_as_plain
 from support.unusual_steps import BODIES, chain
@@ -68,3 +69,24 @@ def test_ctrl_c_anywhere_in_a_step():
             with pytest.raises(KeyboardInterrupt):
                 until_interrupted(milliseconds / 1000)
         assert gradient() == expected
+
+
+def test_a_pack_hook_sees_overrides_as_in_plain_pytorch():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            result = function(*args, **kwargs or {})
+            return result * 2 if function is torch.Tensor.clone else result
+
+    def pack(tensor):
+        with Doubling():
+            return tensor.detach().clone()
+
+    def gradient():
+        weight = torch.linspace(0, 1, 10, requires_grad=True)
+        with torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
+            weight.sin().sum().backward()
+        return weight.grad.tolist()
+
+    with snugfit.Runtime() as runtime, runtime.step():
+        traced = gradient()
+    assert traced == gradient() == torch.linspace(0, 2, 10).cos().tolist()

@@ -106,7 +106,8 @@ def test_replacing_a_storage(made_before, hook_allocator):
     with tight(hook_allocator=hook_allocator) as runtime:
         grown, pointed, assigned, emptied, shared, result = tensors = tensors or make()
         swap_out(runtime, *tensors)
-        grown.resize_(2 * MIB)[MIB:] = 1
+        with ThreadPoolExecutor(1) as thread:  # whose operators are not traced
+            thread.submit(grown.resize_, 2 * MIB).result()[MIB:] = 1
         pointed.set_(pattern(4, seed=1))
         assigned.data = pattern(4, seed=2)
         emptied.untyped_storage().resize_(0)

@@ -222,6 +222,7 @@ def _loss(make, name):
     rest = scores, targets, make.pick(None, make(11).abs()), reduction, make.pick(-100, 3)
     if "forward" in name:
         return rest
+    rest = scores.contiguous() if plane else scores, *rest[1:]  # as `cross_entropy` has them
     return make(*(() if reduction else targets.shape)), *rest, make()
 
 
@@ -234,8 +235,9 @@ def _batch_norm(make, name):
         running = None, None
     if "backward" not in name:
         return images, make.maybe(channels), make.maybe(channels), *running, training, 0.1, 1e-5
-    saved = (make(channels * training), make(channels * training).abs())
-    return make.like(images), images, make(channels), *running, *saved, training, 1e-5, make.mask(3)
+    saved = [make.values([channels * training], make.dtype).abs() for _ in range(2)]
+    weight = make.values([channels], make.dtype)
+    return make.like(images), images, weight, *running, *saved, training, 1e-5, make.mask(3)
 
 
 @_case("native_layer_norm native_layer_norm_backward")

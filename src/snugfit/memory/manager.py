@@ -144,7 +144,8 @@ class Manager:
                 core.make_room()
             except RefusedError as refusal:
                 raise self.budget.explain(refusal, "Before any training, this process") from None
-            stack.enter_context(tripwires(core, self._adopter))
+            stack.enter_context(tripwires(core, self._adopter, sees_frees=self.owns_allocator))
+            stack.enter_context(self._interceptor.restoring_overrides_for_hooks())
             stack.enter_context(self._collectives.watching())
             stack.enter_context(self.uncompiled.running())
             stack.callback(self._stop_intercepting)

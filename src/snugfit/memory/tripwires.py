@@ -20,7 +20,7 @@ _Method = Callable[..., Any]
 
 
 @contextlib.contextmanager
-def tripwires(core: Core, adopter: Adopter) -> Iterator[None]:
+def tripwires(core: Core, adopter: Adopter, *, sees_frees: bool) -> Iterator[None]:
     def lend(tensor: torch.Tensor) -> list[int]:
         storages = (plain.untyped_storage() for plain in plain_tensors(tensor))
         return [block for s in storages if (block := core.lend(storage_address(s), s.nbytes()))]
@@ -46,6 +46,11 @@ def tripwires(core: Core, adopter: Adopter) -> Iterator[None]:
             adopter.disown(storage, for_good=True)
         return original(storage, *args, **kwargs)
 
+    def resize(original: _Method, tensor: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        for plain in plain_tensors(tensor):  # the tracer sees only the step's thread do this
+            adopter.disown(plain.untyped_storage(), for_good=False)
+        return original(tensor, *args, **kwargs)
+
     def from_file(filename: Any, shared: bool = False, *args: Any, **kwargs: Any) -> Any:
         storage: Any = map_file(filename, shared, *args, **kwargs)
         if not shared and storage.nbytes():
@@ -62,6 +67,8 @@ def tripwires(core: Core, adopter: Adopter) -> Iterator[None]:
             stack.enter_context(wrapped(owner, "data_ptr", data_ptr))
         for name in STORAGE_REPLACERS:
             stack.enter_context(wrapped(torch.UntypedStorage, name, replace))
+        for name in () if sees_frees else ("resize_", "resize_as_"):
+            stack.enter_context(wrapped(torch.Tensor, name, resize))
         stack.enter_context(replaced(torch.UntypedStorage, "from_file", staticmethod(from_file)))
         yield
 

@@ -78,6 +78,10 @@ class Kernel:
 Handler = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Any]
 
 
+class _ThreadState(threading.local):
+    guard: Any = None  # that has turned `__torch_function__` off for the running operator
+
+
 class Interceptor:
     """Sends each operator of the threads where it is on to `handler`.
 
@@ -88,6 +92,7 @@ class Interceptor:
         self.handler: Handler | None = None
         self.gate: Handler | None = None
         self._handled_threads: set[int] = set()
+        self._thread = _ThreadState()
         self._key = _C._parse_dispatch_key(KEY_NAME)
         self._keys = _C.DispatchKeySet(self._key)
         self._everything_else: Any = None
@@ -125,6 +130,7 @@ class Interceptor:
 
     def entry(self, name: str) -> Callable[..., Any]:
         kernel: Kernel | None = None
+        thread = self._thread
         keys, exclude, no_overrides = (
             self._keys,
             _C._ExcludeDispatchKeyGuard,
@@ -134,9 +140,13 @@ class Interceptor:
         def entry(*args: Any, **kwargs: Any) -> Any:
             nonlocal kernel
             # `__torch_function__` has had its turn, on the way here.
-            with exclude(keys), no_overrides():
-                kernel = kernel or kernel_named(name)
-                return (self.gate or self.pass_on)(kernel, args, kwargs)
+            guard, outer = no_overrides(), thread.guard
+            try:
+                with exclude(keys), guard:
+                    thread.guard, kernel = guard, kernel or kernel_named(name)
+                    return (self.gate or self.pass_on)(kernel, args, kwargs)
+            finally:
+                thread.guard = outer
 
         hide_from_compiler(entry)
         return entry
@@ -155,6 +165,29 @@ class Interceptor:
     def paused(self) -> contextlib.AbstractContextManager[None]:
         guard: contextlib.AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(self._keys)
         return guard
+
+    def restoring_overrides_for_hooks(self) -> contextlib.AbstractContextManager[object]:
+        """A saved-tensor pack hook runs inside an operator, but is the program's own code."""
+        push, thread = _C._autograd._push_saved_tensors_default_hooks, self._thread
+
+        def push_restoring(pack: Callable[[Any], Any], unpack: Callable[[Any], Any]) -> None:
+            def restoring(tensor: Any) -> Any:
+                if (guard := thread.guard) is None:
+                    return pack(tensor)
+                try:
+                    thread.guard = None
+                    guard.__exit__(None, None, None)
+                    return pack(tensor)
+                finally:
+                    guard.__enter__()
+                    thread.guard = guard
+
+            push(restoring, unpack)
+
+        stack = contextlib.ExitStack()
+        stack.callback(setattr, _C._autograd, "_push_saved_tensors_default_hooks", push)
+        _C._autograd._push_saved_tensors_default_hooks = push_restoring
+        return stack
 
     def _stop_in_child(self) -> None:
         self.gate = None

@@ -32,7 +32,7 @@ NAMES = {
         UntypedStorage._share_filename_cpu_ autograd._engine_run_backward library.Library._destroy
         utils._python_dispatch.TorchDispatchMode _ops._higher_order_ops
         _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _C.StorageBase._fix_weakref
-        Generator._cdata
+        Generator._cdata _C._autograd._push_saved_tensors_default_hooks
     """,
     # torch 2.9 has no way to look at a saved tensor without unpacking it.
     "recomputing": """

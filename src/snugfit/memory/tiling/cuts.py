@@ -29,11 +29,12 @@ class Cut:
     bounds: Callable[[int], list[int]] | None = None
     # A tensor whose dimensions lie in memory as the result's do. By default, the first tile's.
     layout: torch.Tensor | None = None
+    broadcasts: bool = False  # whether an argument may have length 1 there
 
     def agrees_with(self, arguments: Arguments) -> bool:
         """An operand of another length would go whole to every tile, and might even fit one."""
         return all(
-            tensor.shape[dim] in (self.length, 1, 0)
+            tensor.shape[dim] in (self.length, 0, int(self.broadcasts))
             for place, dim in self.inputs.items()
             if isinstance(tensor := arguments.get(place), torch.Tensor)
             and -tensor.dim() <= dim < tensor.dim()

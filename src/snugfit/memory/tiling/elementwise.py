@@ -50,12 +50,9 @@ def elementwise(work: Work) -> Any:
         cut = Cut(count, dict.fromkeys(flat, 0), [0], exact, bounds=bounds)
         return work.across([cut], flat | _without_format(work)).as_strided(shape, strides)
 
-    return work.across(
-        [
-            Cut(shape[dim], dict.fromkeys(tensors, dim), [dim], rounds_once, layout=layout)
-            for dim in range(-len(shape), 0)
-        ]
-    )
+    along = functools.partial(Cut, exact=rounds_once, layout=layout, broadcasts=True)
+    dims = range(-len(shape), 0)
+    return work.across([along(shape[dim], dict.fromkeys(tensors, dim), [dim]) for dim in dims])
 
 
 def _without_format(work: Work) -> Arguments:

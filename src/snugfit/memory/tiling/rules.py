@@ -10,6 +10,7 @@ import torch
 
 from snugfit.memory.tiling.cuts import Cut, Join, Rule, Work, even_bounds
 from snugfit.memory.tiling.elementwise import UNTAGGED, elementwise
+from snugfit.memory.tiling.overlap import is_dense
 from snugfit.torch_internals import Kernel
 
 _SUM, _FIRST = Join.SUM, Join.FIRST
@@ -112,9 +113,8 @@ def _group_norm(work: Work) -> Any:
 
 @_rule("native_group_norm_backward")
 def _group_norm_backward(work: Work) -> Any:
-    exact = work.arguments[1].is_contiguous() and not any(work.arguments[9][1:])
     inputs: dict[int | str, int] = dict.fromkeys(range(4), 0)
-    cut = Cut(work.arguments[5], inputs, [0, _SUM, _SUM], exact, lambda a, b: {5: b - a})
+    cut = Cut(work.arguments[5], inputs, [0, _SUM, _SUM], False, lambda a, b: {5: b - a})
     return work.across([cut])
 
 
@@ -127,10 +127,11 @@ def _product(work: Work) -> Any:
     def bias_once(start: int, stop: int) -> dict[int | str, Any]:
         return {"beta": 0} if bias and start else {}
 
+    along = functools.partial(Cut, exact=False, broadcasts=True)
     cuts = [
-        *(Cut(n, dict.fromkeys((*bias, left, right), -3), [0], False) for n in batch),
-        Cut(rows, dict.fromkeys((*bias, left), -2), [-2], False),
-        Cut(columns, dict.fromkeys((*bias, right), -1), [-1], False),
+        *(along(n, dict.fromkeys((*bias, left, right), -3), [0]) for n in batch),
+        along(rows, dict.fromkeys((*bias, left), -2), [-2]),
+        along(columns, dict.fromkeys((*bias, right), -1), [-1]),
         Cut(inner, {left: -1, right: -2}, [_SUM], False, bias_once),
     ]
     return work.across(cuts)
@@ -189,8 +190,12 @@ def _pooling(work: Work) -> Any:
     def is_exact(dim: int) -> bool:
         return "max" in work.name or all(work.arguments[p].stride(dim) != 1 for p in places)
 
+    # Without a batch, a volume with gaps gives the default layout. Its gathered tiles would not.
+    first = work.arguments[0]
+    is_plain = "3d" in work.name and len(planes) == 1 and not is_dense(first)
+    along = functools.partial(Cut, layout=first.new_empty(()) if is_plain else None)
     return work.across(
-        [Cut(n, dict.fromkeys(places, d), [d, d], is_exact(d)) for d, n in enumerate(planes)]
+        [along(n, dict.fromkeys(places, d), [d, d], is_exact(d)) for d, n in enumerate(planes)]
     )
 
 
@@ -201,13 +206,9 @@ def _attention(work: Work) -> Any:
     places = _tensors(work)
     tensors = [work.arguments[place] for place in places if isinstance(place, int)]
     dims = [d for d in (0, 1) if len({tensor.shape[d] for tensor in tensors}) == 1]
+    inputs = {d: dict.fromkeys(places, d) | {"attn_mask": d - 4} for d in dims}
     return work.across(
-        [
-            Cut(
-                tensors[0].shape[d], dict.fromkeys(places, d) | {"attn_mask": d - 4}, [d] * 3, False
-            )
-            for d in dims
-        ]
+        [Cut(tensors[0].shape[d], inputs[d], [d] * 3, False, broadcasts=True) for d in dims]
     )
 
 

@@ -174,7 +174,7 @@ class TiledWork:
         if result is None:
             shape = list(part.shape)
             shape[join] = cut.length
-            result = self.blank(shape, part if cut.layout is None else cut.layout)
+            result = self.blank(shape, part if cut.layout is None else cut.layout.to(part.dtype))
         target = result.narrow(join, start, stop - start)
         self._tiler.copy(target, part)
         self._tiler.finish_tile(self._kernel, target)
