@@ -63,14 +63,18 @@ def _train(out: Path, model: str, data: Path, *options: object) -> dict:
     arguments = "--model", model, "--data", data, "--out", out, *options
     fields = _snugfit("train", *arguments, evaluated_at=evaluated_at)
     names = "steps", "train_seconds", "cache_seconds", "initial_eval_loss", "eval_loss"
-    return {name: fields[name] for name in names} | {
-        "eval_accuracy": fields.get("eval_accuracy"),
-        "peak_mib": fields["peak_bytes"] // MIB,
-        "one_off_mib": fields["learning_written_bytes"] // MIB,
-        "steady_mib": (fields["swap_written_bytes"] - fields["learning_written_bytes"]) // MIB,
-        "data_share": fields["data_seconds"] / fields["train_seconds"],
-        "later_epoch_seconds": [round(b - a, 3) for a, b in itertools.pairwise(evaluated_at)],
-    }
+    tested = {name: value for name, value in fields.items() if name.startswith("test_")}
+    return (
+        {name: fields[name] for name in names}
+        | tested
+        | {
+            "peak_mib": fields["peak_bytes"] // MIB,
+            "one_off_mib": fields["learning_written_bytes"] // MIB,
+            "steady_mib": (fields["swap_written_bytes"] - fields["learning_written_bytes"]) // MIB,
+            "data_share": fields["data_seconds"] / fields["train_seconds"],
+            "later_epoch_seconds": [round(b - a, 3) for a, b in itertools.pairwise(evaluated_at)],
+        }
+    )
 
 
 def _snugfit(*arguments: object, evaluated_at: list[float] | None = None) -> dict:
@@ -79,7 +83,7 @@ def _snugfit(*arguments: object, evaluated_at: list[float] | None = None) -> dic
     with subprocess.Popen(command, text=True, **pipes) as process:
         for line in process.stderr:
             sys.stderr.write(line)
-            if "  held-out " in line and evaluated_at is not None:
+            if "  validation " in line and evaluated_at is not None:
                 evaluated_at.append(time.monotonic())
         fields = json.load(process.stdout)
     if process.returncode:

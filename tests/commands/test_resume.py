@@ -8,6 +8,8 @@ import time
 
 import pytest
 
+from support.tiny_models import write_table
+
 
 @pytest.fixture(scope="module")
 def job(tiny_model, colours):
@@ -47,6 +49,18 @@ def test_a_run_stopped_three_ways_ends_with_the_same_bits(snugfit, job, unbroken
     assert result.fields["train_loss"] == expected["train_loss"]
     weights = "model/model.safetensors"
     assert (tmp_path / weights).read_bytes() == (out / weights).read_bytes()
+
+
+def test_a_finished_run_reports_on_new_test_examples(snugfit, tiny, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    write_table(data / "train.csv")
+    job = "train", "--model", tiny / "bert", "--data", data, "--out", tmp_path, "--max-steps", 1
+    for count in (2, 3):
+        rows = (f"new {number},fruit\n" for number in range(count))
+        (data / "test.csv").write_text("text,label\n" + "".join(rows))
+        assert f"on {count} texts that had no part" in snugfit(*job).stdout.splitlines()[0]
+    assert "Test accuracy, on 3" in (tmp_path / "report.html").read_text()
+    assert "Test accuracy, on 2" in (tmp_path / "report.previous.html").read_text()
 
 
 def test_changes_are_named(snugfit, job, unbroken, tiny_model, colours, tmp_path):

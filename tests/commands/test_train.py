@@ -12,8 +12,8 @@ def test_the_saved_model_works_in_plain_transformers(snugfit, tiny_model, colour
     options = ("--epochs", 8, "--batch-size", 9, "--lr", 0.01, "--image-size", 32, "--json")
     result = snugfit("train", "--model", tiny_model, "--data", colours, "--out", tmp_path, *options)
     assert result.returncode == 0, result.stderr
-    assert (result.fields["steps"], result.fields["train_examples"]) == (48, 54)
-    assert result.fields["eval_accuracy"] == 1
+    assert (result.fields["steps"], result.fields["train_examples"]) == (48, 48)
+    assert result.fields["eval_accuracy"] == result.fields["test_accuracy"] == 1
     assert "step 48/48  loss" in result.stderr
     assert (tmp_path / "model.previous/earlier").exists()
 

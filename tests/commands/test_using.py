@@ -2,6 +2,7 @@
 
 import csv
 import io
+import json
 import shutil
 
 import pytest
@@ -22,7 +23,14 @@ def test_a_text_classifier(snugfit, tiny, tmp_path):
     assert "line 122" in (out / "skipped.txt").read_text()
     page = (out / "report.html").read_text()
     assert "&lt;b&gt;" in page
-    assert "100.0%" in page
+    assert "<bdi>Test accuracy, on 12</bdi></dt><dd><bdi>100.0%" in page
+    assert trained.fields["test_accuracy_interval"] == pytest.approx([0.7575, 1], abs=1e-4)
+
+    again = snugfit("eval", "--model", out, "--data", data, "--json").fields
+    assert again["trained_examples"] == trained.fields["train_examples"]
+    assert again["validation_examples"] == trained.fields["eval_examples"]
+    assert (again["eval_examples"], again["test_examples"]) == (120, 12)
+    assert again["test_loss"] == pytest.approx(trained.fields["test_loss"], rel=1e-4)
 
     new = write_table(tmp_path / "new.csv", 9, seed=1)
     scored = snugfit("eval", "--model", out, "--data", new, "--json").fields
@@ -42,7 +50,13 @@ def test_a_text_classifier(snugfit, tiny, tmp_path):
     assert in_child(in_transformers) == {"label": "=tool", "score": score}
 
     assert "pass --text" in snugfit("predict", "--model", out, "saw axe").stderr
-    assert snugfit("eval", "--model", out, "--data", data).stderr.count("line 122") == 1
+    said = snugfit("eval", "--model", out, "--data", data)
+    assert said.stderr.count("line 122") == 1
+    assert f"trained on  {again['trained_examples']} of 120 texts" in said.stdout
+    (out / "model/snugfit-seen.npz").unlink()
+    unknown = snugfit("eval", "--model", out, "--data", data, "--json").fields
+    assert (unknown["trained_examples"], unknown["unknown_examples"]) == (None, 120)
+    assert "test_accuracy" not in unknown
 
     written = "predict", "--model", out, new, "--out", tmp_path / "labels.csv"
     assert [snugfit(*written).returncode for _ in range(2)] == [0, 2]  # it replaces nothing
@@ -76,6 +90,23 @@ def test_a_language_model(snugfit, tiny, tmp_path):
     assert not (merged / "adapter_config.json").exists()
     more = "train", "--model", out / "model", "--data", data, "--out", tmp_path / "more", "--json"
     assert snugfit(*more, "--max-steps", 1).fields["initial_eval_loss"] == fields["eval_loss"]
+
+
+def test_every_command_refuses_a_quantized_model(snugfit, tiny, tmp_path):
+    model, data = shutil.copytree(tiny / "llama", tmp_path / "a"), write_chats(tmp_path / "a.jsonl")
+    config = json.loads((model / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "bitsandbytes", "bnb_4bit_quant_type": "nf4"}
+    (model / "config.json").write_text(json.dumps(config))
+    for command, *options in (
+        ("train", "--data", data, "--out", tmp_path / "run"),
+        ("plan", "--data", data),
+        ("eval", "--data", data),
+        ("predict", "--text", "a"),
+        ("generate", "--prompt", "a"),
+        ("export", "--out", tmp_path / "out"),
+    ):
+        result = snugfit(command, "--model", model, *options)
+        assert (result.returncode, "quantized with bitsandbytes" in result.stderr) == (3, True)
 
 
 def test_huge_thin_and_broken_images_within_the_budget(snugfit, tiny_model, colours, tmp_path):

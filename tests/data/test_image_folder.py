@@ -29,8 +29,8 @@ def make(root, **counts):
 def test_the_split_is_by_class_and_does_not_depend_on_the_location(tmp_path, read):
     data = read(make(tmp_path / "a", cat=20, dog=3, eel=1))
     assert (data.task, data.classes) == (Task.IMAGES, ("cat", "dog", "eel"))
-    assert [picture.label for picture in data.held_out] == [0, 0, 1]
-    assert len({picture.path for picture in [*data.train, *data.held_out]}) == 24
+    assert [picture.label for picture in data.validation] == [0, 0, 1]
+    assert len({picture.path for picture in [*data.train, *data.validation, *data.test]}) == 24
     assert read(shutil.copytree(tmp_path / "a", tmp_path / "b")).digest == data.digest
     Image.new("RGB", (8, 8)).save(tmp_path / "b/eel/0.png")
     assert read(tmp_path / "b").digest != data.digest
@@ -44,7 +44,7 @@ def test_clutter_links_and_odd_names(tmp_path, read):
     (tmp_path / "cat/loop").symlink_to(tmp_path)
     data = read(tmp_path)
     assert data.classes == ("caf\\xe9", "cat")
-    assert (len(data.train) + len(data.held_out), data.skipped) == (6, ())
+    assert (len(data.train) + len(data.validation) + len(data.test), data.skipped) == (6, ())
     assert data.notes == (
         f"Files ignored, since they are not images: 1. The one: {tmp_path}/cat/notes.txt.",
     )
@@ -62,10 +62,10 @@ def test_train_val_and_test_folders_are_not_classes(tmp_path, read):
     assert read(tmp_path).classes == ("cat", "dog")
     make(tmp_path / "test", cat=1)
     data = read(tmp_path)
-    assert (len(data.train), len(data.held_out), data.test) == (6, 1, None)
+    assert (len(data.train), len(data.validation), len(data.test)) == (4, 2, 1)
     make(tmp_path / "val", dog=2)
     data = read(tmp_path)
-    assert [[picture.label for picture in s] for s in (data.held_out, data.test)] == [[1, 1], [0]]
+    assert [[picture.label for picture in s] for s in (data.validation, data.test)] == [[1, 1], [0]]
     make(tmp_path / "val", eel=1)
     with pytest.raises(DataError, match=r"eel/0\.png has the label 'eel'"):
         read(tmp_path)
@@ -98,7 +98,7 @@ def test_broken_images_are_skipped_and_listed(tmp_path, read):
     os.mkfifo(tmp_path / "a/pipe.jpg")
     (tmp_path / "a/link.jpg").symlink_to("nowhere")
     data = read(tmp_path)
-    assert len(data.train) + len(data.held_out) == 4
+    assert len(data.train) + len(data.validation) + len(data.test) == 4
     names = [os.path.basename(entry.split()[0]) for entry in data.skipped]
     assert names == ["link.jpg", "pipe.jpg", "cut0.png", "cut10.png", "cut400.png"]
     assert "cannot be read: 5." in data.notes[0]
@@ -131,7 +131,7 @@ def test_a_table_in_each_split_folder(tmp_path, read, write):
         rows = (f'{{"file_name": "{index}.png", "label": {index}}}\n' for index in range(2))
         write(f"{split}/metadata.jsonl", "".join(rows))
     data = read(tmp_path)
-    assert [picture.path.parent.name for picture in data.held_out] == ["test", "test"]
+    assert [picture.path.parent.name for picture in data.test] == ["test", "test"]
 
 
 def test_a_table_beside_class_folders(tmp_path, read, write):
@@ -147,7 +147,7 @@ def test_a_table_beside_class_folders(tmp_path, read, write):
 def test_evaluating_one_class_and_predicting(tmp_path, write):
     make(tmp_path, dog=2, **{"dog/deep": 1})
     data = open_for_evaluation(tmp_path, Task.IMAGES, Columns(), ("cat", "dog"))
-    assert ([picture.label for picture in data.held_out], len(data.train)) == ([1, 1, 1], 0)
+    assert ([picture.label for picture in data.test], len(data.train)) == ([1, 1, 1], 0)
     assert len(open_inputs(tmp_path / "dog/0.png", Task.IMAGES, Columns())) == 1
     names = write("list.txt", "dog/0.png\ndog/1.png")
     with warnings.catch_warnings():
@@ -165,7 +165,7 @@ def test_split_folders_with_more_to_their_names(tmp_path, read, names):
     for name, count in zip(names, (3, 1), strict=True):
         make(tmp_path / name, cat=count, dog=count)
     data = read(tmp_path)
-    assert (data.classes, len(data.train), len(data.held_out)) == (("cat", "dog"), 6, 2)
+    assert (data.classes, len(data.train), len(data.test)) == (("cat", "dog"), 4, 2)
 
 
 def test_classes_that_only_sound_like_splits(tmp_path, read):

@@ -43,15 +43,15 @@ def everything(path, **options):
 @pytest.mark.parametrize("name", ["a.jsonl", "a.json"])
 def test_shapes(write, name, row, expected):
     data = everything(write(name, json.dumps([row] if name == "a.json" else row)))
-    assert (data.task, list(data.held_out)) == (Task.LANGUAGE, [expected])
-    assert type(data.held_out[0]) is type(expected)
+    assert (data.task, list(data.test)) == (Task.LANGUAGE, [expected])
+    assert type(data.test[0]) is type(expected)
 
 
 def test_rows_with_nothing_to_learn_are_skipped(write):
     call = {"role": "assistant", "content": None, "tool_calls": [{}]}
     lines = (json.dumps({"messages": turns}) for turns in ([ASK], [ASK, ANSWER], [], [ASK, call]))
     data = everything(write("a.jsonl", "\n".join(lines)))
-    assert (list(data.held_out), len(data.skipped)) == ([CHAT], 3)
+    assert (list(data.test), len(data.skipped)) == ([CHAT], 3)
 
 
 @pytest.mark.parametrize(
@@ -112,22 +112,27 @@ def test_passages_end_with_paragraphs(write):
     path = write(
         "a.txt", "One line here.\nAnd a second.\n\nThen more of it.\nAnd more, and more.\n"
     )
-    held_out = everything(path, passage_characters=50).held_out
-    assert held_out[0].text.endswith("second.\n\n")
-    assert held_out.place(1).endswith("a.txt, line 4")
-    assert [passage.is_whole for passage in held_out] == [False, True]
+    passages = everything(path, passage_characters=50).test
+    assert passages[0].text.endswith("second.\n\n")
+    assert passages.place(1).endswith("a.txt, line 4")
+    assert [passage.is_whole for passage in passages] == [False, True]
 
 
 def test_folders_of_texts(tmp_path, read, write):
     for name in ("The_train.txt", "test/deep.md", "other.txt", "README.md", "LICENSE.txt"):
         write(f"books/{name}", f"The text of {name}")
     data = read(tmp_path / "books")
-    assert (data.task, len(data.train), len(data.held_out)) == (Task.LANGUAGE, 2, 1)
+    assert (data.task, len(data.train), len(data.validation), len(data.test)) == (
+        Task.LANGUAGE,
+        1,
+        1,
+        1,
+    )
     for layout in ("files/{}.txt", "folders/{}/a.txt"):
         for split in ("train", "valid"):
             write(layout.format(split), split)
         data = read(tmp_path / layout.split("/")[0])
-        assert (list(data.train), list(data.held_out)) == ([Passage("train")], [Passage("valid")])
+        assert (list(data.train), list(data.validation)) == ([Passage("train")], [Passage("valid")])
 
 
 def test_too_little_text(read, write):
@@ -145,6 +150,10 @@ def test_a_table_does_not_hide_a_folder_of_texts(tmp_path, write, read):
         write(f"texts/{name}.txt", f"Book {name}")
     write("metadata.csv", "title,year\nA book,1\nAnother book,2\n")
     data = read(tmp_path, Task.LANGUAGE)
-    assert {each.text for each in (*data.train, *data.held_out)} == {"Book a", "Book b", "Book c"}
+    assert {each.text for each in (*data.train, *data.validation, *data.test)} == {
+        "Book a",
+        "Book b",
+        "Book c",
+    }
     with pytest.raises(DataError, match="both plain texts"):
         read(tmp_path)

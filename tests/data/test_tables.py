@@ -32,7 +32,9 @@ def table(rows=ROWS, header=("text", "label"), **dialect):
 
 
 def pairs(data):
-    return sorted((text, data.classes[label]) for text, label in [*data.train, *data.held_out])
+    return sorted(
+        (text, data.classes[label]) for text, label in [*data.train, *data.validation, *data.test]
+    )
 
 
 CLEAN = table()
@@ -98,7 +100,7 @@ def test_damage_gives_examples_or_a_data_error(read, write, name, at, new):
         data = read(write(name, sound[:at] + new + sound[at + 1 :]))
     except DataError:
         return
-    assert len([*data.train, *data.held_out]) >= 2
+    assert len([*data.train, *data.validation, *data.test]) >= 2
 
 
 def test_quotes_in_a_script_s_tsv_are_text(read, write):
@@ -185,13 +187,12 @@ def test_a_folder_of_splits(tmp_path, read, write):
     assert "no labels" in " ".join(read(tmp_path / "a").notes)
     write("a/test.csv", "kind,said\nNA,Send it back\n")
     data = read(tmp_path / "a")
-    assert (len(data.train), list(data.held_out), data.test) == (6, [("Send it back", 0)], None)
-    assert data.held_out.place(0).endswith("test.csv, line 2")
-    assert "also in the training data: 1 of 1" in " ".join(data.notes)
+    assert (len(data.train), len(data.validation), list(data.test)) == (4, 2, [("Send it back", 0)])
+    assert data.test.place(0).endswith("test.csv, line 2")
     assert read(shutil.copytree(tmp_path / "a", tmp_path / "b")).digest == data.digest
     write("a/dev.jsonl", '{"text": "new", "label": "None"}')
     data = read(tmp_path / "a")
-    assert (list(data.held_out), len(data.test)) == ([("new", 1)], 1)
+    assert (list(data.validation), len(data.test)) == ([("new", 1)], 1)
     write("a/dev.jsonl", '{"text": "new", "label": "none"}')
     with pytest.raises(DataError, match=r"dev\.jsonl, line 1 has the label 'none'.*Is it 'None'"):
         read(tmp_path / "a")
@@ -213,15 +214,18 @@ def test_a_file_that_changes(read, write, changed):
 def test_evaluation_numbers_labels_as_the_model_does(tmp_path, write):
     def labels(path, classes):
         data = open_for_evaluation(path, Task.TEXT, Columns(), classes)
-        return [text.label for text in data.held_out]
+        return [text.label for text in data.test]
 
     assert labels(write("train.csv", CLEAN), ["None", "x", "NA"]) == [0, 2] * 3
     write("val.csv", "text,label\na,x\n")
     assert labels(tmp_path, ["None", "x"]) == [1]
     write("test.csv", "text,label\na,None\n")
     assert labels(tmp_path, ["None", "x"]) == [0]
-    with pytest.raises(DataError, match="line 3 has the label 'NA'"):
-        labels(tmp_path / "train.csv", ["None"])
+    assert labels(tmp_path / "train.csv", ["None", "x"]) == [0, 2] * 3  # which is no class
+    with pytest.raises(DataError, match=r"line 3 has the label 'NA'.*Is it 'na'"):
+        labels(tmp_path / "train.csv", ["None", "na"])
+    with pytest.raises(DataError, match="line 2 has the label 'None'"):
+        labels(tmp_path / "train.csv", ["x", "y"])
 
 
 @pytest.mark.parametrize(

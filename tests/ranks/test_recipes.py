@@ -35,7 +35,7 @@ class Signalling(Observer):
 @pytest.mark.parametrize("trained_blocks", [None, 1])
 def test_two_ranks_equal_accumulating_two_batches(tiny, colours, tmp_path, trained_blocks):
     """An epoch has an odd number of batches, so its last step has none for the second rank."""
-    job = {"model": tiny / "vit", "data": colours, "epochs": 2, "batch_size": 8, "image_pixels": 32}
+    job = {"model": tiny / "vit", "data": colours, "epochs": 2, "batch_size": 7, "image_pixels": 32}
     job["trained_blocks"] = trained_blocks
 
     def alone():
@@ -47,7 +47,9 @@ def test_two_ranks_equal_accumulating_two_batches(tiny, colours, tmp_path, train
     in_child(assert_same_weights, tmp_path / "alone", tmp_path / "0")
     assert first.steps == expected.steps == 8
     assert first.train_loss == second.train_loss == expected.train_loss
-    assert first.held_out == second.held_out == expected.held_out
+    assert first.validation == second.validation == expected.validation
+    assert (first.test, second.test) == (expected.test, None)
+    assert first.test.examples == 6
     assert {path.name for path in (tmp_path / "1").iterdir()} <= {"cache-1"}
 
 

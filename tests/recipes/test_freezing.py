@@ -40,7 +40,7 @@ def test_the_cache_changes_nothing_but_the_work(tiny, colours, tmp_path, name, b
     assert (plain.cached, cached.cached) == (False, True)
     assert sum(outputs) - frozen_work < 0.9 * frozen_work
     assert cached.train_loss == pytest.approx(plain.train_loss, rel=1e-4)
-    assert cached.held_out.loss == pytest.approx(plain.held_out.loss, rel=1e-4)
+    assert cached.validation.loss == pytest.approx(plain.validation.loss, rel=1e-4)
 
 
 @pytest.mark.parametrize(("blocks", "trained"), [(0, ("classifier",)), (1, ("class", "stages.1"))])
@@ -76,11 +76,10 @@ def test_the_cache_notices_what_has_changed(tiny, tmp_path):
 
 
 def test_weights_drawn_by_the_seed_are_not_taken_from_the_cache(tiny, tmp_path):
-    """Some weights are missing from this model's file."""
+    """The pooler is missing from this model's file."""
     data = write_table(tmp_path / "a.csv")
     model = shutil.copytree(tiny / "bert", tmp_path / "bert")
     state = {k: v for k, v in load_file(model / "model.safetensors").items() if "pooler" not in k}
-    del state["encoder.layer.0.output.dense.weight"]
     save_file(state, model / "model.safetensors", {"format": "pt"})
     for out, seeds in (("reused", (1, 2)), ("fresh", (2,))):
         for seed in seeds:

@@ -8,12 +8,10 @@ import signal
 
 import pytest
 
-from snugfit.data.tasks import Columns
 from snugfit.errors import DataError, OptionError
-from snugfit.recipes import best, using
-from snugfit.recipes.host import Host
-from snugfit.recipes.job import Observer, Source, Stopped
-from support.jobs import assert_same_weights, run
+from snugfit.recipes import best
+from snugfit.recipes.job import Observer, Stopped
+from support.jobs import assert_same_weights, run, score
 from support.tiny_models import CHATML, tokenizer, write_chats, write_table
 
 
@@ -33,7 +31,7 @@ def curves(out):
 
 @pytest.mark.parametrize("most_held_bytes", [0, 2**30], ids=["written", "held"])
 def test_the_best_model_is_kept_and_not_the_last(tiny, tmp_path, most_held_bytes):
-    """The held-out labels are wrong, so training makes things worse."""
+    """The validation labels are wrong, so training makes things worse."""
     best._MOST_HELD_BYTES = most_held_bytes
     (data := tmp_path / "data").mkdir()
     text = write_table(data / "train.csv").read_text()
@@ -48,11 +46,10 @@ def test_the_best_model_is_kept_and_not_the_last(tiny, tmp_path, most_held_bytes
     result = run(*job, **settings)
 
     assert result.best_step < result.resumed_step == 40
-    model = using.load_trained(Source(str(tmp_path / "run")), Host())
-    kept = using.score_on(model, data / "val.csv", Columns(), None, Host())
-    assert kept.loss == pytest.approx(result.held_out.loss, rel=1e-5)
+    kept = score(tmp_path / "run", data / "val.csv").overall
+    assert kept.loss == pytest.approx(result.validation.loss, rel=1e-5)
     assert kept.loss < float(curves(tmp_path / "run")[-1][2])
-    assert result.test == using.score_on(model, data, Columns(), 10, Host())
+    assert result.test_split == score(tmp_path / "run", data, 10)
     assert not list((tmp_path / "run").glob("model.*"))
 
 
@@ -70,7 +67,7 @@ def test_signals_before_between_and_in_evaluations(tiny, colours, tmp_path, name
             run(tiny / name, data, tmp_path / "broken", Stopper(step), **settings)
         assert stop.value.step == step
     result = run(tiny / name, data, tmp_path / "broken", **settings)
-    assert (result.held_out, result.train_loss) == (expected.held_out, expected.train_loss)
+    assert (result.validation, result.train_loss) == (expected.validation, expected.train_loss)
     assert result.initial_eval_loss == expected.initial_eval_loss
     assert curves(tmp_path / "broken") == curves(tmp_path / "unbroken")
     assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
@@ -93,7 +90,7 @@ def test_a_power_cut_between_the_renames_loses_no_model(tiny, tmp_path):
     first = run(*job)
     (tmp_path / "model").rename(tmp_path / "model.replaced")
     again = run(*job)
-    assert (again.held_out, again.written_bytes["model"]) == (first.held_out, 0)
+    assert (again.validation, again.written_bytes["model"]) == (first.validation, 0)
     assert [path.name for path in tmp_path.glob("model*")] == ["model"]
 
 

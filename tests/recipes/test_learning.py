@@ -2,9 +2,11 @@
 
 import json
 import random
+import shutil
 
 import pytest
 import torch
+import transformers
 from PIL import Image
 
 from snugfit.data.opening import open_dataset
@@ -36,7 +38,7 @@ def test_the_loss_and_gradients_are_those_of_transformers(tiny, tmp_path, name, 
 
 def test_accumulating_equals_a_larger_batch(tiny, tmp_path):
     """Answers differ in length, so each batch must count by its tokens."""
-    rows = [{"prompt": f"{n}?", "completion": "fig " * (1 + n % 7)} for n in range(13)]
+    rows = [{"prompt": f"{n}?", "completion": "fig " * (1 + n % 7)} for n in range(14)]
     (data := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
     whole, parts = (
         run(tiny / "llama", data, tmp_path / str(n), batch_size=12 // n, accumulate=n, max_steps=3)
@@ -50,7 +52,7 @@ def test_accumulating_equals_a_larger_batch(tiny, tmp_path):
 def test_plain_text_in_full_with_no_chat_template(tiny, tmp_path):
     (data := tmp_path / "book.txt").write_text("".join(f"plum {n} pear.\n\n" for n in range(150)))
     result = run(tiny / "gpt2", data, tmp_path, full=True, max_tokens=32, learning_rate=0.01)
-    assert result.held_out.loss < 0.6 * result.initial_eval_loss
+    assert result.validation.loss < 0.6 * result.initial_eval_loss
     assert result.truncated_examples == 0
     assert ["learned in pieces" in note for note in result.notes] == [True]
     assert (tmp_path / "model/model.safetensors").exists()
@@ -64,8 +66,10 @@ def test_truncation_is_reported_with_its_place(tiny, tmp_path):
 
 
 def test_an_encoder_is_refused_as_a_language_model(tiny, tmp_path):
+    masked = shutil.copytree(tiny / "bert", tmp_path / "masked")
+    transformers.BertForMaskedLM.from_pretrained(masked).save_pretrained(masked)
     with pytest.raises(DataError, match="looks ahead"):
-        run(tiny / "bert", write_chats(tmp_path / "a.jsonl"), tmp_path)
+        run(masked, write_chats(tmp_path / "a.jsonl"), tmp_path)
 
 
 def test_a_diverged_model_is_not_kept(tiny, tmp_path):

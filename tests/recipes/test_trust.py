@@ -9,8 +9,8 @@ from safetensors.torch import load_file
 
 from snugfit.errors import DataError
 from snugfit.recipes.job import Source
+from snugfit.recipes.models.failures import explaining
 from snugfit.recipes.models.language import LanguageModel
-from snugfit.recipes.models.loading import explaining
 from support.jobs import run
 from support.tiny_models import write_chats
 

@@ -126,7 +126,7 @@ def test_a_long_run_makes_a_small_page(page, row):
 def test_recall_precision_and_the_worst_pair(page):
     counts = {(0, 0): 6, (0, 1): 2, (1, 1): 1, (1, 0): 3, (2, 0): 1}
     text = page(classes=["cat", "dog"], confusion=counts).text
-    assert "7 of 13 examples are right: 53.8%" in text
+    assert "7 of 13 test examples are right: 53.8%" in text
     assert "Examples\ndog\ncat\n3 of 4\n" in text
     assert "class 2\n1\n0%\nn/a\ndog\n4\n25%\n33.3%\ncat\n8\n75%\n60%\n" in text
 

@@ -4,6 +4,8 @@ import peft  # noqa: F401 (once, and not in each fork)
 import torch
 from safetensors.torch import load_file
 
+from snugfit.data.tasks import Columns
+from snugfit.recipes import using
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Job, Observer, Source
 from snugfit.recipes.training import train
@@ -21,3 +23,9 @@ def weights(out):
 
 def assert_same_weights(first, second, tolerance=0):
     torch.testing.assert_close(weights(first), weights(second), rtol=0, atol=tolerance)
+
+
+def score(model, data, batch_size=None):
+    source = Source(str(model))
+    trained = using.load_trained(source, Host())
+    return using.score_on(trained, source, data, Columns(), batch_size, Host())

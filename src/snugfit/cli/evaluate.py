@@ -4,15 +4,14 @@ import collections
 import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 
 from snugfit.cli import options
 from snugfit.cli.hosting import hosting, memory_rows
 from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, show
-from snugfit.cli.train import score_fields
-from snugfit.recipes.job import Score
+from snugfit.recipes.scores import Score, Scores, score_fields
 
 _MOST_MISTAKES = 3
 
@@ -29,7 +28,8 @@ def evaluate(
 ) -> None:
     """Score a trained model, under a memory budget.
 
-    It uses the data's test files, else its validation files, else all of it.
+    It uses the data's test files, else its validation files, else all of it. Examples that
+    the model was trained on are counted, and the others are scored apart.
 
     \b
     Example:
@@ -38,20 +38,30 @@ def evaluate(
     with reporting_problems(as_json):
         prepare_recipes()
         with hosting(budget) as (runtime, host):
-            from snugfit.recipes import using
+            from snugfit.recipes import reporting, using
 
-            trained = using.load_trained(model.source, host, max_tokens=max_length)
-            score = using.score_on(trained, data, columns.columns, batch_size, host)
-    classes, stats = getattr(trained, "classes", ()), runtime.stats()
+            source = model.source
+            trained = using.load_trained(source, host, max_tokens=max_length)
+            scores = using.score_on(trained, source, data, columns.columns, batch_size, host)
+    classes, stats = (*getattr(trained, "classes", ()), reporting.OTHER_LABEL), runtime.stats()
     confusion = [
         {"label": classes[true], "predicted": classes[said], "count": count}
-        for true, said, count in score.confusion
+        for true, said, count in scores.overall.confusion
     ]
-    fields = dataclasses.asdict(stats) | score_fields(score, "eval") | {"confusion": confusion}
-    rows = {"result": f"{score} on {score.examples} examples"}
-    if mistakes := _commonest_mistakes(score, classes):
+    fields = dataclasses.asdict(stats) | _fields(scores) | {"confusion": confusion}
+    rows = reporting.describe_scores(scores, trained.task)
+    if mistakes := _commonest_mistakes(scores.test or scores.overall, classes):
         rows["mistakes"] = mistakes
     show(as_json, fields, rows | memory_rows(stats))
+
+
+def _fields(scores: Scores) -> dict[str, Any]:
+    fields: dict[str, Any] = {}
+    for name, score in vars(scores).items():
+        fields |= score_fields(score, "eval" if name == "overall" else name)
+    if scores.unknown:  # a count of none would be a claim
+        fields |= {key: fields[key] or None for key in ("trained_examples", "validation_examples")}
+    return fields
 
 
 def _commonest_mistakes(score: Score, classes: Sequence[str]) -> str:

@@ -12,7 +12,8 @@ from snugfit.cli.options import BudgetOptions, ColumnOptions, ModelOptions, grou
 from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, say, show
 from snugfit.cli.progress import progress_display
 from snugfit.errors import BudgetError
-from snugfit.recipes.job import Job, Score, Stopped
+from snugfit.recipes.job import Job, Stopped
+from snugfit.recipes.scores import score_fields
 from snugfit.system import torchrun
 from snugfit.units import format_size
 
@@ -94,12 +95,7 @@ def run_job(job: Job, budget: BudgetOptions) -> tuple[dict[str, Any], dict[str, 
         rows[f"rank {rank}"] = f"peak {peak}, budget {size}"
     fields: dict[str, Any] = dataclasses.asdict(stats) | vars(result) | energy
     fields |= {"report": page, "ranks": peaks}
-    for name, prefix in (("held_out", "eval"), ("test", "test")):
-        if score := fields.pop(name):
-            fields |= score_fields(score, prefix)
-    return fields, rows
-
-
-def score_fields(score: Score, prefix: str) -> dict[str, Any]:
-    fields = {"examples": score.examples, "loss": score.loss, "accuracy": score.accuracy}
-    return {f"{prefix}_{name}": value for name, value in fields.items() if value is not None}
+    del fields["validation"], fields["test_split"]
+    fields |= score_fields(result.validation, "eval") | score_fields(result.test, "test")
+    offered = result.test_split.overall.examples if result.test_split else 0
+    return fields | {"test_left_out_examples": offered - fields["test_examples"]}, rows

@@ -12,16 +12,18 @@ import xxhash
 from numpy.typing import NDArray
 
 from snugfit.data.files import PackedPaths, open_file, shown
-from snugfit.data.records import Completion, Conversation, Passage, Picture, Text
+from snugfit.data.fingerprints import Hashes, hash_text
+from snugfit.data.records import Passage, Picture, Text, Written
 from snugfit.data.text_files import Span, TextFile
 from snugfit.errors import DataError
 
-Written = Text | Passage | Completion | Conversation
+Positions = NDArray[np.uint32]  # in an index
 
 
 class Index(abc.ABC):
     def __init__(self) -> None:
-        self.contents = array("Q")  # a hash of what the model sees, without the label
+        # Each example's `TextHashes`. For an image, all three are the hash of its file.
+        self.contents = self.fingerprints = self.prompts = array("Q")
         self.labels = array("I")  # empty where there are none
 
     def __len__(self) -> int:
@@ -44,6 +46,7 @@ class SpanIndex(Index):
 
     def __init__(self, root: Path) -> None:
         super().__init__()
+        self.fingerprints, self.prompts = array("Q"), array("I")
         self._formats: dict[_Format, _Format] = {}  # so that a folder of texts shares one
         self._paths = PackedPaths(root)
         self._file_formats: list[_Format] = []
@@ -68,13 +71,10 @@ class SpanIndex(Index):
         self._sizes.append(len(data))
         self._lines.append(span.line)
         self._checksums.append(xxhash.xxh32_intdigest(data))
-        if isinstance(record, Conversation):
-            content = "\0".join(part for turn in record.turns for part in turn)
-        elif isinstance(record, Completion):
-            content = "\0".join(record)
-        else:
-            content = record.text
-        self.contents.append(xxhash.xxh3_64_intdigest(content.encode()))
+        hashes = hash_text(record)
+        self.contents.append(hashes.content)
+        self.fingerprints.append(hashes.fingerprint)
+        self.prompts.append(hashes.prompt >> 32)  # a collision only puts two rows on one side
 
     def read(self, position: int, label: int | None) -> Written:
         number = self._files[position]
@@ -128,7 +128,7 @@ class Selection:
     """Some of an index's examples: the `Examples` that a data set hands out."""
 
     def __init__(
-        self, index: Index, positions: NDArray[np.uint32], labels: NDArray[np.uint32] | None
+        self, index: Index, positions: Positions, labels: NDArray[np.uint32] | None
     ) -> None:
         """`labels` has one for each example of the index, numbered by the data set's classes."""
         self._index, self._positions, self._labels = index, positions, labels
@@ -143,6 +143,9 @@ class Selection:
 
     def place(self, index: int) -> str:
         return self._index.place(int(self._positions[index]))
+
+    def fingerprints(self) -> Hashes:
+        return np.asarray(self._index.fingerprints, np.uint64)[self._positions]
 
     def digest(self) -> bytes:
         contents = np.asarray(self._index.contents, np.uint64)[self._positions]

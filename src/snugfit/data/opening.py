@@ -6,21 +6,26 @@ from pathlib import Path
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
 
 from snugfit.data import files
+from snugfit.data.classes import (
+    class_numbers,
+    classes_of,
+    note_unknown,
+    refuse_other_spellings,
+    require_classes_to_learn,
+    require_known,
+)
+from snugfit.data.dividing import Splits, divide, divide_as_format_1
 from snugfit.data.files import shown
-from snugfit.data.findings import Findings, listing, quoted
-from snugfit.data.index import Index, Selection
-from snugfit.data.labels import class_name, loosely, ordered
+from snugfit.data.findings import Findings
+from snugfit.data.fingerprints import is_among
+from snugfit.data.index import Positions, Selection
 from snugfit.data.layout import CLASS_FOLDERS_HINT, Form, Layout, Split, find_layout, is_table_file
 from snugfit.data.reading import Reader
 from snugfit.data.records import Dataset, Examples, MakeRoom, no_room_needed
-from snugfit.data.splitting import hold_out
 from snugfit.data.tasks import Columns, Task
 from snugfit.errors import DataError, OptionError, warn
-
-Positions = NDArray[np.uint32]
 
 
 def open_dataset(
@@ -30,27 +35,37 @@ def open_dataset(
     *,
     make_room: MakeRoom = no_room_needed,
     passage_characters: int = 2000,
+    is_format_1: bool = False,
 ) -> Dataset:
-    """Checks every example, so that a bad one is named before training."""
+    """Checks every example, so that a bad one is named before training.
+
+    `is_format_1` gives the splits and the digest with which a run of that format was begun.
+    """
     findings = Findings()
     layout = find_layout(path, task, columns, findings)
     if Split.TRAIN not in layout.parts:
         raise DataError(f"{shown(path)} has held-out data, but nothing called train.")
     reader = Reader(path, layout.task, columns, findings, make_room)
     train = _read(reader, layout, Split.TRAIN, passage_characters)
-    classes = _training_classes(reader, layout)
-    held = [
+    if layout.task is not Task.LANGUAGE:
+        require_classes_to_learn(reader, layout, train)
+    validation, test = (
         _read(reader, layout, split, passage_characters)
-        for split in (Split.VALIDATION, Split.TEST)
         if _is_usable(reader, layout, split)
-    ]
-    labels = _renumber(reader, classes, "the training data") if classes else None
-    if held:
-        _note_overlap(reader.index, train, np.concatenate(held), findings)
-    else:
-        is_held = _choose_held_out(reader.index, labels, path, findings)
-        train, held = train[~is_held], [train[is_held]]
-    return _dataset(reader, layout.task, classes, labels, [train, *held])
+        else train[:0]
+        for split in (Split.VALIDATION, Split.TEST)
+    )
+    given = Splits(train, validation, test)
+    if len(validation):
+        _note_overlap(reader, given)
+    splits = (divide_as_format_1 if is_format_1 else divide)(reader, given, path)
+    classes: tuple[str, ...] = ()
+    if layout.task is not Task.LANGUAGE:
+        offered = classes_of(reader, train)
+        require_known(reader, validation, offered, "the training data")
+        refuse_other_spellings(reader, test, offered, "the training data")
+        classes = classes_of(reader, np.concatenate([splits.train, splits.validation]))
+    return _dataset(reader, layout, classes, splits, passage_characters, digests_test=is_format_1)
 
 
 def open_for_evaluation(
@@ -62,7 +77,7 @@ def open_for_evaluation(
     make_room: MakeRoom = no_room_needed,
     passage_characters: int = 2000,
 ) -> Dataset:
-    """`held_out` is the test split, else the validation split, else all. `train` is empty."""
+    """`test` is the test split, else the validation split, else all. The others are empty."""
     findings = Findings()
     layout = find_layout(path, task, columns, findings)
     reader = Reader(path, layout.task, columns, findings, make_room)
@@ -70,11 +85,11 @@ def open_for_evaluation(
     split = next(usable, Split.TRAIN)
     if split not in layout.parts:
         raise DataError(f"{shown(path)} has no examples with labels.")
-    held = _read(reader, layout, split, passage_characters)
-    if layout.task is Task.LANGUAGE:
-        return _dataset(reader, layout.task, (), None, [held[:0], held])
-    labels = _renumber(reader, classes, "the model")
-    return _dataset(reader, layout.task, tuple(classes), labels, [held[:0], held])
+    test = _read(reader, layout, split, passage_characters)
+    if layout.task is not Task.LANGUAGE:
+        refuse_other_spellings(reader, test, classes, "the model")
+    splits = Splits(test[:0], test[:0], test)
+    return _dataset(reader, layout, tuple(classes), splits, passage_characters)
 
 
 def open_inputs(
@@ -133,94 +148,41 @@ def _is_usable(reader: Reader, layout: Layout, split: Split) -> bool:
     return False
 
 
-def _training_classes(reader: Reader, layout: Layout) -> tuple[str, ...]:
-    if layout.task is Task.LANGUAGE:
-        return ()
-    if reader.empty_class_folders:
-        folder = shown(reader.empty_class_folders[0])
-        message = f"The class folder {folder} holds no images that can be read. Fill or remove it."
-        raise DataError(reader.findings.explain(message))
-    counts = np.bincount(np.array(reader.index.labels), minlength=len(reader.labels.numbers))
-    classes = ordered(name for name, number in reader.labels.numbers.items() if counts[number])
-    if len(classes) < 2:
-        hint = f" {CLASS_FOLDERS_HINT}" if layout.form is Form.CLASS_FOLDERS else ""
-        raise DataError(
-            reader.findings.explain(
-                f"{shown(layout.parts[Split.TRAIN][0])} has only the class {quoted(classes[0])}, "
-                f"and training needs two classes or more.{hint}"
-            )
-        )
-    if rare := [name for name in classes if counts[reader.labels.numbers[name]] == 1]:
-        reader.findings.note(f"Classes with a single example to train on: {listing(rare)}.")
-    return classes
-
-
-def _renumber(reader: Reader, classes: Sequence[str], owner: str) -> NDArray[np.uint32]:
-    """Each example's label as a place in `classes`."""
-    places = {class_name(name): place for place, name in reversed(list(enumerate(classes)))}
-    unknown = len(classes)
-    table = np.array([places.get(name, unknown) for name in reader.labels.numbers], np.uint32)
-    labels: NDArray[np.uint32] = table[np.asarray(reader.index.labels, np.uint32)]
-    if (labels == unknown).any():
-        position = int(np.argmax(labels == unknown))
-        name = list(reader.labels.numbers)[reader.index.labels[position]]
-        near = [each for each in classes if loosely(each) == loosely(name)]
-        hint = f"Is it {quoted(near[0])}?" if near else f"Those are {listing(classes, most=8)}."
-        raise DataError(
-            f"{reader.index.place(position)} has the label {quoted(name)}, which is not among the "
-            f"classes of {owner}. {hint}"
-        )
-    return labels
-
-
-def _choose_held_out(
-    index: Index, labels: NDArray[np.uint32] | None, path: Path, findings: Findings
-) -> NDArray[np.bool_]:
-    classes = np.zeros(len(index), np.uint32) if labels is None else labels
-    is_held = hold_out(np.asarray(index.contents, np.uint64), classes)
-    if is_held.any():
-        return is_held
-    is_held = hold_out(np.arange(len(index), dtype=np.uint64), classes)
-    if not is_held.any():
-        lack = "gives only one example" if labels is None else "has no class with two examples"
-        message = f"{shown(path)} {lack}, so none can be held out for testing. Add more data."
-        raise DataError(findings.explain(message))
-    findings.note(
-        "The examples are copies of one another, so the held-out ones are also trained on, and "
-        "their scores will flatter the model."
-    )
-    return is_held
-
-
-def _note_overlap(index: Index, train: Positions, held: Positions, findings: Findings) -> None:
-    contents = np.asarray(index.contents, np.uint64)
-    trained, tested = np.sort(contents[train]), contents[held]
-    is_seen = trained[np.searchsorted(trained, tested).clip(max=len(trained) - 1)] == tested
+def _note_overlap(reader: Reader, given: Splits) -> None:
+    fingerprints = np.asarray(reader.index.fingerprints, np.uint64)
+    is_seen = is_among(fingerprints[given.validation], np.sort(fingerprints[given.train]))
     if is_seen.any():
-        findings.note(
-            f"Held-out examples that are also in the training data: {int(is_seen.sum()):,} of "
-            f"{len(held):,}, such as {index.place(int(held[is_seen.argmax()]))}."
+        first = reader.index.place(int(given.validation[is_seen.argmax()]))
+        reader.findings.note(
+            f"Validation examples that are also in the training data: {int(is_seen.sum()):,} of "
+            f"{len(is_seen):,}, such as {first}."
         )
 
 
 def _dataset(
     reader: Reader,
-    task: Task,
+    layout: Layout,
     classes: tuple[str, ...],
-    labels: NDArray[np.uint32] | None,
-    splits: list[Positions],
+    splits: Splits,
+    passage_characters: int,
+    *,
+    digests_test: bool = False,
 ) -> Dataset:
     reader.labels.note_near_misses(reader.findings)
-    selections = [Selection(reader.index, positions, labels) for positions in splits]
-    hashed = xxhash.xxh3_128(ascii((task.value, classes)).encode())
-    for selection in selections:
+    if classes:
+        note_unknown(reader, splits.test, classes)
+    labels = class_numbers(reader, classes) if classes else None
+    train, validation, test = (Selection(reader.index, positions, labels) for positions in splits)
+    hashed = xxhash.xxh3_128(ascii((layout.task.value, classes)).encode())
+    for selection in (train, validation, test) if digests_test and test else (train, validation):
         hashed.update(selection.digest())
     return Dataset(
-        task=task,
+        task=layout.task,
         classes=classes,
-        train=selections[0],
-        held_out=selections[1],
-        test=selections[2] if len(selections) > 2 else None,
+        train=train,
+        validation=validation,
+        test=test,
+        passage_characters=passage_characters if layout.form is Form.PLAIN_TEXT else None,
         notes=reader.findings.notes,
         skipped=reader.findings.skipped,
         skipped_count=reader.findings.skipped_count,

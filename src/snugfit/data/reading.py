@@ -10,11 +10,11 @@ from snugfit.data import files, language
 from snugfit.data.columns import Sheet
 from snugfit.data.files import shown
 from snugfit.data.findings import Findings, MalformedError, UnusableError, quoted
-from snugfit.data.index import Index, PictureIndex, SpanIndex, Written
+from snugfit.data.index import Index, PictureIndex, SpanIndex
 from snugfit.data.labels import Labels
 from snugfit.data.layout import Form
 from snugfit.data.passages import cut_passages
-from snugfit.data.records import MakeRoom, Passage, Text
+from snugfit.data.records import MakeRoom, Passage, Text, Written
 from snugfit.data.rows import Fields, Table
 from snugfit.data.tasks import Columns, Task
 from snugfit.data.text_files import Span, TextFile, open_text, unix_line_ends

@@ -6,6 +6,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
+import numpy as np
+from numpy.typing import NDArray
+
 from snugfit.data.tasks import Task
 
 # Entered with the bytes that a decoder is about to take outside the budget's allocator.
@@ -18,7 +21,8 @@ def no_room_needed(need_bytes: int) -> contextlib.AbstractContextManager[object]
 
 class Picture(NamedTuple):
     path: Path
-    label: int | None  # a place in `Dataset.classes`, or None for an input to `predict`
+    # A place in `Dataset.classes`, or their count for any other label. None in `predict`.
+    label: int | None
 
 
 class Text(NamedTuple):
@@ -47,6 +51,9 @@ class Conversation(NamedTuple):
     turns: tuple[Turn, ...]
 
 
+Written = Text | Passage | Completion | Conversation
+
+
 class Examples(Protocol):
     """An index into the user's files. An example is read when it is asked for, on any thread."""
 
@@ -59,14 +66,20 @@ class Examples(Protocol):
         """Where it is, for a message: a path, or such as "train.csv, line 7"."""
 
 
+class SplitExamples(Examples, Protocol):
+    def fingerprints(self) -> NDArray[np.uint64]:
+        """Equal for copies of an example, whatever their labels."""
+
+
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
     task: Task
     classes: tuple[str, ...]  # none for a language model
-    train: Examples
-    held_out: Examples  # the validation files, else the test files, else a stable tenth
-    test: Examples | None  # only where there are validation files as well
+    train: SplitExamples
+    validation: SplitExamples  # they choose the best model
+    test: SplitExamples  # they only score it. There may be none
+    passage_characters: int | None  # the most in a passage, if plain text was cut into them
     notes: tuple[str, ...]  # what the user should know, a sentence or two each
     skipped: tuple[str, ...]  # each file or row that is left out, with its place and the cause
     skipped_count: int  # the list has a limit
-    digest: bytes  # of the examples and their order, wherever the files lie
+    digest: bytes  # of the examples that make the model, and their order, wherever the files lie

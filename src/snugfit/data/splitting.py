@@ -1,12 +1,24 @@
-"""Choosing the held-out tenth. It depends on the examples alone: not on a seed, nor their order."""
+"""Choosing a tenth to hold out. It depends on the examples alone, and not on a seed or order."""
 
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.data.fingerprints import is_among
+
 _SHARE = 0.1
 
 
-def hold_out(hashes: NDArray[np.uint64], labels: NDArray[np.uint32]) -> NDArray[np.bool_]:
+def choose_test(hashes: NDArray[np.uint64]) -> NDArray[np.bool_]:
+    """Marks the tenth with the lowest hashes. It takes no labels, so it cannot depend on them.
+
+    Equal hashes fall on the same side. One that alone is over a tenth of the data is not taken.
+    """
+    distinct, counts = np.unique(hashes, return_counts=True)
+    candidates = distinct[counts <= max(len(hashes) * _SHARE, 1)]
+    return is_among(hashes, candidates[: max(round(len(distinct) * _SHARE), 1)])
+
+
+def choose_validation(hashes: NDArray[np.uint64], labels: NDArray[np.uint32]) -> NDArray[np.bool_]:
     """Marks the tenth of each class with the lowest hashes.
 
     Equal hashes fall on the same side, and every class keeps an example to train on.

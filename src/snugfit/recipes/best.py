@@ -5,10 +5,12 @@ from typing import Any
 
 import torch
 
+from snugfit.data.seen import Seen
 from snugfit.ranks import Ranks
-from snugfit.recipes.job import Score
+from snugfit.recipes.cards import Card, read_card
 from snugfit.recipes.models.base import Model
-from snugfit.recipes.saving import Card, finish_saving, read_card, save_model
+from snugfit.recipes.saving import finish_saving, save_model
+from snugfit.recipes.scores import Score
 from snugfit.units import MIB
 
 _MOST_HELD_BYTES = 16 * MIB
@@ -23,9 +25,14 @@ class Best:
     """
 
     def __init__(
-        self, model: Model, changing: dict[str, torch.Tensor], folder: Path, ranks: Ranks
+        self,
+        model: Model,
+        seen: Seen,
+        changing: dict[str, torch.Tensor],
+        folder: Path,
+        ranks: Ranks,
     ) -> None:
-        self._model, self._folder, self._ranks = model, folder, ranks
+        self._model, self._seen, self._folder, self._ranks = model, seen, folder, ranks
         is_little = sum(tensor.nbytes for tensor in changing.values()) <= _MOST_HELD_BYTES
         self._changing = changing if is_little and ranks.is_first and not model.has_adapter else {}
         self._copies = {name: torch.zeros_like(tensor) for name, tensor in self._changing.items()}
@@ -78,7 +85,9 @@ class Best:
     def _write(self) -> None:
         """A model from another run stays, as `<folder>.previous`."""
         is_first = not self._written.score
-        self.written_bytes += save_model(self._model, self.card, self._folder, keep_old=is_first)
+        self.written_bytes += save_model(
+            self._model, self.card, self._seen, self._folder, keep_old=is_first
+        )
         self._written = self.card
 
     def _exchange(self) -> None:

@@ -11,7 +11,7 @@ import transformers
 from snugfit.data.records import Turn
 from snugfit.errors import OptionError
 from snugfit.recipes.host import Host
-from snugfit.recipes.models.chat import PLAIN_TEMPLATE, ChatError
+from snugfit.recipes.models.chat import ChatError
 from snugfit.recipes.models.language import LanguageModel
 from snugfit.recipes.models.tokens import model_limit
 
@@ -89,7 +89,6 @@ def _encode(model: LanguageModel, request: Request) -> list[int]:
         if not (ids := model.encoder.prompt(prompt)):
             raise OptionError("The prompt is empty.")
         return ids
-    model.processor.chat_template = model.processor.chat_template or PLAIN_TEMPLATE
     system = [Turn("system", request.system)] if request.system else []
     try:
         return model.encoder.question([*system, Turn("user", prompt)])

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from snugfit.data.tasks import Columns, Task
+from snugfit.recipes.scores import Score, Scores
 
 DEFAULT_TOKENS = 512
 
@@ -86,23 +87,6 @@ class Progress:
     examples: int = 0  # that this process has trained on
 
 
-@dataclass(frozen=True, kw_only=True)
-class Score:
-    examples: int
-    loss: float  # for an example, or for a learned token
-    accuracy: float | None  # None for a language model
-    confusion: tuple[tuple[int, int, int], ...] = ()  # true class, predicted class, how many
-
-    def beats(self, other: "Score") -> bool:
-        return (self.accuracy or 0, -self.loss) > (other.accuracy or 0, -other.loss)
-
-    def __str__(self) -> str:
-        loss = f"loss {self.loss:.3f}"
-        if self.accuracy is None:
-            return f"{loss}, perplexity {math.exp(min(self.loss, 100)):.4g}"
-        return f"accuracy {self.accuracy:.1%}, {loss}"
-
-
 class Observer:
     """Hears how a run goes. This one does nothing about it."""
 
@@ -131,8 +115,13 @@ class Result:
     cached: bool
     best_step: int
     initial_eval_loss: float | None  # of a language model, before training
-    held_out: Score  # of the model that was kept
-    test: Score | None = None
+    validation: Score  # of the model that was kept, which these examples chose
+    test_split: Scores | None = None  # None if no example could be set apart
     model_dir: str
     notes: tuple[str, ...]
     written_bytes: dict[str, int]  # by this process, apart from swap
+
+    @property
+    def test(self) -> Score | None:
+        """On the test examples that are known to have had no part in the model."""
+        return self.test_split.test if self.test_split else None

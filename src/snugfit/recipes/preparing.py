@@ -6,14 +6,17 @@ import torch
 
 from snugfit.data.opening import open_dataset
 from snugfit.data.records import Dataset
+from snugfit.data.seen import Role, Seen
 from snugfit.data.tasks import Task
 from snugfit.errors import OptionError
 from snugfit.recipes.batching import count_steps
+from snugfit.recipes.cards import read_seen
 from snugfit.recipes.freezing import FrozenPart
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import DEFAULT_TOKENS, Augmentation, Job
+from snugfit.recipes.models import hub
 from snugfit.recipes.models.base import Model
-from snugfit.recipes.resuming import digest_weights
+from snugfit.recipes.resuming import RUN_FORMAT, digest_weights
 
 _DEFAULT_EPOCHS = 3
 _HEAD_LEARNING_RATE = 3e-3
@@ -24,10 +27,14 @@ def passage_characters(max_tokens: int | None) -> int:
     return 3 * (max_tokens or DEFAULT_TOKENS)
 
 
-def open_data(job: Job, host: Host) -> Dataset:
-    characters = passage_characters(job.max_tokens)
+def open_data(job: Job, host: Host, run_format: int = RUN_FORMAT) -> Dataset:
     dataset = open_dataset(
-        job.data, job.task, job.columns, make_room=host.make_room, passage_characters=characters
+        job.data,
+        job.task,
+        job.columns,
+        make_room=host.make_room,
+        passage_characters=passage_characters(job.max_tokens),
+        is_format_1=run_format == 1,
     )
     _check_options(job, dataset.task)
     return dataset
@@ -40,9 +47,11 @@ class Setup:
         torch.manual_seed(job.seed)
         self.job, self.dataset, self.host = job, dataset, host
         self.model = model = _load_model(job, dataset, host)
-        # A bad test example must not wait for the end of the run to be found.
-        self._test_notes = model.index(dataset.test).notes if dataset.test else ()
-        self.train, self.held_out = model.index(dataset.train), model.index(dataset.held_out)
+        self.seen = (read_seen(hub.locate(job.model.name)) or Seen()).after(dataset)
+        adopting = model.adopt(dataset.train, dataset.validation)
+        self.train, self.validation = model.index(dataset.train), model.index(dataset.validation)
+        notes = adopting + self.train.notes + self.validation.notes + self._check_test()
+        self.notes = tuple(dict.fromkeys(notes))
         self._weights_digest = digest_weights(model.pretrained_weights())
         self.frozen: FrozenPart | None = None
         if job.trained_blocks is not None:
@@ -65,10 +74,6 @@ class Setup:
     def has_fixed_inputs(self) -> bool:
         return self.model.settings.get("--augment") in (None, Augmentation.NONE)
 
-    @property
-    def notes(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(self.train.notes + self.held_out.notes + self._test_notes))
-
     def features_identity(self) -> dict[str, Any]:
         """All that the frozen part's outputs depend on."""
         return {
@@ -77,7 +82,7 @@ class Setup:
             **self.model.settings,
             "the first trained layer (--freeze, --train-blocks)": self.frozen and self.frozen.name,
             "the classes": ", ".join(self.dataset.classes),
-            "the number of examples": len(self.dataset.train) + len(self.dataset.held_out),
+            "the number of examples": len(self.dataset.train) + len(self.dataset.validation),
             "the examples (--data)": self.dataset.digest,
             "the model's settings (--model)": self.model.digest_settings(),
             "the model's first weights (--model)": self._weights_digest,
@@ -94,6 +99,25 @@ class Setup:
             "the number of steps (--epochs, --max-steps)": self.steps,
             **self.features_identity(),
         }
+
+    def _check_test(self) -> tuple[str, ...]:
+        """What would spoil the score must not wait for the end of the run to be found."""
+        if not (test := self.dataset.test):
+            return ()
+        notes = self.model.index(test).notes
+        roles = self.seen.roles(test, self.dataset.task)
+        if (is_seen := (roles == Role.TRAINED) | (roles == Role.VALIDATION)).any():
+            notes += (
+                "Test examples left out of the score, since they are also for training or "
+                f"validation: {int(is_seen.sum()):,} of {len(test):,}, such as "
+                f"{test.place(int(is_seen.argmax()))}.",
+            )
+        if not self.seen.is_complete:
+            notes += (
+                f"{self.job.model.name} has no record of what it was trained on, so there will be "
+                "no test score. For one, start from the model that it was made from.",
+            )
+        return notes
 
 
 def _load_model(job: Job, dataset: Dataset, host: Host) -> Model:

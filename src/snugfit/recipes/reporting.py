@@ -1,48 +1,117 @@
 """A run's result, in words for the terminal and on its page."""
 
 import contextlib
+from pathlib import Path
 
 from snugfit.data.tasks import Task
 from snugfit.recipes.job import Job, Result
+from snugfit.recipes.scores import Score, Scores
+from snugfit.report.markup import counted, escape
 from snugfit.report.records import Training
 from snugfit.runtime import Runtime
 
-_NOUNS = {Task.IMAGES: "images", Task.TEXT: "texts", Task.LANGUAGE: "examples"}
+OTHER_LABEL = "(no class of the model)"
+
+_NOUNS = {Task.IMAGES: "image", Task.TEXT: "text", Task.LANGUAGE: "example"}
 
 
 def describe(result: Result) -> dict[str, str]:
-    noun, held_out = _NOUNS[result.task], result.held_out
+    noun, validation = _NOUNS[result.task], result.validation
     classes = f" in {len(result.classes)} classes" if result.classes else ""
     before = result.initial_eval_loss
     rows = {
-        "trained": f"{result.steps} steps on {result.train_examples} {noun}{classes}, "
-        f"{result.trained_parameters:,} weights",
-        "held out": f"{held_out} on {held_out.examples} {noun}, at step {result.best_step}"
+        "test": _describe_test(result.test_split, noun),
+        "validation": f"{validation} on the {counted(validation.examples, noun)} that chose step "
+        f"{result.best_step}"
         + (f" (loss {before:.3f} before training)" if before is not None else ""),
+        "trained": f"{result.steps} steps on {counted(result.train_examples, noun)}{classes}, "
+        f"{result.trained_parameters:,} weights",
     }
-    if result.test:
-        rows["test"] = f"{result.test} on {result.test.examples} {noun}"
     if result.steps < result.planned_steps:
         left = result.planned_steps - result.steps
         rows["time limit"] = f"reached with {left} steps left. The same command goes on from there"
     return rows
 
 
+def describe_scores(scores: Scores, task: Task) -> dict[str, str]:
+    """For examples that may be any to the model."""
+
+    def share(score: Score) -> str:
+        return f"{score.examples:,} of {counted(scores.overall.examples, _NOUNS[task])}"
+
+    rows = {}
+    if test := scores.test:
+        rows["test"] = f"{test} on the {share(test)} that had no part in the model"
+    elif unknown := scores.unknown:
+        rows["result"] = f"{unknown} on {share(unknown)}"
+    else:
+        rows["test"] = "none, since every example had a part in the model"
+    if trained := scores.trained:
+        rows["trained on"] = f"{share(trained)}: {trained}"
+    if validation := scores.validation:
+        rows["validation"] = f"{share(validation)}, which chose the model: {validation}"
+    if scores.unknown:
+        rows["unknown"] = "whether it was trained on those of the result, since it has no record"
+    else:
+        rows.setdefault("trained on", "none of them")
+    return rows
+
+
 def write_page(job: Job, result: Result, runtime: Runtime) -> str:
     """Returns its path."""
-    path, score = job.out / "report.html", result.held_out
-    with contextlib.suppress(OSError):  # only the process that trained knows its memory and wear
-        is_current = path.stat().st_mtime_ns >= job.snapshot_directory.stat().st_mtime_ns
-        if is_current and result.steps == result.resumed_step:
-            return str(path)
+    path, facts = job.out / "report.html", describe(result)
+    # Only the process that trained knows its memory and wear, so its page is kept.
+    if result.steps == result.resumed_step and _is_newer(path, job.snapshot_directory):
+        with contextlib.suppress(OSError):
+            if escape(facts["test"]).encode() in path.read_bytes():
+                return str(path)
+            path.replace(path.with_suffix(".previous.html"))
+    test = result.test
+    cells = (test or result.validation).confusion
+    has_others = any(true == len(result.classes) for true, _, _ in cells)
     training = Training(
         title=f"{result.task.description.capitalize()}: {job.out.resolve().name}",
-        facts={"model": job.model.name, "data": str(job.data), **describe(result)},
+        headlines=_headlines(test),
+        facts={"model": job.model.name, "data": str(job.data), **facts},
         metrics=job.metrics_path,
-        classes=result.classes,
-        confusion={(true, said): count for true, said, count in score.confusion} or None,
+        classes=result.classes + (OTHER_LABEL,) * has_others,
+        confusion={(true, said): count for true, said, count in cells} or None,
+        confusion_split="test" if test else "validation",
         notes=result.notes,
         other_written_bytes=result.written_bytes,
     )
     runtime._write_page(path, training)
     return str(path)
+
+
+def _describe_test(scores: Scores | None, noun: str) -> str:
+    if scores and (test := scores.test):
+        repeated = scores.overall.examples - test.examples
+        more = f", leaving out {repeated:,} that had" if repeated else ""
+        return f"{test} on {counted(test.examples, noun)} that had no part in the model{more}"
+    if scores and (unknown := scores.unknown):
+        return (
+            f"none, since the first model may have been trained on the test {noun}s. It has "
+            f"{unknown} on {unknown.examples:,} of them"
+        )
+    return f"none, since every {noun} had a part in the model. Score it on others with snugfit eval"
+
+
+def _headlines(test: Score | None) -> dict[str, str]:
+    if not test:
+        return {"Test score": "none"}
+    if test.accuracy is None:
+        name, value, interval, form = "loss", test.loss, test.loss_interval, ".3g"
+    else:
+        name, value, interval, form = "accuracy", test.accuracy, test.accuracy_interval, ".1%"
+    return {
+        f"Test {name}, on {test.examples:,}": f"{value:{form}}",
+        "95% interval": f"{interval[0]:{form}} to {interval[1]:{form}}" if interval else "",
+    }
+
+
+def _is_newer(path: Path, than: Path) -> bool:
+    try:
+        return path.stat().st_mtime_ns >= than.stat().st_mtime_ns
+    except OSError:
+        return False

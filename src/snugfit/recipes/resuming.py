@@ -26,6 +26,9 @@ from snugfit.snapshots.records import CHUNK_BYTES
 from snugfit.snapshots.snapshots import Snapshots
 from snugfit.snapshots.store import Store, writing
 
+# Of a run's folder. A run keeps the format that it was begun in, since its splits depend on that.
+RUN_FORMAT = 2
+
 
 class _Interrupted(Exception):
     """Unwinds the work between two steps, before the snapshot that a signal has asked for."""
@@ -45,11 +48,16 @@ class Checkpoints:
         job: Job,
         ranks: Ranks,
         snapshots: Snapshots,
+        run_format: int,
         identity: dict[str, Any],
         state: dict[str, Any],
     ) -> None:
         self._job, self._ranks, self._snapshots, self._state = job, ranks, snapshots, state
-        self._run = {"identity": identity, "machine": _machine()}
+        self._run: dict[str, Any] = {
+            "format": run_format,
+            "identity": identity,
+            "machine": _machine(),
+        }
         self._saved_at = time.monotonic()
         self._caught: int | None = None  # by this rank
         self._signal: int | None = None  # that all of them know of
@@ -111,13 +119,9 @@ class Checkpoints:
         return any(flags)
 
     def _require_same_run(self) -> None:
-        def saved_identity(snapshot: Snapshot) -> Any:
-            run = snapshot.state.get("run") if isinstance(snapshot.state, dict) else None
-            return loading.build(run or {}, {}).get("identity", {})
-
-        directory = self._job.snapshot_directory
-        saved = use_snapshot(directory, None, Bases(directory, None), saved_identity)
-        if saved is not None and (changes := _changes(saved, self._run["identity"])):
+        directory, identity = self._job.snapshot_directory, self._run["identity"]
+        saved = _saved_run(directory)
+        if saved is not None and (changes := _changes(saved.get("identity", {}), identity)):
             raise SnapshotError(
                 f"{directory} is from another run: {changes}. Go back to that run's settings, "
                 "choose another --out, or pass --restart."
@@ -152,6 +156,29 @@ class Checkpoints:
             self.finish(interruption.step)
         finally:
             restore_handlers()
+
+
+def find_format(job: Job, ranks: Ranks) -> int:
+    """That of the run which this job goes on with, or else the newest."""
+    saved = None
+    with ranks.together(SnapshotError):
+        if ranks.is_first and job.resumable and not job.restart:
+            saved = _saved_run(job.snapshot_directory)
+    run_format: int = ranks.share(RUN_FORMAT if saved is None else saved.get("format", 1))[0]
+    if run_format not in range(1, RUN_FORMAT + 1):
+        raise SnapshotError(
+            f"{job.out} is a run of format {run_format}, and this snugfit reads up to "
+            f"{RUN_FORMAT}. Upgrade it, or choose another --out."
+        )
+    return run_format
+
+
+def _saved_run(directory: Path) -> dict[str, Any] | None:
+    def run_in(snapshot: Snapshot) -> Any:
+        run = snapshot.state.get("run") if isinstance(snapshot.state, dict) else None
+        return loading.build(run or {}, {})
+
+    return use_snapshot(directory, None, Bases(directory, None), run_in)
 
 
 def set_aside(directory: Path) -> None:

@@ -1,8 +1,6 @@
 """A model's folder: whole after a power cut, with a card that says how it was trained."""
 
 import contextlib
-import dataclasses
-import json
 import os
 import shutil
 from pathlib import Path
@@ -11,57 +9,33 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 
+from snugfit.data.seen import Seen
 from snugfit.errors import StorageError
-from snugfit.recipes.job import Score
+from snugfit.recipes.cards import Card, write_card
 from snugfit.recipes.models.base import Model
+from snugfit.recipes.models.portable import make_portable
 from snugfit.system import durable
 
-_CARD = "snugfit.json"
 
+def save_model(
+    model: Model, card: Card, seen: Seen | None, folder: Path, *, keep_old: bool = False
+) -> int:
+    """Replaces the folder, which may be kept as `<folder>.previous`. Returns the bytes written.
 
-@dataclasses.dataclass(frozen=True, kw_only=True)
-class Card:
-    """All of it is optional, since any model of transformers can be used."""
-
-    max_tokens: int | None = None
-    is_chat: bool | None = None
-    run: str | None = None  # a digest of all that its training depended on
-    step: int | None = None
-    score: Score | None = None
-
-    def dump(self) -> str:
-        return json.dumps(dataclasses.asdict(self))
-
-    @classmethod
-    def parse(cls, text: str | bytes) -> "Card":
-        fields = json.loads(text)
-        known = {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
-        if score := known.get("score"):
-            confusion = tuple((true, said, count) for true, said, count in score.pop("confusion"))
-            known["score"] = Score(**score, confusion=confusion)
-        return cls(**known)
-
-
-def read_card(folder: Path) -> Card:
-    try:
-        card = Card.parse((folder / _CARD).read_bytes())
-    except (OSError, ValueError, TypeError, KeyError, AttributeError):
-        return Card()
-    return card if isinstance(card.max_tokens, int | None) else Card()
-
-
-def save_model(model: Model, card: Card, folder: Path, *, keep_old: bool = False) -> int:
-    """Replaces the folder, which may be kept as `<folder>.previous`. Returns the bytes written."""
+    With no `seen`, it is a model that snugfit has not trained, and gets no card.
+    """
     partial, old = (_beside(folder, end) for end in ("partial", "replaced"))
     try:
         finish_saving(folder)
         shutil.rmtree(partial, ignore_errors=True)
         model.network.save_pretrained(partial, **_saving_options(model))
         model.processor.save_pretrained(partial)
-        (partial / _CARD).write_text(card.dump())
+        make_portable(partial, model.processor)
+        if seen:
+            write_card(partial, card, seen)
         for weights in partial.glob("*.safetensors"):  # which only their owner could read
             with contextlib.suppress(OSError):  # FAT has no modes
-                shutil.copymode(partial / _CARD, weights)
+                shutil.copymode(next(partial.glob("*config.json")), weights)
         size_bytes = sum(_settle(path) for path in partial.rglob("*"))
         durable.sync(partial)
         if folder.exists() and keep_old:

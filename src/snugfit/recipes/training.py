@@ -2,7 +2,7 @@
 
 import contextlib
 import dataclasses
-import itertools
+import gc
 import json
 import math
 import statistics
@@ -13,18 +13,26 @@ from typing import Any
 
 import torch
 
+from snugfit.data.records import Dataset
+from snugfit.data.seen import Seen
 from snugfit.data.tasks import Task
 from snugfit.errors import SnugfitError, warn
-from snugfit.recipes.batching import longest_first
 from snugfit.recipes.best import Best
 from snugfit.recipes.caching import FeatureCache, NotCachedError
-from snugfit.recipes.evaluating import add_tallies, evaluate, tally
+from snugfit.recipes.evaluating import Evaluation, score_apart
 from snugfit.recipes.host import Host
-from snugfit.recipes.job import Job, Observer, Progress, Result, Score
+from snugfit.recipes.job import Job, Observer, Progress, Result
 from snugfit.recipes.outputs import prepare_out, require_apart_from_inputs
 from snugfit.recipes.preparing import Setup, open_data
 from snugfit.recipes.replicas import copy_from_first
-from snugfit.recipes.resuming import Checkpoints, digest_identity, require_same_job, set_aside
+from snugfit.recipes.resuming import (
+    Checkpoints,
+    digest_identity,
+    find_format,
+    require_same_job,
+    set_aside,
+)
+from snugfit.recipes.scores import Score, Scores
 from snugfit.recipes.updating import Update, Updater
 from snugfit.recipes.using import load_trained
 from snugfit.report.metrics import Metrics
@@ -41,19 +49,17 @@ _MOST_AVERAGED_STEPS = 1000
 def train(job: Job, host: Host, observer: Observer) -> Result:
     deadline = time.monotonic() + job.max_seconds
     require_apart_from_inputs(job)
-    dataset = open_data(job, host)
+    run_format = find_format(job, host.ranks)
+    dataset = open_data(job, host, run_format)
     if host.ranks.is_first:
         for note in dataset.notes:
             warn(note)
     prepare_out(job, dataset if host.ranks.is_first else None)
-    result = _fit(Setup(job, dataset, host), observer, deadline)
+    result, seen = _fit(Setup(job, dataset, host), run_format, observer, deadline)
     if dataset.test and host.ranks.is_first:
         observer.say(f"Testing the model of step {result.best_step}.")
-        source = dataclasses.replace(job.model, name=result.model_dir)
-        model = load_trained(source, host)
-        batch_size = min(job.batch_size or math.inf, model.forward_batch_size)
-        score = evaluate(model, model.index(dataset.test), int(batch_size), host)
-        result = dataclasses.replace(result, test=score)
+        result = dataclasses.replace(result, test_split=_test(job, dataset, seen, host))
+    host.ranks.meet()  # the test may outlast the timeout of any other message
     return result
 
 
@@ -65,7 +71,7 @@ def rehearse(job: Job, host: Host, count: int, on_start: Callable[[], None]) -> 
     return setup.steps * job.accumulate
 
 
-def _fit(setup: Setup, observer: Observer, deadline: float) -> Result:
+def _fit(setup: Setup, run_format: int, observer: Observer, deadline: float) -> tuple[Result, Seen]:
     job, ranks = setup.job, setup.host.ranks
     require_same_job(ranks, setup.identity() | {"--eval-steps": job.eval_steps})
     if job.restart and ranks.is_first:
@@ -73,19 +79,32 @@ def _fit(setup: Setup, observer: Observer, deadline: float) -> Result:
     with contextlib.ExitStack() as stack:
         snapshots = Snapshots(job.snapshot_directory, keep=_KEPT_SNAPSHOTS, group=ranks.group)
         stack.enter_context(snapshots)
-        return _Run(setup, snapshots, observer, stack).fit(deadline)
+        return _Run(setup, snapshots, run_format, observer, stack).fit(deadline), setup.seen
+
+
+def _test(job: Job, dataset: Dataset, seen: Seen, host: Host) -> Scores:
+    """Scores the model as it was saved."""
+    gc.collect()  # or cycles would keep the trained copy and its optimizer in the budget
+    model = load_trained(dataclasses.replace(job.model, name=str(job.model_directory)), host)
+    batch_size = min(job.batch_size or model.forward_batch_size, model.forward_batch_size)
+    return score_apart(model, seen, dataset.test, model.index(dataset.test), batch_size, host)
 
 
 class _Run:
     def __init__(
-        self, setup: Setup, snapshots: Snapshots, observer: Observer, stack: contextlib.ExitStack
+        self,
+        setup: Setup,
+        snapshots: Snapshots,
+        run_format: int,
+        observer: Observer,
+        stack: contextlib.ExitStack,
     ) -> None:
         self._setup, self._job, self._observer, self._stack = setup, setup.job, observer, stack
         self._updater, self._ranks = Updater(setup), setup.host.ranks
         self._losses: deque[float] = deque(maxlen=min(setup.steps_per_epoch, _MOST_AVERAGED_STEPS))
         self._past: dict[str, Any] = {"seconds": 0.0, "initial_loss": None, "unjudged_row": None}
         self._best = Best(
-            setup.model, self._updater.changing, self._job.model_directory, self._ranks
+            setup.model, setup.seen, self._updater.changing, self._job.model_directory, self._ranks
         )
         state = {
             "model": self._updater.changing,
@@ -95,7 +114,9 @@ class _Run:
             "past": self._past,
         }
         identity = setup.identity()
-        self._checkpoints = Checkpoints(self._job, self._ranks, snapshots, identity, state)
+        self._checkpoints = Checkpoints(
+            self._job, self._ranks, snapshots, run_format, identity, state
+        )
         self._resumed_step = self._checkpoints.resume()
         if not self._resumed_step:
             copy_from_first(self._ranks, self._updater.weights.values())
@@ -184,18 +205,19 @@ class _Run:
         with self._updater.settled(done):
             score = self._evaluate(done)
             if not math.isfinite(score.loss):
-                raise SnugfitError(f"The held-out loss is {score.loss} at step {done}. Lower --lr.")
+                raise SnugfitError(
+                    f"The validation loss is {score.loss} at step {done}. Lower --lr."
+                )
             self._best.offer(done, score)
         return score
 
     def _evaluate(self, done: int) -> Score:
-        setup, ranks, items = self._setup, self._ranks, self._setup.held_out
-        batches = longest_first(items.tokens, setup.batch_size)
-        own = itertools.islice(batches, ranks.rank, None, ranks.count)
+        setup, evaluation = self._setup, Evaluation(self._setup.model, self._setup.validation)
         with self._checkpoints.heeding_signals(done) as between:
-            own_tally = tally(setup.model, items, own, setup.host, between)
-        score = add_tallies(items, ranks.share(own_tally))
-        self._observer.say(f"step {done}/{setup.steps}  held-out {score}")
+            evaluation.run(setup.batch_size, setup.host, self._ranks, between)
+        evaluation.gather(self._ranks)
+        score = evaluation.score()
+        self._observer.say(f"step {done}/{setup.steps}  validation {score}")
         return score
 
     def _fill_cache(self, done: int, between: Callable[[], object]) -> None:
@@ -203,7 +225,7 @@ class _Run:
         pays = setup.steps > setup.steps_per_epoch and done < setup.steps
         if not (setup.frozen and self._job.cache and setup.has_fixed_inputs and pays):
             return
-        splits = {"train": setup.train, "held-out": setup.held_out}
+        splits = {"train": setup.train, "held-out": setup.validation}
         folder = self._job.out / ("cache" if self._ranks.is_first else f"cache-{self._ranks.rank}")
         try:
             cache = FeatureCache(setup.model, setup.frozen, setup.host, folder, splits)
@@ -213,7 +235,7 @@ class _Run:
         self._cache = self._stack.enter_context(contextlib.closing(cache))
         self._observer.say(f"Caching the frozen part's outputs in {folder}.")
         key = digest_identity(setup.features_identity()).encode()
-        setup.train, setup.held_out = (
+        setup.train, setup.validation = (
             cache.fill(name, key, setup.batch_size, between) for name in splits
         )
         self._cache_seconds = time.monotonic() - started
@@ -258,7 +280,7 @@ class _Run:
             classes=dataset.classes,
             train_examples=len(dataset.train),
             skipped_examples=dataset.skipped_count,
-            truncated_examples=setup.train.truncated + setup.held_out.truncated,
+            truncated_examples=setup.train.truncated + setup.validation.truncated,
             trained_parameters=sum(weight.numel() for weight in self._updater.weights.values()),
             train_loss=statistics.fmean(self._losses),
             train_seconds=self._train_seconds,
@@ -267,7 +289,7 @@ class _Run:
             cached=bool(self._cache),
             best_step=best.step or 0,
             initial_eval_loss=self._past["initial_loss"],
-            held_out=best.score,
+            validation=best.score,
             model_dir=str(self._job.model_directory),
             notes=tuple(self._notes),
             written_bytes=self._written_bytes(),

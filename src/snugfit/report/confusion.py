@@ -54,12 +54,16 @@ class _Tally:
         return self.right(index) / self.examples[index]
 
 
-def confusion_section(classes: Sequence[str], counts: Mapping[tuple[int, int], int]) -> Html:
+def confusion_section(
+    classes: Sequence[str], counts: Mapping[tuple[int, int], int], split: str
+) -> Html:
     tally = _Tally(classes, counts)
     if not (total := tally.examples.total()):
         return Html()
     right = sum(map(tally.right, tally.examples))
-    summary = f"{right:,} of {counted(total, 'example')} are right: {percent(right / total)}."
+    summary = (
+        f"{right:,} of {counted(total, f'{split} example')} are right: {percent(right / total)}."
+    )
     ranked = heapq.nsmallest(_MOST_LISTED, tally.examples, key=lambda i: (tally.recall(i), i))
     everyone = Html()
     if len(ranked) > _MOST_PAIRS:

@@ -41,11 +41,11 @@ def _share_axis(low: float, high: float) -> Axis:
     return linear_axis(min(low, 0), max(high, 1), "{:.0%}".format)
 
 
-_LOSSES = _Curve("loss", "training loss", "blue"), _Curve("eval_loss", "held-out loss", "orange")
+_LOSSES = _Curve("loss", "training loss", "blue"), _Curve("eval_loss", "validation loss", "orange")
 _PANELS = (
     _Panel("Loss", _LOSSES, _loss_axis),
     _Panel(
-        "Accuracy", [_Curve("eval_accuracy", "held-out accuracy", "orange")], _share_axis, percent
+        "Accuracy", [_Curve("eval_accuracy", "validation accuracy", "orange")], _share_axis, percent
     ),
     _Panel("Learning rate", [_Curve("learning_rate", "learning rate", "blue")], _from_zero),
     _Panel("Speed", [_Curve("examples_per_second", "examples a second", "blue")], _from_zero),

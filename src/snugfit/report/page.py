@@ -40,7 +40,7 @@ def _parts(run: Run, training: Training | None, title: str) -> Iterator[Html]:
     byline = f"snugfit report, {time.strftime('%Y-%m-%d %H:%M %Z')}."
     if training:
         byline += " Time, memory and writes count from the run's start, or its last resumption."
-    headlines = _headlines(run, wears, has_steps=not training)
+    headlines = _headlines(run, wears, training)
     yield tag("header", tag("h1", isolated(title)), remark(byline), headlines)
     if training:
         if training.facts or training.notes:
@@ -51,18 +51,19 @@ def _parts(run: Run, training: Training | None, title: str) -> Iterator[Html]:
     yield memory_section(run)
     yield gpu_section(run)
     if training and training.confusion:
-        yield confusion_section(training.classes, training.confusion)
+        yield confusion_section(training.classes, training.confusion, training.confusion_split)
     yield shares_section(run)
     yield flash_section(run, wears)
 
 
-def _headlines(run: Run, wears: Sequence[Wear], *, has_steps: bool) -> Html:
+def _headlines(run: Run, wears: Sequence[Wear], training: Training | None) -> Html:
     """A runtime counts evaluation steps too, so a recipe's own count would differ."""
     stats = run.stats
     figures = {
+        **(training.headlines if training else {}),
         "Peak memory": format_size(stats.peak_bytes),
         "Budget": format_size(stats.budget_bytes),
-        "Steps": f"{stats.steps:,}" if has_steps else "",
+        "Steps": f"{stats.steps:,}" if not training else "",
         "Time": duration(run.seconds),
         "Written to flash": format_size(sum(wear.total_bytes for wear in wears)),
     }

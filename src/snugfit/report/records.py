@@ -1,13 +1,13 @@
 """What a recipe tells the report about its training."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 
 @dataclass(frozen=True, kw_only=True)
 class Row:
-    """One line of `metrics.csv`. The held-out figures are there only after an evaluation."""
+    """One line of `metrics.csv`. The validation figures are there only after an evaluation."""
 
     step: int
     epoch: float
@@ -26,7 +26,9 @@ class Training:
     title: str
     facts: Mapping[str, str]  # a table at the top of the page, such as "model" and "accuracy"
     metrics: Path  # the run's `metrics.csv`
+    headlines: Mapping[str, str] = field(default_factory=dict)  # in large type, before the rest
     classes: Sequence[str] = ()
     confusion: Mapping[tuple[int, int], int] | None = None  # (true, predicted): how many, if any
+    confusion_split: str = "test"  # whose examples those are
     notes: Sequence[str] = ()
     other_written_bytes: Mapping[str, int] | None = None  # besides swap, such as "snapshots"

@@ -1,6 +1,7 @@
 """LoRA, through peft, which is imported only when there is an adapter."""
 
 import dataclasses
+import json
 import warnings
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,23 +9,17 @@ from typing import Any
 
 from snugfit.errors import DataError, OptionError
 from snugfit.recipes.job import Source
-from snugfit.recipes.models.loading import has_file
+from snugfit.recipes.models import hub, weights
 
 DEFAULT_RANK = 8
+_CHECK_ADAPTER = "Check that its files are complete, and that they belong to its base model."
 
 
 def base_of(source: Source) -> Source | None:
     """The model that an adapter belongs on, or None if `source` is no adapter."""
-    if not has_file(source.name, "adapter_config.json"):
+    if not (path := hub.locate(source.name) / hub.ADAPTER_CONFIG).exists():
         return None
-    from peft import PeftConfig
-
-    if not source.allow_pickle and not has_file(source.name, "adapter_model.safetensors"):
-        raise DataError(
-            f"{source.name} has no adapter_model.safetensors. If its weights are a pickle that you "
-            "trust, pass --allow-pickle."
-        )
-    name = PeftConfig.from_pretrained(source.name).base_model_name_or_path or ""
+    name = json.loads(path.read_bytes()).get("base_model_name_or_path") or ""
     if not name or (name.startswith((".", "/")) and not Path(name).is_dir()):
         raise DataError(
             f"{source.name} is an adapter for the model {name!r}, which does not exist. Correct "
@@ -34,9 +29,22 @@ def base_of(source: Source) -> Source | None:
 
 
 def load_adapter(network: Any, source: Source) -> Any:
-    from peft import PeftModel
+    from peft import PeftModel, get_peft_model_state_dict
 
-    return PeftModel.from_pretrained(network, source.name, is_trainable=True, torch_device="cpu")
+    stored = weights.list_stored(source, weights.ADAPTER_FILES)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")  # refused below
+        adapted = PeftModel.from_pretrained(
+            network, str(hub.locate(source.name)), is_trainable=True, torch_device="cpu"
+        )
+    weights.require_floats(source.name, stored, adapted)
+    wanted = set(get_peft_model_state_dict(adapted, save_embedding_layers=False))
+    found = {each.name for each in stored}
+    if lacking := wanted - found:
+        raise DataError(f"{source.name} has no weights for {min(lacking)}. {_CHECK_ADAPTER}")
+    if unused := {key for key in found - wanted if "lora_" in key}:
+        raise DataError(f"{source.name} has {min(unused)}, which fits no layer. {_CHECK_ADAPTER}")
+    return adapted
 
 
 def add_adapter(network: Any, source: Source, rank: int, targets: Sequence[str]) -> Any:

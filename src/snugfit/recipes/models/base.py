@@ -31,8 +31,12 @@ class Batch(NamedTuple):
 
 
 class Outcome(NamedTuple):
-    loss: float  # summed over the targets
+    losses: list[float]  # of each item, summed over its targets
     logits: torch.Tensor | None = None  # of a classifier
+
+    @property
+    def loss(self) -> float:
+        return sum(self.losses)
 
 
 @dataclass(kw_only=True)
@@ -47,6 +51,11 @@ class Items(abc.ABC):
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def owners(self) -> NDArray[np.uint32]:
+        """Each item's example."""
+        return np.arange(len(self), dtype=np.uint32)
 
     @abc.abstractmethod
     def batch(self, indexes: Indexes, variation: str | None = None) -> Batch:
@@ -71,7 +80,12 @@ class Model(abc.ABC):
         self.starting_from: Callable[[torch.Tensor], contextlib.AbstractContextManager[None]]
 
     @abc.abstractmethod
-    def index(self, examples: Examples) -> Items: ...
+    def index(self, examples: Examples) -> Items:
+        """It changes nothing that is saved, since these may be test examples."""
+
+    def adopt(self, *splits: Examples) -> tuple[str, ...]:
+        """Takes on the form of the examples that it will learn from. Returns any notes."""
+        return ()
 
     @abc.abstractmethod
     def run(self, batch: Batch, scale: float | None = None) -> Outcome:
@@ -124,10 +138,18 @@ class Classifier(Model):
 
     def run(self, batch: Batch, scale: float | None = None) -> Outcome:
         logits = self.logits(batch)
-        loss = functional.cross_entropy(logits, batch.targets, reduction="sum")
-        if scale is not None:
-            (loss * scale).backward()
-        return Outcome(loss.item(), logits.detach())
+        return Outcome(cross_entropies(logits, batch.targets, scale).tolist(), logits.detach())
+
+
+def cross_entropies(
+    logits: torch.Tensor, targets: torch.Tensor, scale: float | None
+) -> torch.Tensor:
+    """With a scale, it also adds their gradients. A target past the last class has no loss."""
+    unknown = logits.shape[-1]
+    losses = functional.cross_entropy(logits, targets, reduction="none", ignore_index=unknown)
+    if scale is not None:
+        (losses.sum() * scale).backward()
+    return losses.detach()
 
 
 def class_numbers(labels: Sequence[int | None]) -> torch.Tensor:

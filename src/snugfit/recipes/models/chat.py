@@ -40,7 +40,10 @@ class Chat:
     def render(self, turns: Sequence[Turn], *, prompting: bool = False) -> str:
         try:
             text: str = self._tokenizer.apply_chat_template(
-                [turn._asdict() for turn in turns], tokenize=False, add_generation_prompt=prompting
+                [turn._asdict() for turn in turns],
+                chat_template=None if self._tokenizer.chat_template else PLAIN_TEMPLATE,
+                tokenize=False,
+                add_generation_prompt=prompting,
             )
         except (TemplateError, ValueError, TypeError) as error:
             raise ChatError(f"the model's chat template refuses it ({error})") from error

@@ -18,7 +18,8 @@ from snugfit.data.tasks import Task
 from snugfit.errors import DataError
 from snugfit.recipes.job import Augmentation, Source
 from snugfit.recipes.models.base import Batch, Classifier, Indexes, Items, class_numbers
-from snugfit.recipes.models.loading import explaining, load_network
+from snugfit.recipes.models.failures import explaining
+from snugfit.recipes.models.loading import load_network
 
 _LEAST_CROP_AREA, _MOST_CROP_STRETCH = 0.6, 4 / 3
 

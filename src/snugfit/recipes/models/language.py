@@ -7,16 +7,16 @@ from typing import Any
 
 import torch
 import transformers
-from torch.nn import functional
 
 from snugfit.data.records import Conversation, Examples
 from snugfit.data.tasks import Task
 from snugfit.errors import DataError, OptionError
 from snugfit.recipes.job import Source
-from snugfit.recipes.models import adapters, tokens
-from snugfit.recipes.models.base import Batch, Items, Model, Outcome
+from snugfit.recipes.models import adapters, hub, tokens
+from snugfit.recipes.models.base import Batch, Items, Model, Outcome, cross_entropies
 from snugfit.recipes.models.chat import PLAIN_TEMPLATE
-from snugfit.recipes.models.loading import explaining, has_file, load_network
+from snugfit.recipes.models.failures import explaining
+from snugfit.recipes.models.loading import load_network
 from snugfit.recipes.models.sequences import IGNORED, Encoder, index_sequences
 from snugfit.units import MIB
 
@@ -38,7 +38,7 @@ class LanguageModel(Model):
                 network, fresh_keys = load_network(kind, base or source)
             if base:
                 network = adapters.load_adapter(network, source)
-            is_bare = base and not has_file(source.name, "tokenizer_config.json")
+            is_bare = base and not (hub.locate(source.name) / "tokenizer_config.json").exists()
             tokenizer = tokens.load_tokenizer(base if base and is_bare else source)
         super().__init__(network.eval(), tokenizer, fresh_keys)
         self.has_adapter = bool(base)
@@ -64,43 +64,24 @@ class LanguageModel(Model):
         return had_adapter
 
     def index(self, examples: Examples) -> Items:
-        self.is_chat = any(isinstance(examples[i], Conversation) for i in range(len(examples)))
-        lacks_template = self.is_chat and not self.processor.chat_template
-        if lacks_template:
-            self.processor.chat_template = PLAIN_TEMPLATE
         items = index_sequences(examples, self.encoder)
-        if lacks_template:
-            items.notes += ("The model has no chat template, so it gets a plain one.",)
         if self._is_head_last is None:
             self._is_head_last = self._try_out()
         return items
 
+    def adopt(self, *splits: Examples) -> tuple[str, ...]:
+        examples = (split[index] for split in splits for index in range(len(split)))
+        self.is_chat = any(isinstance(example, Conversation) for example in examples)
+        if self.processor.chat_template or not self.is_chat:
+            return ()
+        self.processor.chat_template = PLAIN_TEMPLATE
+        return ("The model has no chat template, so it gets a plain one.",)
+
     def run(self, batch: Batch, scale: float | None = None) -> Outcome:
         places = (batch.targets.flatten() != IGNORED).nonzero()[:, 0]
-        targets = batch.targets.flatten()[places]
-        if not self._is_head_last:
-            with self._feeding_head(places):
-                loss = functional.cross_entropy(self.logits(batch)[0], targets, reduction="sum")
-            if scale is not None:
-                (loss * scale).backward()
-            return Outcome(loss.item())
-
-        with self._feeding_head(places[:0]) as inputs:
-            self.logits(batch)
-        hidden = inputs.pop().flatten(0, 1).index_select(0, places)
-        loose = hidden.detach().requires_grad_(hidden.requires_grad)
-        count = self._count_parts(len(targets))
-        head, total = self.network.get_output_embeddings(), 0.0
-        for part, wanted in zip(
-            loose.tensor_split(count), targets.tensor_split(count), strict=True
-        ):
-            loss = functional.cross_entropy(head(part), wanted, reduction="sum")
-            if scale is not None:
-                (loss * scale).backward()
-            total += loss.item()
-        if scale is not None and hidden.requires_grad:
-            hidden.backward(loose.grad)
-        return Outcome(total)
+        losses = self._token_losses(batch, places, scale)
+        by_place = losses.new_zeros(batch.targets.numel()).index_copy_(0, places, losses)
+        return Outcome(by_place.view_as(batch.targets).sum(1).tolist())
 
     def logits(self, batch: Batch) -> torch.Tensor:
         inputs: dict[str, Any] = batch.inputs | {"use_cache": False}
@@ -123,6 +104,25 @@ class LanguageModel(Model):
     @property
     def usage(self) -> dict[str, Any]:
         return {"max_tokens": self.encoder.max_tokens, "is_chat": self.is_chat}
+
+    def _token_losses(
+        self, batch: Batch, places: torch.Tensor, scale: float | None
+    ) -> torch.Tensor:
+        targets = batch.targets.flatten()[places]
+        if not self._is_head_last:
+            with self._feeding_head(places):
+                return cross_entropies(self.logits(batch)[0], targets, scale)
+
+        with self._feeding_head(places[:0]) as inputs:
+            self.logits(batch)
+        hidden = inputs.pop().flatten(0, 1).index_select(0, places)
+        loose = hidden.detach().requires_grad_(hidden.requires_grad)
+        count, head = self._count_parts(len(targets)), self.network.get_output_embeddings()
+        parts = zip(loose.tensor_split(count), targets.tensor_split(count), strict=True)
+        losses = [cross_entropies(head(part), wanted, scale) for part, wanted in parts]
+        if scale is not None and hidden.requires_grad:
+            hidden.backward(loose.grad)
+        return torch.cat(losses)
 
     def _count_parts(self, rows: int) -> int:
         """A power of two, since each count is another sequence of operators to plan."""

@@ -1,101 +1,93 @@
-"""`from_pretrained`, with no code or pickle of the model's own unless that is asked for."""
+"""`from_pretrained`, for weights that are whole, and with no code or pickle unless asked for."""
 
-import contextlib
+import json
 import os
-import pickle
-import re
-import textwrap
-from collections.abc import Iterator, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import torch
-from safetensors import SafetensorError
 
-from snugfit.errors import DataError, SnugfitError
+from snugfit.errors import DataError
 from snugfit.recipes.job import Source
-
-# What transformers, peft and the hub's client raise for a model that is absent or malformed.
-_FAILURES = (
-    *(OSError, ValueError, KeyError, TypeError, ImportError, RuntimeError),
-    *(SafetensorError, pickle.UnpicklingError),
-)
-
-_MOST_REASON_CHARACTERS = 500
+from snugfit.recipes.models import hub, weights
 
 
 def load_network(
     auto_class: Any, source: Source, classes: Sequence[str] | None = None
 ) -> tuple[Any, frozenset[str]]:
-    """With `classes`, it gets a head for them. Also returns the keys that it did not load."""
+    """With `classes`, it gets a head for them. Also returns the keys of that head that are new."""
     # Otherwise transformers asks the hub to convert a pickle, and waits for that.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    if has_file(source.name, "adapter_config.json"):
-        raise DataError(f"{source.name} is an adapter. Merge it first, with `snugfit export`.")
+    config = read_config(source)
+    own_file = config.get("transformers_weights")
+    stored = weights.list_stored(
+        source, weights.FileNames((own_file,), ()) if own_file else weights.MODEL_FILES
+    )
     head = classes and {
         "id2label": dict(enumerate(classes)),
         "label2id": {label: index for index, label in enumerate(classes)},
         "problem_type": "single_label_classification",
-        "ignore_mismatched_sizes": True,
     }
     network, loading = auto_class.from_pretrained(
         source.name,
         dtype=torch.float32,
         output_loading_info=True,
+        ignore_mismatched_sizes=True,  # they are judged below
         trust_remote_code=source.trust_remote_code,
         use_safetensors=None if source.allow_pickle else True,
         **(head or {}),
     )
-    fresh_keys = {*loading["missing_keys"], *(key for key, *_ in loading["mismatched_keys"])}
-    if len(fresh_keys) > len(network.state_dict()) / 2:
-        raise DataError(f"The weights of {source.name} do not fit its config.json.")
-    return network, frozenset(fresh_keys)
+    weights.require_floats(source.name, stored, network)
+    output = _output_keys(network, len(classes)) if classes else set()
+    for key, found, wanted in sorted(loading["mismatched_keys"]):
+        if key not in output or found[1:] != wanted[1:]:
+            raise DataError(
+                f"The weights of {source.name} do not fit its config.json: {key} has the shape "
+                f"{list(found)}, not {list(wanted)}. Take both from the same model."
+            )
+    may_be_new = output | _head_keys(network) if classes else set()
+    _require_present(source.name, network, set(loading["missing_keys"]) - may_be_new)
+    mismatched = (key for key, *_ in loading["mismatched_keys"])
+    return network, frozenset({*loading["missing_keys"], *mismatched})
 
 
-def has_file(name: str, file: str) -> bool:
-    """In a model's folder, or in its repository on the hub."""
-    from transformers.utils.hub import cached_file
-
-    if Path(name).is_dir():
-        return Path(name, file).exists()
-    try:
-        return bool(cached_file(name, file))
-    except OSError:
-        return False
-
-
-@contextlib.contextmanager
-def explaining(source: Source, role: str) -> Iterator[None]:
-    """`role` is such as "an image classifier"."""
-    name = source.name
-    if Path(name).is_file():
-        raise DataError(f"{name} is a file. Give the folder that has the model's config.json.")
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise DataError(f"The model folder {name} does not exist.")
-    try:
-        yield
-    except SnugfitError:
-        raise
-    except _FAILURES as error:
-        if isinstance(cause := error.__cause__ or error.__context__, SnugfitError):
-            raise cause from None
-        raise DataError(_explain(source, role, str(error).strip())) from error
+def read_config(source: Source) -> dict[str, Any]:
+    """Of a model that can be loaded. It comes before any weights are fetched."""
+    folder = hub.locate(source.name)
+    if (folder / hub.ADAPTER_CONFIG).exists():
+        raise DataError(f"{source.name} is an adapter. Merge it first, with `snugfit export`.")
+    if not (folder / hub.CONFIG).exists():
+        raise DataError(f"{source.name} has no {hub.CONFIG}, so it is no model for transformers.")
+    config = dict(json.loads((folder / hub.CONFIG).read_bytes()))
+    weights.refuse_quantized(source.name, config)
+    return config
 
 
-def _explain(source: Source, role: str, reason: str) -> str:
-    name = source.name
-    if "trust_remote_code" in reason and not source.trust_remote_code:
-        return f"{name} needs to run code of its own. If you trust it, pass --trust-remote-code."
-    pickles = "pytorch_model.bin", "pytorch_model.bin.index.json"
-    if "safetensors" in reason and not source.allow_pickle:
-        if any(Path(name, file).exists() for file in pickles):
-            return f"{name} has its weights as a pickle. If you trust it, pass --allow-pickle."
-        if not Path(name).is_dir():
-            return f"{name} has no safetensors weights. If you trust it, pass --allow-pickle."
-    if reason.startswith("Unrecognized configuration class"):
-        reason = "its architecture is not one. Check --model and --task."
-    if not Path(name).is_dir() and re.search("couldn't connect|not a local folder|Repo id", reason):
-        return f"{name} is not a folder, and the model hub does not have it or is out of reach."
-    first_paragraph = reason.partition("\n\n")[0]
-    shortened = textwrap.shorten(first_paragraph, _MOST_REASON_CHARACTERS, placeholder=" ...")
-    return f"{name} cannot be loaded as {role}: {shortened}"
+def _output_keys(network: Any, count: int) -> set[str]:
+    """Of the layers that give the logits. Some networks end in two."""
+    backbone = set() if network.base_model is network else set(network.base_model.modules())
+    layers = [(name, m) for name, m in network.named_modules() if m._parameters]
+    return {
+        f"{name}.{key}"
+        for name, layer in layers
+        for key, weight in layer.named_parameters(recurse=False)
+        if weight.shape[:1] == (count,) and (layer not in backbone or layer is layers[-1][1])
+    }
+
+
+def _head_keys(network: Any) -> set[str]:
+    """What a checkpoint for another task may lack: all beyond the backbone, and its pooler."""
+    prefix = "" if network.base_model is network else f"{network.base_model_prefix}."
+    return {key for key in network.state_dict() if not key.startswith(prefix) or "pooler." in key}
+
+
+def _require_present(name: str, network: Any, missing: set[str]) -> None:
+    """An integer buffer, such as a table of positions, is made by the model's own code."""
+    state = network.state_dict()
+    if lacking := sorted(key for key in missing if state[key].is_floating_point()):
+        more = f" and {len(lacking) - 1} more" if lacking[1:] else ""
+        raise DataError(
+            f"{name} has no weights for {lacking[0]}{more}, which a {type(network).__name__} "
+            "needs, so they would be random. Check that it is a model for this task, and that "
+            "its files are complete."
+        )

@@ -118,6 +118,10 @@ class Sequences(Items):
     encoder: Encoder
     places: NDArray[np.uint32]  # of each item: its example, and its first and last character
 
+    @property
+    def owners(self) -> NDArray[np.uint32]:
+        return self.places[:, 0]
+
     def batch(self, indexes: Indexes, variation: str | None = None) -> Batch:
         """No token looks ahead, so padding at the end needs no mask."""
         rows = [

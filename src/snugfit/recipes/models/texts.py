@@ -14,7 +14,8 @@ from snugfit.errors import DataError
 from snugfit.recipes.job import Source
 from snugfit.recipes.models import tokens
 from snugfit.recipes.models.base import Batch, Classifier, Indexes, Items, class_numbers
-from snugfit.recipes.models.loading import explaining, load_network
+from snugfit.recipes.models.failures import explaining
+from snugfit.recipes.models.loading import load_network
 
 
 class TextClassifier(Classifier):
