@@ -7,7 +7,8 @@ import sys
 import tempfile
 from pathlib import Path
 
-_IMAGES, _BATCH, _WARM_UP_STEPS = 72, 32, 2  # 8 are held out, which leaves two full batches
+_BATCH, _WARM_UP_STEPS = 32, 2
+_IMAGES = {"train": 2 * _BATCH, "val": 8, "test": 2}
 
 
 def forecast_errors(model: str, turns: int) -> list[dict]:
@@ -37,10 +38,11 @@ def _write_images(folder: Path) -> None:
     from PIL import Image
 
     rng = np.random.default_rng(0)
-    for index in range(_IMAGES):
-        (folder / str(index % 2)).mkdir(parents=True, exist_ok=True)
-        pixels = rng.integers(0, 256, (256, 256, 3), np.uint8)
-        Image.fromarray(pixels).save(folder / str(index % 2) / f"{index}.jpg")
+    for split, count in _IMAGES.items():
+        for index in range(count):
+            (place := folder / split / str(index % 2)).mkdir(parents=True, exist_ok=True)
+            pixels = rng.integers(0, 256, (256, 256, 3), np.uint8)
+            Image.fromarray(pixels).save(place / f"{index}.jpg")
 
 
 def _train(model: str, data: str, out: str, budget_bytes: str, turns: str) -> dict:

@@ -29,7 +29,7 @@ def test_the_demo_with_no_hub_in_reach(snugfit, tmp_path):
     program = sys.executable, "-c", f"{hurry}; from snugfit.cli import main; main()"
     result = snugfit("demo", "--out", tmp_path, "--json", program=program, **offline)
     assert result.returncode == 0, result.stderr
-    assert "built-in network" in result.stderr
+    assert "offline mode forbids fetching it. So this trains a small built-in" in result.stderr
     assert result.fields["steps"] == 3
     assert (tmp_path / "model/model.safetensors").exists()
     assert result.fields["peak_bytes"] <= result.fields["plain_peak_bytes"] / 2

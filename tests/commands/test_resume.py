@@ -45,7 +45,7 @@ def test_a_run_stopped_three_ways_ends_with_the_same_bits(snugfit, job, unbroken
 
     out, expected = unbroken
     assert f"after step {result.fields['resumed_step']}, which is saved" in said
-    assert 5 < result.fields["resumed_step"] < result.fields["steps"] == 126
+    assert 5 < result.fields["resumed_step"] < result.fields["steps"] == 108
     assert result.fields["train_loss"] == expected["train_loss"]
     weights = "model/model.safetensors"
     assert (tmp_path / weights).read_bytes() == (out / weights).read_bytes()
@@ -67,7 +67,7 @@ def test_changes_are_named(snugfit, job, unbroken, tiny_model, colours, tmp_path
     out = shutil.copytree(unbroken[0], tmp_path / "out")
     data, model = (shutil.copytree(f, tmp_path / f.name) for f in (colours, tiny_model))
     arguments = *job, "--image-size", 48, "--out", out, "--data", data, "--model", model, "--json"
-    assert snugfit(*arguments).fields["resumed_step"] == 126  # folders may move
+    assert snugfit(*arguments).fields["resumed_step"] == 108  # folders may move
     assert not (out / "model.previous").exists()
     assert (out / "report.html").read_bytes() == (unbroken[0] / "report.html").read_bytes()
 
@@ -79,4 +79,4 @@ def test_changes_are_named(snugfit, job, unbroken, tiny_model, colours, tmp_path
     for change in ("--lr was 0.001, not 0.5", "(--data) changed", "weights (--model) changed"):
         assert change in error
     assert snugfit(*arguments, "--max-steps", 1, "--restart").fields["resumed_step"] == 0
-    assert list(out.glob("snapshots.previous/*-step-126.snapshot"))
+    assert list(out.glob("snapshots.previous/*-step-108.snapshot"))

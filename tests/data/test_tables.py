@@ -71,6 +71,21 @@ def test_files_as_people_have_them(read, write, name):
     assert data.digest == read(write("clean.csv", CLEAN)).digest
 
 
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [("Где моя карта", "cp1251"), ("Πού είναι η κάρτα", "cp1253"), ("我的卡在哪里", "gbk")],
+)
+def test_other_scripts_are_not_read_as_western(read, write, text, encoding):
+    with pytest.raises(DataError, match=r"line 3 is neither UTF-8 nor Western.*as UTF-8"):
+        read(write("a.csv", table([("a", "x"), (text, "y"), ("b", "x")]).encode(encoding)))
+
+
+@pytest.mark.parametrize("text", ["créée, não é", "Größe", "€€€€", "“É”, disse à irmã, até amanhã"])
+def test_western_text_with_accents_side_by_side(read, write, text):
+    rows = [("a", "x"), (text, "y"), ("b", "x")]
+    assert pairs(read(write("a.csv", table(rows).encode("cp1252")))) == sorted(rows)
+
+
 CHARACTERS = st.sampled_from('ab é€,;|\t\n"\\{[\u2028😀')
 
 

@@ -113,7 +113,7 @@ def test_with_no_hub_only_a_cached_model_loads(tiny, tmp_path, is_mirror):
     with serving(tiny / "llama", tmp_path) as server:
         server.absent = {} if is_mirror else server.absent
         constants.HF_HUB_OFFLINE = True
-        with pytest.raises(DataError, match="Offline mode"):
+        with pytest.raises(DataError, match="offline mode"):
             load()
         constants.HF_HUB_OFFLINE = False
         load()

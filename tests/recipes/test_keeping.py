@@ -7,11 +7,13 @@ import shutil
 import signal
 
 import pytest
+import torch
 
-from snugfit.errors import DataError, OptionError
+from snugfit.errors import DataError, OptionError, SnugfitError
 from snugfit.recipes import best
+from snugfit.recipes.cards import read_card
 from snugfit.recipes.job import Observer, Stopped
-from support.jobs import assert_same_weights, run, score
+from support.jobs import assert_same_weights, run, score, weights
 from support.tiny_models import CHATML, tokenizer, write_chats, write_table
 
 
@@ -94,7 +96,35 @@ def test_a_power_cut_between_the_renames_loses_no_model(tiny, tmp_path):
     assert [path.name for path in tmp_path.glob("model*")] == ["model"]
 
 
-@pytest.mark.parametrize("name", ["model", "model.previous"])
+def test_no_earlier_model_or_curve_is_deleted(tiny, tmp_path):
+    job = tiny / "bert", write_table(tmp_path / "a.csv"), tmp_path / "run"
+    for steps in (1, 2, 3, 4):
+        run(*job, max_steps=steps, eval_steps=steps, restart=True)
+    for steps, ending in enumerate((".previous-1", ".previous-2", ".previous", ""), start=1):
+        assert read_card(tmp_path / f"run/model{ending}").step == steps
+        assert (tmp_path / f"run/metrics.csv{ending}").read_text().count("\n") == 1 + steps
+
+
+def test_a_run_that_diverges_leaves_its_best_model(tiny, tmp_path):
+    """A head is small, so it is held in memory until the end."""
+
+    class Spoiler(Observer):
+        def stepped(self, progress):
+            if progress.step == 3:
+                torch.nn.modules.module.register_module_forward_hook(
+                    lambda module, _, output: (
+                        output / 0 if type(module) is torch.nn.Linear else None
+                    )
+                )
+
+    job, settings = (tiny / "bert", write_table(tmp_path / "a.csv")), {"trained_blocks": 0}
+    with pytest.raises(SnugfitError, match=r"nan at step 4.*The model of step 2 is in"):
+        run(*job, tmp_path, Spoiler(), max_steps=9, eval_steps=2, **settings)
+    assert read_card(tmp_path / "model").step == 2
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+@pytest.mark.parametrize("name", ["model", "model.previous", "model.previous-1"])
 def test_a_run_does_not_replace_its_own_model(tiny, tmp_path, name):
     model = shutil.copytree(tiny / "distilbert", tmp_path / "run" / name)
     (adapter := tmp_path / "adapter").mkdir()

@@ -1,6 +1,7 @@
 """An export has its settings where Ollama reads them, and is the same model in transformers."""
 
 import json
+import shutil
 
 import pytest
 import torch
@@ -66,3 +67,15 @@ def test_chat_templates(tmp_path, template):
     if isinstance(template, dict):
         stored = {each["name"]: each["template"] for each in stored}
     assert stored == template == transformers.AutoTokenizer.from_pretrained(out).chat_template
+
+
+def test_a_sentencepiece_tokenizer_keeps_its_file_and_its_first_token(tiny, tmp_path):
+    """transformers reads only tokenizer.json, where there is one."""
+    model = shutil.copytree(tiny / "llama", tmp_path / "model")
+    vocabulary = {token: n for n, token in enumerate(("<unk>", "<s>", "</s>", "▁", "a"))}
+    transformers.LlamaTokenizer(vocabulary, [], add_bos_token=True).save_pretrained(model)
+    (model / "tokenizer.model").write_bytes(b"pieces")
+    using.export(Source(str(model)), out := tmp_path / "out", "float32", Host())
+    assert (out / "tokenizer.model").read_bytes() == b"pieces"
+    assert json.loads((out / "tokenizer_config.json").read_text())["add_bos_token"] is True
+    assert transformers.AutoTokenizer.from_pretrained(out)("a").input_ids == [1, 3, 4]

@@ -14,6 +14,7 @@ from snugfit.recipes.host import Host
 from snugfit.recipes.job import Source
 from snugfit.recipes.models.images import ImageClassifier
 from snugfit.recipes.models.language import LanguageModel
+from snugfit.recipes.models.loading import head_settings
 from snugfit.recipes.models.texts import TextClassifier
 from support.jobs import run
 from support.tiny_models import write_chats
@@ -67,10 +68,9 @@ def test_an_adapter_and_its_base(tiny, tmp_path):
     key = f"base_model.model.{UP.replace('weight', 'lora_B.weight')}"
     for number, (name, change, said) in enumerate(
         [
-            (key, lambda _: None, "no weights for .*up_proj.lora_B"),
+            (key, lambda _: None, "missing adapter keys.*up_proj.lora_B"),
             (key, lambda tensor: tensor.to(torch.int8), "as I8"),
             (key, lambda tensor: tensor[1:], "size mismatch"),
-            (key.replace(".1.", ".7."), lambda _: torch.ones(1), "fits no layer"),
         ]
     ):
         edit_weights(
@@ -116,6 +116,12 @@ def test_half_precision_masks_and_an_empty_quantization_load(tiny, tmp_path):
     edit_weights(folder, "transformer.wpe.weight", lambda tensor: tensor.bfloat16())
     expected = load_file(folder / "model.safetensors")["transformer.wpe.weight"].float()
     assert torch.equal(load(folder).network.transformer.wpe.weight, expected)
+
+
+def test_a_timm_model_gets_the_classes():
+    stored = {"architecture": "resnet18", "num_classes": 1000}
+    config = transformers.TimmWrapperConfig.from_dict(stored, **head_settings(["a", "b", "c"]))
+    assert config.id2label == {0: "a", 1: "b", 2: "c"}
 
 
 def test_shards_and_pickles(tiny, tmp_path):

@@ -34,12 +34,11 @@ def demo(
 
         say(f"Writing scikit-learn's digits to {out}, and fetching {recipe.PRETRAINED}.")
         try:
-            job = recipe.prepare(out)
+            job, failure = recipe.prepare(out)
         except OSError as error:
             raise StorageError(f"The folder {out} cannot be written: {error.strerror}.") from error
-        pretrained = job.model.name == recipe.PRETRAINED
-        if not pretrained:
-            say("The model hub is out of reach, so this trains a small built-in network instead.")
+        if failure:
+            say(f"{failure}. So this trains a small built-in network instead.")
 
         say(f"Measuring plain PyTorch on the first {recipe.PLAIN_STEPS} steps.")
         plain = recipe.measure_plain(job)
@@ -53,6 +52,6 @@ def demo(
 
         budget = BudgetOptions(f"{budget_bytes}B", swap_dir=swap_dir, device=Device.CPU)
         fields, rows = run_job(recipe.fit_to_time(job, plain), budget)
-        fields |= {"pretrained": pretrained, "plain_peak_bytes": plain and plain.peak_bytes}
+        fields |= {"pretrained": not failure, "plain_peak_bytes": plain and plain.peak_bytes}
         rows["snugfit"] = rows.pop("memory")
         show(as_json, fields, rows | {"plain PyTorch": verdict})

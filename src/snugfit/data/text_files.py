@@ -31,6 +31,7 @@ _BINARY = {
     **dict.fromkeys((b"\x1f\x8b", b"\xfd7zXZ", b"\x28\xb5\x2f\xfd"), "is compressed. Unpack it"),
 }
 _UNDECODED = re.compile("[\0\ud800-\udfff]")
+_NON_ASCII_RUN = re.compile(r"([^\0-\x7f])(?!\1)[^\0-\x7f]{2,}")  # but not one sign repeated
 
 
 class Span(NamedTuple):
@@ -105,6 +106,11 @@ def open_text(path: Path, findings: Findings) -> TextFile:
     if flaw and not mark and encoding == "utf-8" and "\0" not in flaw.text and _is_legacy(file):
         file = TextFile(path, "cp1252", 0)
         sample = flaw.text.encode(errors="surrogateescape").decode("cp1252", "replace")
+        if _is_other_script(file):
+            raise DataError(
+                f"{file.place(flaw.line)} is neither UTF-8 nor Western European text, as which it "
+                f"would have {quoted(sample)}. Save the whole file as UTF-8."
+            )
         findings.count(
             "Files read as Windows-1252, since they are not UTF-8",
             f"{file.place(flaw.line)} then has {quoted(sample)}. If that is wrong, save as UTF-8.",
@@ -150,3 +156,13 @@ def _is_legacy(file: TextFile) -> bool:
             invalid += undecoded
             valid += len(chunk) - len(chunk.encode("ascii", "ignore")) - undecoded
     return valid * 4 <= invalid
+
+
+def _is_other_script(file: TextFile) -> bool:
+    """Western accents stand among ASCII letters. Cyrillic, Greek or Chinese bytes come in runs."""
+    in_runs = non_ascii = 0
+    with file.reader("replace") as reader:
+        while non_ascii < 1000 and (chunk := reader.read(CHUNK_CHARACTERS)):
+            in_runs += sum(len(run[0]) for run in _NON_ASCII_RUN.finditer(chunk))
+            non_ascii += len(chunk) - len(chunk.encode("ascii", "ignore"))
+    return in_runs * 2 > non_ascii

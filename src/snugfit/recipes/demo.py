@@ -8,13 +8,14 @@ from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
+from snugfit.errors import SnugfitError
 from snugfit.recipes.job import Augmentation, Job, Observer, Progress, Source
 from snugfit.system.limits import peak_bytes
 
 PRETRAINED = "microsoft/resnet-50"
 PLAIN_STEPS = 3  # the peak comes once the optimizer has its state
 
-_BATCH_SIZE, _STEPS_PER_EPOCH = 180, 9
+_BATCH_SIZE, _STEPS = 184, 27  # eight full batches make an epoch
 _PLANNED_SECONDS, _MOST_SECONDS = 130, 160
 
 
@@ -31,8 +32,11 @@ class _Speeds(Observer):
         self.step_seconds = progress.step_seconds
 
 
-def prepare(out: Path) -> Job:
-    """Writes the images and finds a model, in another process so that this one stays small."""
+def prepare(out: Path) -> tuple[Job, str | None]:
+    """Writes the images and finds a model, in another process so that this one stays small.
+
+    Also returns why that model is not the pretrained one, if it is not.
+    """
     with _fresh_process() as process:
         return process.submit(_prepare, out).result()
 
@@ -56,29 +60,30 @@ def _fresh_process() -> ProcessPoolExecutor:
     return ProcessPoolExecutor(1, multiprocessing.get_context("spawn"))
 
 
-def _prepare(out: Path) -> Job:
+def _prepare(out: Path) -> tuple[Job, str | None]:
     _write_digits(out / "digits")
     job = Job(
         model=Source(PRETRAINED),
         data=out / "digits",
         out=out,
-        max_steps=3 * _STEPS_PER_EPOCH,
+        max_steps=_STEPS,
         batch_size=_BATCH_SIZE,
         learning_rate=3e-3,
         image_pixels=64,
         augmentation=Augmentation.NONE,
     )
-    if _download(PRETRAINED):
-        return job
+    if not (failure := _download(job.model)):
+        return job, None
     _write_small_network(out / "small-network")
-    return dataclasses.replace(
+    small = dataclasses.replace(
         job,
         model=Source(str(out / "small-network")),
-        max_steps=26,  # two epochs
+        max_steps=24,  # two epochs
         batch_size=128,
         image_pixels=96,
         learning_rate=5e-3,
     )
+    return small, failure
 
 
 def _write_digits(folder: Path) -> None:
@@ -92,15 +97,16 @@ def _write_digits(folder: Path) -> None:
         image.save(folder / str(digit) / f"{index}.png")
 
 
-def _download(name: str) -> bool:
-    from huggingface_hub import hf_hub_download
+def _download(source: Source) -> str | None:
+    """Returns why it failed, without the advice, which is about --model."""
+    from snugfit.recipes.models import failures, weights
 
     try:
-        for file in ("config.json", "preprocessor_config.json", "model.safetensors"):
-            hf_hub_download(name, file)
-    except Exception:  # the hub's client raises whatever its HTTP library does
-        return False
-    return True
+        with failures.explaining(source, "an image classifier"):
+            weights.list_stored(source, weights.MODEL_FILES)
+    except SnugfitError as error:
+        return str(error).partition(". ")[0]
+    return None
 
 
 def _write_small_network(folder: Path) -> None:

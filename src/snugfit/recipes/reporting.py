@@ -6,6 +6,7 @@ from pathlib import Path
 from snugfit.data.tasks import Task
 from snugfit.recipes.job import Job, Result
 from snugfit.recipes.scores import Score, Scores
+from snugfit.report.files import put_aside
 from snugfit.report.markup import counted, escape
 from snugfit.report.records import Training
 from snugfit.runtime import Runtime
@@ -34,7 +35,7 @@ def describe(result: Result) -> dict[str, str]:
 
 
 def describe_scores(scores: Scores, task: Task) -> dict[str, str]:
-    """For examples that may be any to the model."""
+    """For `snugfit eval`."""
 
     def share(score: Score) -> str:
         return f"{score.examples:,} of {counted(scores.overall.examples, _NOUNS[task])}"
@@ -43,17 +44,14 @@ def describe_scores(scores: Scores, task: Task) -> dict[str, str]:
     if test := scores.test:
         rows["test"] = f"{test} on the {share(test)} that had no part in the model"
     elif unknown := scores.unknown:
-        rows["result"] = f"{unknown} on {share(unknown)}"
+        rows["result"] = f"{unknown} on {share(unknown)}, which it may have been trained on"
     else:
         rows["test"] = "none, since every example had a part in the model"
     if trained := scores.trained:
         rows["trained on"] = f"{share(trained)}: {trained}"
     if validation := scores.validation:
         rows["validation"] = f"{share(validation)}, which chose the model: {validation}"
-    if scores.unknown:
-        rows["unknown"] = "whether it was trained on those of the result, since it has no record"
-    else:
-        rows.setdefault("trained on", "none of them")
+    rows.setdefault("trained on", "unknown: the model has no record" if scores.unknown else "none")
     return rows
 
 
@@ -65,7 +63,7 @@ def write_page(job: Job, result: Result, runtime: Runtime) -> str:
         with contextlib.suppress(OSError):
             if escape(facts["test"]).encode() in path.read_bytes():
                 return str(path)
-            path.replace(path.with_suffix(".previous.html"))
+            put_aside(path, path.with_suffix(".previous.html"))
     test = result.test
     cells = (test or result.validation).confusion
     has_others = any(true == len(result.classes) for true, _, _ in cells)
@@ -91,7 +89,7 @@ def _describe_test(scores: Scores | None, noun: str) -> str:
         return f"{test} on {counted(test.examples, noun)} that had no part in the model{more}"
     if scores and (unknown := scores.unknown):
         return (
-            f"none, since the first model may have been trained on the test {noun}s. It has "
+            f"none, since the starting model may have been trained on the test {noun}s. It has "
             f"{unknown} on {unknown.examples:,} of them"
         )
     return f"none, since every {noun} had a part in the model. Score it on others with snugfit eval"

@@ -14,6 +14,7 @@ from snugfit.errors import StorageError
 from snugfit.recipes.cards import Card, write_card
 from snugfit.recipes.models.base import Model
 from snugfit.recipes.models.portable import make_portable
+from snugfit.report.files import put_aside
 from snugfit.system import durable
 
 
@@ -39,8 +40,8 @@ def save_model(
         size_bytes = sum(_settle(path) for path in partial.rglob("*"))
         durable.sync(partial)
         if folder.exists() and keep_old:
-            shutil.rmtree(old := _beside(folder, "previous"), ignore_errors=True)
-        if folder.exists():
+            put_aside(folder, _beside(folder, "previous"))
+        elif folder.exists():
             folder.rename(old)
         partial.rename(folder)
         durable.sync(folder.parent)

@@ -46,6 +46,10 @@ _MOST_EVALUATIONS = 10  # each may save the model, which wears flash
 _MOST_AVERAGED_STEPS = 1000
 
 
+class _DivergedError(SnugfitError):
+    """A loss is not finite."""
+
+
 def train(job: Job, host: Host, observer: Observer) -> Result:
     deadline = time.monotonic() + job.max_seconds
     require_apart_from_inputs(job)
@@ -145,7 +149,11 @@ class _Run:
             if done < setup.steps:
                 if setup.dataset.task is Task.LANGUAGE and not done:
                     self._past["initial_loss"] = self._evaluate(done).loss
-                done = self._make_steps(done, deadline)
+                try:
+                    done = self._make_steps(done, deadline)
+                except _DivergedError:  # resuming would only come to the same step again
+                    self._best.flush()
+                    raise
             elif not self._best.card.score:  # its folder has been removed
                 self._judge(done)
             self._best.flush()
@@ -161,7 +169,7 @@ class _Run:
             for update in updates:
                 done, examples = done + 1, examples + update.examples
                 if not math.isfinite(update.loss):
-                    raise SnugfitError(f"The loss is {update.loss} at step {done}. Lower --lr.")
+                    raise self._divergence(f"The loss is {update.loss} at step {done}")
                 seconds = time.monotonic() - started
                 self._note_step(done, update, seconds, examples)
                 is_late = any(self._ranks.share(time.monotonic() + seconds > deadline))
@@ -205,11 +213,14 @@ class _Run:
         with self._updater.settled(done):
             score = self._evaluate(done)
             if not math.isfinite(score.loss):
-                raise SnugfitError(
-                    f"The validation loss is {score.loss} at step {done}. Lower --lr."
-                )
+                raise self._divergence(f"The validation loss is {score.loss} at step {done}")
             self._best.offer(done, score)
         return score
+
+    def _divergence(self, symptom: str) -> _DivergedError:
+        step = self._best.card.step
+        kept = f" The model of step {step} is in {self._job.model_directory}." if step else ""
+        return _DivergedError(f"{symptom}. Lower --lr.{kept}")
 
     def _evaluate(self, done: int) -> Score:
         setup, evaluation = self._setup, Evaluation(self._setup.model, self._setup.validation)

@@ -1,5 +1,6 @@
-"""Writes a report's text as it is made, to a file that is whole or else absent."""
+"""Puts a run's files in place: whole or else absent, and never over those of an earlier run."""
 
+import itertools
 import os
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,6 +10,15 @@ from snugfit.system.durable import NewFile, make_directory
 from snugfit.units import KIB
 
 _BUFFER_BYTES = 64 * KIB
+
+
+def put_aside(path: Path, to: Path) -> None:
+    """What is there already gets the lowest free number, as `model.previous-1`."""
+    if os.path.lexists(to):
+        stem, suffix = (to.stem, to.suffix) if to.suffix == path.suffix else (to.name, "")
+        numbered = (to.with_name(f"{stem}-{number}{suffix}") for number in itertools.count(1))
+        to.rename(next(each for each in numbered if not os.path.lexists(each)))
+    path.rename(to)
 
 
 def write_text(path: str | os.PathLike[str], pieces: Iterable[str]) -> None:

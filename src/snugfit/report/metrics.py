@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from snugfit.errors import StorageError
+from snugfit.report.files import put_aside
 from snugfit.report.records import Row
 from snugfit.system.durable import make_directory, sync
 from snugfit.units import KIB
@@ -116,11 +117,11 @@ def _keep(path: Path, through_step: int) -> int:
         return 0
     with path.open("rb") as file:
         if not _has_header(file):
-            path.replace(path.with_name(path.name + ".old"))
+            put_aside(path, path.with_name(path.name + ".old"))
             return 0
         if not through_step:
             if next(_rows(file), None):
-                path.replace(path.with_name(path.name + ".previous"))
+                put_aside(path, path.with_name(path.name + ".previous"))
             return 0
         kept_bytes = file.tell()
         for step, *_ in _rows(file):

@@ -12,7 +12,6 @@ from snugfit.recipes.job import Source
 from snugfit.recipes.models import hub, weights
 
 DEFAULT_RANK = 8
-_CHECK_ADAPTER = "Check that its files are complete, and that they belong to its base model."
 
 
 def base_of(source: Source) -> Source | None:
@@ -29,21 +28,16 @@ def base_of(source: Source) -> Source | None:
 
 
 def load_adapter(network: Any, source: Source) -> Any:
-    from peft import PeftModel, get_peft_model_state_dict
+    from peft import PeftModel
 
-    stored = weights.list_stored(source, weights.ADAPTER_FILES)
+    stored, folder = weights.list_stored(source, weights.ADAPTER_FILES), hub.locate(source.name)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*(missing|unexpected) adapter keys")  # refused below
+        # peft would go on without those weights.
+        warnings.filterwarnings("error", ".*(missing|unexpected) adapter keys")
         adapted = PeftModel.from_pretrained(
-            network, str(hub.locate(source.name)), is_trainable=True, torch_device="cpu"
+            network, str(folder), is_trainable=True, torch_device="cpu"
         )
     weights.require_floats(source.name, stored, adapted)
-    wanted = set(get_peft_model_state_dict(adapted, save_embedding_layers=False))
-    found = {each.name for each in stored}
-    if lacking := wanted - found:
-        raise DataError(f"{source.name} has no weights for {min(lacking)}. {_CHECK_ADAPTER}")
-    if unused := {key for key in found - wanted if "lora_" in key}:
-        raise DataError(f"{source.name} has {min(unused)}, which fits no layer. {_CHECK_ADAPTER}")
     return adapted
 
 

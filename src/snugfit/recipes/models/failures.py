@@ -77,8 +77,8 @@ def _hub_failure(name: str, error: BaseException) -> str | None:
         return f"{name} is neither a folder nor a name that the model hub could have."
     if isinstance(error, errors.OfflineModeIsEnabled):
         return (
-            f"{name} is not a folder, and not all of it is in the hub's cache. Offline mode "
-            "(HF_HUB_OFFLINE) forbids fetching it: unset that, or give --model a folder."
+            f"{name} is not all in the hub's cache, and offline mode forbids fetching it. Unset "
+            "HF_HUB_OFFLINE, or give --model a folder that has the model."
         )
     if isinstance(error, errors.GatedRepoError):
         return (
@@ -104,7 +104,7 @@ def _hub_failure(name: str, error: BaseException) -> str | None:
     if _is_connection_error(error):
         return (
             f"{name} cannot be fetched, since the connection to {hub_at} failed "
-            f"({_brief(error).rstrip('.')}). {_TRY_AGAIN}"
+            f"({_brief(error).partition('. ')[0].rstrip('.')}). {_TRY_AGAIN}"
         )
     return None
 

@@ -23,11 +23,6 @@ def load_network(
     stored = weights.list_stored(
         source, weights.FileNames((own_file,), ()) if own_file else weights.MODEL_FILES
     )
-    head = classes and {
-        "id2label": dict(enumerate(classes)),
-        "label2id": {label: index for index, label in enumerate(classes)},
-        "problem_type": "single_label_classification",
-    }
     network, loading = auto_class.from_pretrained(
         source.name,
         dtype=torch.float32,
@@ -35,7 +30,7 @@ def load_network(
         ignore_mismatched_sizes=True,  # they are judged below
         trust_remote_code=source.trust_remote_code,
         use_safetensors=None if source.allow_pickle else True,
-        **(head or {}),
+        **(head_settings(classes) if classes else {}),
     )
     weights.require_floats(source.name, stored, network)
     output = _output_keys(network, len(classes)) if classes else set()
@@ -49,6 +44,15 @@ def load_network(
     _require_present(source.name, network, set(loading["missing_keys"]) - may_be_new)
     mismatched = (key for key, *_ in loading["mismatched_keys"])
     return network, frozenset({*loading["missing_keys"], *mismatched})
+
+
+def head_settings(classes: Sequence[str]) -> dict[str, Any]:
+    return {
+        "num_labels": len(classes),  # or timm's models keep their own, and drop the names
+        "id2label": dict(enumerate(classes)),
+        "label2id": {label: index for index, label in enumerate(classes)},
+        "problem_type": "single_label_classification",
+    }
 
 
 def read_config(source: Source) -> dict[str, Any]:

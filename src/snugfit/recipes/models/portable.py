@@ -4,6 +4,7 @@ They take a default for what they do not find, and then answer nonsense with no 
 """
 
 import json
+import shutil
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +19,7 @@ def make_portable(folder: Path, processor: Any) -> None:
         _write(path, config)
     if (path := folder / "tokenizer_config.json").exists():
         _write(path, json.loads(path.read_bytes()) | _tokenizer_keys(processor))
+        _copy_sentencepiece(processor, folder)
 
 
 def _older_keys(config: dict[str, Any]) -> dict[str, Any]:
@@ -48,7 +50,17 @@ def _tokenizer_keys(tokenizer: Any) -> dict[str, Any]:
         keys["chat_template"] = [{"name": name, "template": t} for name, t in template.items()]
     elif template:
         keys["chat_template"] = template
+    if tokenizer("a")["input_ids"][:1] == [tokenizer.bos_token_id]:
+        keys["add_bos_token"] = True
     return keys
+
+
+def _copy_sentencepiece(tokenizer: Any, folder: Path) -> None:
+    """Without its own file, Ollama reads such a vocabulary as one of bytes."""
+    path = Path(getattr(tokenizer, "vocab_file", None) or "")
+    if path.name == "tokenizer.model":
+        for file in filter(Path.is_file, (path, path.with_name("added_tokens.json"))):
+            shutil.copyfile(file, folder / file.name)
 
 
 def _write(path: Path, fields: dict[str, Any]) -> None:
