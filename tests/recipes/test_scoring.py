@@ -105,6 +105,17 @@ def test_the_score_is_that_of_transformers_on_the_examples_that_are_new(tiny, tm
     assert "2 of 13" in result.notes[-1]
 
 
+def test_an_adapter_is_scored_as_it_was_saved(tiny, tmp_path):
+    """The validation answers are others, so the last step is not the best."""
+    texts = [text for text, _ in distinct(40)]
+    write_rows(tmp_path / "data/train.jsonl", [(text, " fig") for text in texts[:30]])
+    write_rows(tmp_path / "data/val.jsonl", [(text, "QZ#" * 9) for text in texts[30:35]])
+    write_rows(tmp_path / "data/test.jsonl", [(text, " fig") for text in texts[35:]])
+    result = run(tiny / "llama", tmp_path / "data", tmp_path, **STEPS | {"max_steps": 8})
+    assert result.best_step < 8
+    assert result.test == score(tmp_path, tmp_path / "data").test
+
+
 def test_random_labels_score_as_chance(tiny, tmp_path):
     """The validation score is the best of many, on few examples."""
     chance = random.Random(0)

@@ -70,9 +70,9 @@ def refuse_other_spellings(
 def note_unknown(reader: Reader, positions: Positions, classes: Sequence[str]) -> None:
     if len(unknown := _unknown(reader, positions, classes)):
         reader.findings.note(
-            f"The model has no class for {listing(classes_of(reader, unknown))}, which only "
-            f"examples that are scored have: {len(unknown):,} of {len(positions):,}, such as "
-            f"{reader.index.place(int(unknown[0]))}. They count as wrong."
+            f"The model has no class for {listing(classes_of(reader, unknown))}, since it is not "
+            f"trained on any. Such examples count as wrong: {len(unknown):,} of "
+            f"{len(positions):,}, such as {reader.index.place(int(unknown[0]))}."
         )
 
 

@@ -13,8 +13,6 @@ from typing import Any
 
 import torch
 
-from snugfit.data.records import Dataset
-from snugfit.data.seen import Seen
 from snugfit.data.tasks import Task
 from snugfit.errors import SnugfitError, warn
 from snugfit.recipes.best import Best
@@ -32,7 +30,7 @@ from snugfit.recipes.resuming import (
     require_same_job,
     set_aside,
 )
-from snugfit.recipes.scores import Score, Scores
+from snugfit.recipes.scores import Score
 from snugfit.recipes.updating import Update, Updater
 from snugfit.recipes.using import load_trained
 from snugfit.report.metrics import Metrics
@@ -59,10 +57,17 @@ def train(job: Job, host: Host, observer: Observer) -> Result:
         for note in dataset.notes:
             warn(note)
     prepare_out(job, dataset if host.ranks.is_first else None)
-    result, seen = _fit(Setup(job, dataset, host), run_format, observer, deadline)
+    setup = Setup(job, dataset, host)
+    result = _fit(setup, run_format, observer, deadline)
     if dataset.test and host.ranks.is_first:
         observer.say(f"Testing the model of step {result.best_step}.")
-        result = dataclasses.replace(result, test_split=_test(job, dataset, seen, host))
+        seen, model = setup.seen, setup.model if setup.model.reload(job.model_directory) else None
+        del setup
+        gc.collect()  # or cycles would keep the optimizer and the last weights in the budget
+        model = model or load_trained(dataclasses.replace(job.model, name=result.model_dir), host)
+        batch_size = min(job.batch_size or model.forward_batch_size, model.forward_batch_size)
+        scores = score_apart(model, seen, dataset.test, model.index(dataset.test), batch_size, host)
+        result = dataclasses.replace(result, test_split=scores)
     host.ranks.meet()  # the test may outlast the timeout of any other message
     return result
 
@@ -75,7 +80,7 @@ def rehearse(job: Job, host: Host, count: int, on_start: Callable[[], None]) -> 
     return setup.steps * job.accumulate
 
 
-def _fit(setup: Setup, run_format: int, observer: Observer, deadline: float) -> tuple[Result, Seen]:
+def _fit(setup: Setup, run_format: int, observer: Observer, deadline: float) -> Result:
     job, ranks = setup.job, setup.host.ranks
     require_same_job(ranks, setup.identity() | {"--eval-steps": job.eval_steps})
     if job.restart and ranks.is_first:
@@ -83,15 +88,7 @@ def _fit(setup: Setup, run_format: int, observer: Observer, deadline: float) -> 
     with contextlib.ExitStack() as stack:
         snapshots = Snapshots(job.snapshot_directory, keep=_KEPT_SNAPSHOTS, group=ranks.group)
         stack.enter_context(snapshots)
-        return _Run(setup, snapshots, run_format, observer, stack).fit(deadline), setup.seen
-
-
-def _test(job: Job, dataset: Dataset, seen: Seen, host: Host) -> Scores:
-    """Scores the model as it was saved."""
-    gc.collect()  # or cycles would keep the trained copy and its optimizer in the budget
-    model = load_trained(dataclasses.replace(job.model, name=str(job.model_directory)), host)
-    batch_size = min(job.batch_size or model.forward_batch_size, model.forward_batch_size)
-    return score_apart(model, seen, dataset.test, model.index(dataset.test), batch_size, host)
+        return _Run(setup, snapshots, run_format, observer, stack).fit(deadline)
 
 
 class _Run:
@@ -236,7 +233,7 @@ class _Run:
         pays = setup.steps > setup.steps_per_epoch and done < setup.steps
         if not (setup.frozen and self._job.cache and setup.has_fixed_inputs and pays):
             return
-        splits = {"train": setup.train, "held-out": setup.validation}
+        splits = {"train": setup.train, "held-out": setup.validation}  # by their files' names
         folder = self._job.out / ("cache" if self._ranks.is_first else f"cache-{self._ranks.rank}")
         try:
             cache = FeatureCache(setup.model, setup.frozen, setup.host, folder, splits)

@@ -62,9 +62,8 @@ def score_on(
     for note in (*dataset.notes, *unnamed, *items.notes):
         warn(note)
     seen = _seen_by(source) or Seen(is_complete=False)
-    return score_apart(
-        model, seen, dataset.test, items, batch_size or model.forward_batch_size, host
-    )
+    batch_size = batch_size or model.forward_batch_size
+    return score_apart(model, seen, dataset.test, items, batch_size, host)
 
 
 def export(source: Source, out: Path, dtype: str, host: Host) -> dict[str, Any]:

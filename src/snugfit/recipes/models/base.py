@@ -5,6 +5,7 @@ import contextlib
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
@@ -108,6 +109,10 @@ class Model(abc.ABC):
 
     def merge(self) -> bool:
         """Folds any adapter into the weights. Returns whether there was one."""
+        return False
+
+    def reload(self, folder: Path) -> bool:
+        """Becomes the model that it has saved there, if that is cheaper than loading it anew."""
         return False
 
     def logits(self, batch: Batch) -> torch.Tensor:

@@ -3,6 +3,7 @@
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -62,6 +63,13 @@ class LanguageModel(Model):
         if had_adapter:
             self.network = self.network.merge_and_unload().requires_grad_()
         return had_adapter
+
+    def reload(self, folder: Path) -> bool:
+        """A base in half precision would be converted again, and so written to swap again."""
+        if self.has_adapter:
+            with explaining(Source(str(folder)), "an adapter"):
+                self.network.load_adapter(str(folder), "default", torch_device="cpu")
+        return self.has_adapter
 
     def index(self, examples: Examples) -> Items:
         items = index_sequences(examples, self.encoder)

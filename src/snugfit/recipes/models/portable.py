@@ -1,6 +1,6 @@
-"""Repeats in a saved model what transformers 5 has moved, where Ollama and transformers 4 read it.
+"""Repeats in a saved model what transformers 5 has moved or left out, where Ollama reads it.
 
-They take a default for what they do not find, and then answer nonsense with no error.
+Ollama takes a default for what it does not find, and then answers nonsense with no error.
 """
 
 import json
@@ -24,14 +24,13 @@ def make_portable(folder: Path, processor: Any) -> None:
 
 def _older_keys(config: dict[str, Any]) -> dict[str, Any]:
     """For a configuration, or one inside another."""
-    keys = {"torch_dtype": config["dtype"]} if config.get("dtype") else {}
     rope = config.get("rope_parameters") or {}
     if "rope_theta" in rope:
-        return keys | _rope_keys(rope)
+        return _rope_keys(rope)
     full, sliding = rope.get("full_attention"), rope.get("sliding_attention")
     if full and sliding and str(config.get("model_type")).startswith("gemma3"):
-        return keys | _rope_keys(full) | {"rope_local_base_freq": sliding["rope_theta"]}
-    return keys
+        return _rope_keys(full) | {"rope_local_base_freq": sliding["rope_theta"]}
+    return {}
 
 
 def _rope_keys(rope: dict[str, Any]) -> dict[str, Any]:
