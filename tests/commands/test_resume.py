@@ -8,6 +8,8 @@ import time
 
 import pytest
 
+from support.tiny_models import write_table
+
 
 @pytest.fixture(scope="module")
 def job(tiny_model, colours):
@@ -43,17 +45,29 @@ def test_a_run_stopped_three_ways_ends_with_the_same_bits(snugfit, job, unbroken
 
     out, expected = unbroken
     assert f"after step {result.fields['resumed_step']}, which is saved" in said
-    assert 5 < result.fields["resumed_step"] < result.fields["steps"] == 126
+    assert 5 < result.fields["resumed_step"] < result.fields["steps"] == 108
     assert result.fields["train_loss"] == expected["train_loss"]
     weights = "model/model.safetensors"
     assert (tmp_path / weights).read_bytes() == (out / weights).read_bytes()
+
+
+def test_a_finished_run_reports_on_new_test_examples(snugfit, tiny, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    write_table(data / "train.csv")
+    job = "train", "--model", tiny / "bert", "--data", data, "--out", tmp_path, "--max-steps", 1
+    for count in (2, 3):
+        rows = (f"new {number},fruit\n" for number in range(count))
+        (data / "test.csv").write_text("text,label\n" + "".join(rows))
+        assert f"on {count} texts that had no part" in snugfit(*job).stdout.splitlines()[0]
+    assert "Test accuracy, on 3" in (tmp_path / "report.html").read_text()
+    assert "Test accuracy, on 2" in (tmp_path / "report.previous.html").read_text()
 
 
 def test_changes_are_named(snugfit, job, unbroken, tiny_model, colours, tmp_path):
     out = shutil.copytree(unbroken[0], tmp_path / "out")
     data, model = (shutil.copytree(f, tmp_path / f.name) for f in (colours, tiny_model))
     arguments = *job, "--image-size", 48, "--out", out, "--data", data, "--model", model, "--json"
-    assert snugfit(*arguments).fields["resumed_step"] == 126  # folders may move
+    assert snugfit(*arguments).fields["resumed_step"] == 108  # folders may move
     assert not (out / "model.previous").exists()
     assert (out / "report.html").read_bytes() == (unbroken[0] / "report.html").read_bytes()
 
@@ -65,4 +79,4 @@ def test_changes_are_named(snugfit, job, unbroken, tiny_model, colours, tmp_path
     for change in ("--lr was 0.001, not 0.5", "(--data) changed", "weights (--model) changed"):
         assert change in error
     assert snugfit(*arguments, "--max-steps", 1, "--restart").fields["resumed_step"] == 0
-    assert list(out.glob("snapshots.previous/*-step-126.snapshot"))
+    assert list(out.glob("snapshots.previous/*-step-108.snapshot"))

@@ -7,13 +7,13 @@ import shutil
 import signal
 
 import pytest
+import torch
 
-from snugfit.data.tasks import Columns
-from snugfit.errors import DataError, OptionError
-from snugfit.recipes import best, using
-from snugfit.recipes.host import Host
-from snugfit.recipes.job import Observer, Source, Stopped
-from support.jobs import assert_same_weights, run
+from snugfit.errors import DataError, OptionError, SnugfitError
+from snugfit.recipes import best
+from snugfit.recipes.cards import read_card
+from snugfit.recipes.job import Observer, Stopped
+from support.jobs import assert_same_weights, run, score, weights
 from support.tiny_models import CHATML, tokenizer, write_chats, write_table
 
 
@@ -33,7 +33,7 @@ def curves(out):
 
 @pytest.mark.parametrize("most_held_bytes", [0, 2**30], ids=["written", "held"])
 def test_the_best_model_is_kept_and_not_the_last(tiny, tmp_path, most_held_bytes):
-    """The held-out labels are wrong, so training makes things worse."""
+    """The validation labels are wrong, so training makes things worse."""
     best._MOST_HELD_BYTES = most_held_bytes
     (data := tmp_path / "data").mkdir()
     text = write_table(data / "train.csv").read_text()
@@ -48,11 +48,10 @@ def test_the_best_model_is_kept_and_not_the_last(tiny, tmp_path, most_held_bytes
     result = run(*job, **settings)
 
     assert result.best_step < result.resumed_step == 40
-    model = using.load_trained(Source(str(tmp_path / "run")), Host())
-    kept = using.score_on(model, data / "val.csv", Columns(), None, Host())
-    assert kept.loss == pytest.approx(result.held_out.loss, rel=1e-5)
+    kept = score(tmp_path / "run", data / "val.csv").overall
+    assert kept.loss == pytest.approx(result.validation.loss, rel=1e-5)
     assert kept.loss < float(curves(tmp_path / "run")[-1][2])
-    assert result.test == using.score_on(model, data, Columns(), 10, Host())
+    assert result.test_split == score(tmp_path / "run", data, 10)
     assert not list((tmp_path / "run").glob("model.*"))
 
 
@@ -70,7 +69,7 @@ def test_signals_before_between_and_in_evaluations(tiny, colours, tmp_path, name
             run(tiny / name, data, tmp_path / "broken", Stopper(step), **settings)
         assert stop.value.step == step
     result = run(tiny / name, data, tmp_path / "broken", **settings)
-    assert (result.held_out, result.train_loss) == (expected.held_out, expected.train_loss)
+    assert (result.validation, result.train_loss) == (expected.validation, expected.train_loss)
     assert result.initial_eval_loss == expected.initial_eval_loss
     assert curves(tmp_path / "broken") == curves(tmp_path / "unbroken")
     assert_same_weights(tmp_path / "broken", tmp_path / "unbroken")
@@ -93,11 +92,39 @@ def test_a_power_cut_between_the_renames_loses_no_model(tiny, tmp_path):
     first = run(*job)
     (tmp_path / "model").rename(tmp_path / "model.replaced")
     again = run(*job)
-    assert (again.held_out, again.written_bytes["model"]) == (first.held_out, 0)
+    assert (again.validation, again.written_bytes["model"]) == (first.validation, 0)
     assert [path.name for path in tmp_path.glob("model*")] == ["model"]
 
 
-@pytest.mark.parametrize("name", ["model", "model.previous"])
+def test_no_earlier_model_or_curve_is_deleted(tiny, tmp_path):
+    job = tiny / "bert", write_table(tmp_path / "a.csv"), tmp_path / "run"
+    for steps in (1, 2, 3, 4):
+        run(*job, max_steps=steps, eval_steps=steps, restart=True)
+    for steps, ending in enumerate((".previous-1", ".previous-2", ".previous", ""), start=1):
+        assert read_card(tmp_path / f"run/model{ending}").step == steps
+        assert (tmp_path / f"run/metrics.csv{ending}").read_text().count("\n") == 1 + steps
+
+
+def test_a_run_that_diverges_leaves_its_best_model(tiny, tmp_path):
+    """A head is small, so it is held in memory until the end."""
+
+    class Spoiler(Observer):
+        def stepped(self, progress):
+            if progress.step == 3:
+                torch.nn.modules.module.register_module_forward_hook(
+                    lambda module, _, output: (
+                        output / 0 if type(module) is torch.nn.Linear else None
+                    )
+                )
+
+    job, settings = (tiny / "bert", write_table(tmp_path / "a.csv")), {"trained_blocks": 0}
+    with pytest.raises(SnugfitError, match=r"nan at step 4.*The model of step 2 is in"):
+        run(*job, tmp_path, Spoiler(), max_steps=9, eval_steps=2, **settings)
+    assert read_card(tmp_path / "model").step == 2
+    assert all(tensor.isfinite().all() for tensor in weights(tmp_path).values())
+
+
+@pytest.mark.parametrize("name", ["model", "model.previous", "model.previous-1"])
 def test_a_run_does_not_replace_its_own_model(tiny, tmp_path, name):
     model = shutil.copytree(tiny / "distilbert", tmp_path / "run" / name)
     (adapter := tmp_path / "adapter").mkdir()
