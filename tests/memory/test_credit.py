@@ -89,7 +89,7 @@ def test_a_job_waits_until_the_command_that_it_names_is_run():
         steps = runtime.stats().steps
         time.sleep(1.2)
         assert runtime.stats().steps == steps
-        command = message.partition("run: ")[2]
+        command = message.split("`")[1]
         subprocess.run(f"{sys.executable} -m {command}", shell=True, check=True)
         return message, steps, time.monotonic()
 

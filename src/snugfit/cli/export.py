@@ -34,7 +34,7 @@ def export(
     Example:
       snugfit export --model run --out my-model --dtype bfloat16
     """
-    budget = options.BudgetOptions(memory, "unlimited", swap_dir, options.Device.CPU)
+    budget = options.BudgetOptions(memory, "auto", swap_dir, options.Device.CPU)
     with reporting_problems(as_json):
         prepare_recipes()
         with hosting(budget) as (runtime, host):

@@ -6,7 +6,7 @@ import shlex
 import sys
 import time
 import traceback
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +14,7 @@ from snugfit.errors import BudgetError
 from snugfit.memory.budget import Budget
 from snugfit.memory.core import Counters
 from snugfit.memory.review import Reviewer
+from snugfit.memory.write_limit import Pace
 from snugfit.system.credit import Account
 from snugfit.system.terminal import printable
 from snugfit.system.wear import ledger, mapped_written_bytes
@@ -27,6 +28,9 @@ _MOST_EXCUSED_STEPS = 3
 
 # Work that writes all its tensors this many times over is a loop, and not a load or a save.
 _MOST_REWRITES = 8
+
+# The credit that is suggested leaves room for evaluations and snapshots.
+_ALLOWANCE_MARGIN = 1.5
 
 # Transfers that are under way look like writes through a mapping.
 _IN_FLIGHT_BYTES = 8 * MIB
@@ -49,7 +53,7 @@ class Throttle:
         spilled_bytes: Callable[[], int],
     ) -> None:
         self.due_at = 0.0  # of `time.perf_counter`, for the next `tick`
-        self.is_polled = False  # a recipe waits by itself, where it can also save and stop
+        self._is_polled = False
         self._budget, self._reviewer = budget, reviewer
         self._counters, self._spilled_bytes = counters, spilled_bytes
         self._swap_account = ledger.account_of(budget.swap_directory)
@@ -73,8 +77,22 @@ class Throttle:
         ledger.charge(self._budget.swap_directory, size_bytes)
         return counters
 
+    @property
+    def pace(self) -> Pace:
+        return self._reviewer.meter.pace
+
+    @contextlib.contextmanager
+    def polled(self) -> Iterator[None]:
+        """For a recipe, which calls `nap` where it can also save and stop."""
+        self._is_polled = True
+        try:
+            yield
+        finally:
+            self._is_polled = False
+            self._find_shortage(swap_only=True)  # its last files hold up nothing that follows
+
     def before_step(self) -> None:
-        while not self.is_polled and self.nap():
+        while not self._is_polled and self.nap():
             pass
 
     def tick(self) -> None:
@@ -87,10 +105,15 @@ class Throttle:
             self._excused_steps = _MOST_EXCUSED_STEPS
             self.before_step()
 
-    def nap(self) -> bool:
-        """Waits a moment if the job may not go on yet, and returns whether that was so."""
-        if not (shortage := self.shortage()):
+    def nap(self, *, swap_only: bool = False, refuses: bool = False) -> bool:
+        """Waits a moment if the job may not go on yet, and returns whether that was so.
+
+        With `refuses`, a job that more memory would spare the wait gets a `BudgetError` instead.
+        """
+        if not (shortage := self._find_shortage(swap_only=swap_only)):
             return False
+        if refuses and self._is_by_swap(shortage) and not self._reviewer.verdict.may_settle:
+            raise self._refusal(self._explain(shortage), shortage)
         started = time.monotonic()
         if started > self._reminded_at + _REMINDER_SECONDS:
             self._reminded_at = started
@@ -99,7 +122,23 @@ class Throttle:
         self._reviewer.leave_out(time.monotonic() - started)
         return True
 
-    def shortage(self) -> Shortage | None:
+    def require_credit(self, steps: int, pace: Pace) -> None:
+        """Refuses a job that would have to wait within so many more steps."""
+        if not (account := self._swap_account) or not (pace.is_measured and self._unchecked_bytes):
+            return
+        credit_bytes = max(account.balance().credit_bytes, 0)
+        needed_bytes = steps * pace.bytes_per_step
+        earned_bytes = steps * pace.seconds_per_step * account.bytes_per_day / SECONDS_PER_DAY
+        if needed_bytes > credit_bytes + earned_bytes:
+            problem = (
+                f"This job would run out of write credit. Its {steps:,} other steps would write "
+                f"{format_size(needed_bytes)}, at {format_size(pace.bytes_per_step)} each, and "
+                f"{format_size(credit_bytes)} is left for {account.drive.endurance}."
+            )
+            shortage = Shortage(account, self._budget.swap_directory, 0)
+            raise self._refusal(problem, shortage, needed_bytes * _ALLOWANCE_MARGIN)
+
+    def _find_shortage(self, *, swap_only: bool) -> Shortage | None:
         """A job that is not writing goes on, whatever the credit."""
         self.charge()
         self._written |= ledger.take_charged()
@@ -108,39 +147,26 @@ class Throttle:
             if (credit_bytes := account.balance().credit_bytes) <= 0:
                 account.save()  # before `snugfit drive --allow` sets the credit
                 shortages.append(Shortage(account, directory, -credit_bytes))
-        is_learning = self._unchecked_bytes and self._reviewer.verdict.may_settle
-        if shortages and is_learning and self._excused_steps < _MOST_EXCUSED_STEPS:
-            self._excused_steps += 1
-        elif shortages:
-            return shortages[0]
-        elif self._written:
+        if self._written and not shortages:
             self._excused_steps = 0
+        may_settle = self._reviewer.verdict.may_settle
+        for shortage in shortages:
+            if not self._is_by_swap(shortage):
+                if not swap_only:
+                    return shortage
+            elif may_settle and self._excused_steps < _MOST_EXCUSED_STEPS:
+                self._excused_steps += 1
+            else:
+                return shortage
         self._written, self._unchecked_bytes = {}, 0
         return None
 
-    def require_credit(self, steps: int) -> None:
-        """Refuses a job that would have to wait within so many more steps."""
-        if not (account := self._swap_account) or not steps:
-            return
-        self.charge()
-        credit_bytes, pace = account.balance().credit_bytes, self._reviewer.meter.pace
-        shortage = Shortage(account, self._budget.swap_directory, -credit_bytes)
-        needed_bytes = steps * pace.bytes_per_step
-        earned_bytes = steps * pace.seconds_per_step * account.bytes_per_day / SECONDS_PER_DAY
-        if pace.is_measured and needed_bytes > max(credit_bytes, 0) + earned_bytes:
-            problem = (
-                f"This job would use up its drive's write credit. Each step writes "
-                f"{format_size(pace.bytes_per_step)}, so its other {steps} would write "
-                f"{format_size(needed_bytes)}, and the credit is "
-                f"{format_size(max(credit_bytes, 0))} for {account.drive.endurance}."
-            )
-        elif self._unchecked_bytes and credit_bytes <= 0 and self.shortage():
-            problem, needed_bytes = self._explain(shortage), 0
-        else:
-            return
-        ledger.save()
-        message = f"{problem} {self._advise(shortage, needed_bytes * 1.2)}"
-        raise BudgetError(message, self._reviewer.no_write_budget_bytes(self._counters()))
+    def _is_by_swap(self, shortage: Shortage) -> bool:
+        return shortage.account is self._swap_account and self._unchecked_bytes > 0
+
+    def _refusal(self, problem: str, shortage: Shortage, needed_bytes: float = 0) -> BudgetError:
+        enough_bytes = self._reviewer.no_write_budget_bytes(self._counters())
+        return BudgetError(f"{problem} {self._advise(shortage, needed_bytes)}", enough_bytes)
 
     def _explain(self, shortage: Shortage) -> str:
         account = shortage.account
@@ -154,7 +180,7 @@ class Throttle:
     def _advise(self, shortage: Shortage, needed_bytes: float = 0) -> str:
         account = shortage.account
         remedy = "This job's writes there are its snapshots and other files. Save less often."
-        if account is self._swap_account and self._unchecked_bytes:
+        if self._is_by_swap(shortage):
             enough = self._reviewer.no_write_budget_bytes(self._counters())
             remedy = (
                 f"A budget of {enough // MIB} MiB needs no writes, and this one is "
@@ -167,7 +193,8 @@ class Throttle:
             )
         size = f"{math.ceil((needed_bytes or account.capacity_bytes) / 1e9)}GB"
         folder = shlex.quote(str(shortage.directory.absolute()))
-        return f"{remedy} To accept the wear, run: snugfit drive --allow {size} --swap-dir {folder}"
+        command = f"snugfit drive --allow {size} --swap-dir {folder}"
+        return f"{remedy} To accept the wear, run `{command}`."
 
 
 def _is_saving() -> bool:

@@ -1,8 +1,9 @@
 """What a run may write, and whether it keeps to that."""
 
 import math
+import operator
 import time
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 
 from snugfit.system.endurance import AIMED_YEARS, Endurance
 from snugfit.units import SECONDS_PER_DAY, format_days, format_size
@@ -54,6 +55,9 @@ class Pace:
     steps: int = 0
     written_bytes: int = 0
     seconds: float = 0
+
+    def since(self, earlier: "Pace") -> "Pace":
+        return Pace(*map(operator.sub, astuple(self), astuple(earlier)))
 
     @property
     def is_measured(self) -> bool:

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 _POOL_BATCHES = 50
 
 # A plan serves the steps that are smaller than its own. The first step is not like the rest.
-_LEADING_BATCHES = 2
+LEADING_BATCHES = 2
 
 Order = TypeVar("Order")
 Product = TypeVar("Product")
@@ -62,7 +62,7 @@ def _shuffled(
     starts = np.arange(count + 1) * size + np.minimum(np.arange(count + 1), fuller)
     order = chance.permutation(len(tokens))
     shortness = -tokens.astype(np.int64)
-    leading = min(_LEADING_BATCHES, count) if is_first and tokens.any() else 0
+    leading = min(LEADING_BATCHES, count) if is_first and tokens.any() else 0
     for pool in range(0, count, _POOL_BATCHES):
         part = order[starts[pool] : starts[min(pool + _POOL_BATCHES, count)]]
         part[:] = part[np.argsort(shortness[part], kind="stable")]

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from snugfit.errors import StorageError
 from snugfit.system.durable import uncache
+from snugfit.system.wear import ledger
 from snugfit.units import MIB
 
 CHECKSUM_BYTES = 8
@@ -58,6 +59,7 @@ class FeatureFile:
             while record:
                 record = record[os.pwrite(self._fd, record, start + size_bytes - len(record)) :]
             self._note(size_bytes)
+        ledger.charge(self._path.parent, size_bytes)
 
     def _read(self, index: int) -> NDArray[np.float32] | None:
         start, stop = self._starts[index : index + 2]

@@ -24,6 +24,7 @@ class Host:
         self.device, self.ranks = torch.device(device), ranks or Ranks()
         self._runtime = runtime
         self._manager = runtime._manager if runtime else None
+        self.throttle = self._manager.throttle if self._manager else None
         self._room = threading.RLock()  # whoever holds it has the free memory to itself
 
     @contextlib.contextmanager

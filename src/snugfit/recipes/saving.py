@@ -16,6 +16,7 @@ from snugfit.recipes.models.base import Model
 from snugfit.recipes.models.portable import make_portable
 from snugfit.report.files import put_aside
 from snugfit.system import durable
+from snugfit.system.wear import ledger
 
 
 def save_model(
@@ -38,6 +39,7 @@ def save_model(
             with contextlib.suppress(OSError):  # FAT has no modes
                 shutil.copymode(next(partial.glob("*config.json")), weights)
         size_bytes = sum(_settle(path) for path in partial.rglob("*"))
+        ledger.charge(partial, size_bytes)
         durable.sync(partial)
         if folder.exists() and keep_old:
             put_aside(folder, _beside(folder, "previous"))

@@ -2,13 +2,14 @@
 
 import contextlib
 import dataclasses
+import functools
 import gc
 import json
 import math
 import statistics
 import time
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -21,6 +22,7 @@ from snugfit.recipes.evaluating import Evaluation, score_apart
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Job, Observer, Progress, Result
 from snugfit.recipes.outputs import prepare_out, require_apart_from_inputs
+from snugfit.recipes.pacing import Pacing
 from snugfit.recipes.preparing import Setup, open_data
 from snugfit.recipes.replicas import copy_from_first
 from snugfit.recipes.resuming import (
@@ -87,6 +89,8 @@ def _fit(setup: Setup, run_format: int, observer: Observer, deadline: float) -> 
         set_aside(job.snapshot_directory)
     with contextlib.ExitStack() as stack:
         snapshots = Snapshots(job.snapshot_directory, keep=_KEPT_SNAPSHOTS, group=ranks.group)
+        if throttle := setup.host.throttle:
+            stack.enter_context(throttle.polled())
         stack.enter_context(snapshots)
         return _Run(setup, snapshots, run_format, observer, stack).fit(deadline)
 
@@ -128,6 +132,7 @@ class _Run:
             metrics = stack.enter_context(Metrics(self._job.metrics_path, self._resumed_step))
             self._record, self._checkpoints.before_saving = metrics.append, metrics.flush
         self._best.begin(digest_identity(identity), restart=self._job.restart)
+        self._pacing = Pacing(setup.host.throttle, self._job.accumulate)
         self._cache: FeatureCache | None = None
         self._notes = list(setup.dataset.notes)
         self._train_seconds = self._cache_seconds = 0.0
@@ -138,7 +143,7 @@ class _Run:
         setup, checkpoints, done = self._setup, self._checkpoints, self._resumed_step
         self._observer.stepped(Progress(step=done, steps=setup.steps, loss=None))
         with checkpoints.stopping_on_signals():
-            with checkpoints.heeding_signals(done) as between:
+            with self._between_batches(done) as between:
                 self._fill_cache(done, between)
             if self._past["unjudged_row"]:  # a signal cut that step's evaluation short
                 self._judge_row(Row(**json.loads(self._past["unjudged_row"])))
@@ -180,8 +185,17 @@ class _Run:
                 if is_last:
                     break
                 self._checkpoints.after_step(done)
+                self._pacing.after_step(setup.steps - done, deadline - time.monotonic())
+                with self._checkpoints.heeding_signals(done) as heed:
+                    self._pacing.pause(heed, swap_only=False)
                 started = time.monotonic()
         return done
+
+    @contextlib.contextmanager
+    def _between_batches(self, done: int) -> Iterator[Callable[[], object]]:
+        """For a pass over the data. What it gives heeds signals, and waits for write credit."""
+        with self._checkpoints.heeding_signals(done) as heed:
+            yield functools.partial(self._pacing.pause, heed, swap_only=True)
 
     def _note_step(self, done: int, update: Update, seconds: float, examples: int) -> None:
         self._losses.append(update.loss)
@@ -221,7 +235,7 @@ class _Run:
 
     def _evaluate(self, done: int) -> Score:
         setup, evaluation = self._setup, Evaluation(self._setup.model, self._setup.validation)
-        with self._checkpoints.heeding_signals(done) as between:
+        with self._between_batches(done) as between:
             evaluation.run(setup.batch_size, setup.host, self._ranks, between)
         evaluation.gather(self._ranks)
         score = evaluation.score()

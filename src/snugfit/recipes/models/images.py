@@ -15,7 +15,7 @@ from transformers.models.auto.image_processing_auto import get_image_processor_c
 from snugfit.data.images import load_image
 from snugfit.data.records import Examples, MakeRoom
 from snugfit.data.tasks import Task
-from snugfit.errors import DataError
+from snugfit.errors import BudgetError, DataError
 from snugfit.recipes.job import Augmentation, Source
 from snugfit.recipes.models.base import Batch, Classifier, Indexes, Items, class_numbers
 from snugfit.recipes.models.failures import explaining
@@ -72,6 +72,8 @@ class ImageClassifier(Classifier):
         try:
             with torch.no_grad():
                 self.network.eval()(pixel_values=wide[None])
+        except BudgetError:
+            raise
         except (RuntimeError, ValueError) as error:
             size = " x ".join(map(str, wide.shape[1:]))
             raise DataError(f"{name} does not take images of {size} pixels: {error}") from error

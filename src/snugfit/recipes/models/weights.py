@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from safetensors import SafetensorError, safe_open
 
-from snugfit.errors import DataError
+from snugfit.errors import BudgetError, DataError
 from snugfit.recipes.job import Source
 from snugfit.recipes.models import hub
 
@@ -121,6 +121,8 @@ def _describe(path: Path) -> Iterator[Stored]:
         else:
             for key, tensor in torch.load(path, "meta", weights_only=True).items():
                 yield Stored(key, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+    except BudgetError:
+        raise
     except (SafetensorError, EOFError, RuntimeError) as error:
         raise DataError(
             f"{path} is cut short or damaged, at {path.stat().st_size:,} bytes. Delete "

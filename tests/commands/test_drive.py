@@ -1,0 +1,78 @@
+"""`snugfit drive`, and what `snugfit train` does when the credit is short."""
+
+import signal
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+
+from snugfit.system.credit import Account
+from snugfit.system.drive import choose_swap_directory
+from snugfit.system.endurance import drive_of
+from snugfit.units import GIB, MIB
+
+
+@pytest.fixture
+def out():
+    """pytest's own temporary folder may be in memory, which has no account."""
+    with tempfile.TemporaryDirectory(dir=choose_swap_directory(None)) as folder:
+        yield Path(folder)
+
+
+def test_it_shows_and_sets_the_credit(snugfit):
+    fresh = snugfit("drive", "--json").fields
+    assert fresh["credit_bytes"] == fresh["capacity_bytes"] == fresh["drive_endurance_bytes"] // 100
+    assert snugfit("drive", "--allow", "0", "--json").fields["credit_bytes"] < 10 * MIB
+    snugfit("drive", "--allow", "900TB")
+    assert snugfit("drive", "--json").fields["credit_bytes"] == 900 * 10**12
+    assert snugfit("drive", "--allow", "plenty").returncode == 2
+    unwritable = snugfit("drive", "--allow", "1GB", XDG_STATE_HOME="/proc/nowhere")
+    assert (unwritable.returncode, "cannot be written" in unwritable.stderr) == (5, True)
+
+
+@pytest.mark.parametrize(("credit", "words"), [("20GB", "would run out"), ("1MB", "is spent")])
+def test_train_does_not_start_what_it_cannot_finish(
+    snugfit, tiny_model, colours, out, credit, words
+):
+    def train(name, *options):
+        job = "--model", tiny_model, "--data", colours, "--batch-size", 24, "--image-size", 400
+        return snugfit("train", *job, "--out", out / name, *options, "--json")
+
+    budget_bytes = train("ample", "--max-steps", 1).fields["peak_bytes"] - 150 * MIB
+    snugfit("drive", "--allow", credit)
+    refused = train("tight", "--max-steps", 100_000, "--memory", budget_bytes)
+    assert refused.returncode == 4
+    assert words in refused.fields["error"]
+    enough_bytes = refused.fields["minimum_bytes"]
+    assert f"A budget of {enough_bytes // MIB} MiB needs no writes" in refused.fields["error"]
+
+    snugfit("drive", "--allow", "20GB")
+    enough = train("enough", "--max-steps", 6, "--memory", enough_bytes).fields
+    assert enough["swap_written_bytes"] == enough["learning_written_bytes"]
+
+
+def test_models_snapshots_and_caches_are_charged(snugfit, tiny_model, colours, out):
+    job = "--model", tiny_model, "--data", colours, "--image-size", 32, "--freeze"
+    written = snugfit("train", *job, "--out", out, "--json").fields["written_bytes"]
+    assert min(written.values()) > 0
+    charged_bytes = snugfit("drive", "--json").fields["written_bytes"]
+    assert charged_bytes == sum(written.values()) + (out / "report.html").stat().st_size
+
+
+def test_a_run_that_waits_can_be_stopped_and_loses_nothing(snugfit, tiny_model, colours, out):
+    job = "train", "--model", tiny_model, "--data", colours, "--image-size", 32, "--save-steps", 2
+    snugfit(*job, "--out", out / "unbroken")
+    (account := Account(drive_of(out))).allow(0)
+    account.charge(GIB)
+    command = [sys.executable, "-m", "snugfit", *map(str, job), "--out", out / "stopped"]
+    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
+        said = next(line for line in process.stderr if "waiting" in line)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(30) == 130
+    assert "Save less often" in said
+    account.allow(GIB)
+    assert snugfit(*job, "--out", out / "stopped", "--json").fields["resumed_step"] >= 2
+    weights = [out / name / "model/model.safetensors" for name in ("unbroken", "stopped")]
+    assert weights[0].read_bytes() == weights[1].read_bytes()
