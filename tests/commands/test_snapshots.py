@@ -3,7 +3,7 @@ import sys
 
 import pytest
 
-from support.fixtures import FORMAT_1
+from support.fixtures import FORMAT_1, FORMAT_2
 from support.processes import run_script
 from support.states import file_of, flip
 
@@ -35,6 +35,18 @@ def test_verify(snugfit, store):
     result = snugfit("snapshots", "verify", store, "--json", program=WITHOUT_TORCH)
     assert result.returncode == 1
     assert [bool(s["problem"]) for s in result.fields["snapshots"]] == [False, True]
+
+
+def test_verify_reports_what_parity_repairs_and_mends_it(snugfit, tmp_path):
+    store = shutil.copytree(FORMAT_2, tmp_path / "snapshots")
+    flip(damaged := file_of(store, 10), 5000)
+    result = snugfit("snapshots", "verify", store)
+    assert result.returncode == 1
+    assert f"DAMAGED: {damaged.name}, from byte 4096" in result.stdout
+    assert result.stdout.count("whole") == 2
+    result = snugfit("snapshots", "verify", store, "--mend", "--json", program=WITHOUT_TORCH)
+    assert (result.returncode, result.fields["mended"]) == (0, [damaged.name])
+    assert damaged.read_bytes() == (FORMAT_2 / damaged.name).read_bytes()
 
 
 def test_export(snugfit, store, tmp_path):
@@ -75,3 +87,4 @@ def test_prune(snugfit, store):
 def test_a_frameworks_folder_leads_to_its_store(snugfit, store):
     moved = store.rename(store.with_name("_snugfit-snapshots"))
     assert f"Did you mean {moved}?" in snugfit("snapshots", "list", store.parent).stderr
+    assert "Checkpoints point to" in snugfit("snapshots", "prune", moved, "--keep", 1).stderr

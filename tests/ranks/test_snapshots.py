@@ -10,6 +10,7 @@ import snugfit
 from support.budgets import digest, pattern, tight
 from support.processes import in_child
 from support.ranks import on_ranks
+from support.states import ruin
 
 
 def open_snapshots(folder, rank):
@@ -52,9 +53,7 @@ def test_each_rank_gets_its_own_state_within_its_budget(tmp_path):
 def test_damage_to_any_ranks_part_takes_all_back(tmp_path):
     on_ranks(save, tmp_path, (0, 1))
     [file] = tmp_path.glob("*-step-1.snapshot")
-    data = bytearray(file.read_bytes())
-    data[len(data) * 3 // 4] ^= 1  # the second rank's arrays come last
-    file.write_bytes(data)
+    ruin(file, file.stat().st_size * 3 // 4)  # the second rank's arrays come last
 
     def restore(rank):
         state = state_of(rank, step=5)

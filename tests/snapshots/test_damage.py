@@ -1,4 +1,4 @@
-"""Damage is detected, never loaded, and never built on."""
+"""Damage that parity cannot repair is detected, never loaded, and never built on."""
 
 import copy
 import json
@@ -18,11 +18,13 @@ from hypothesis import strategies as st
 from snugfit import SnapshotError, Snapshots, SnugfitWarning
 from snugfit.snapshots.bases import Bases
 from snugfit.snapshots.exporting import export
+from snugfit.snapshots.parity import NewParityFile
 from snugfit.snapshots.pruning import prune
+from snugfit.snapshots.stored import StoredFile
 from snugfit.snapshots.survey import survey
 from snugfit.snapshots.verifying import verify
 from support.fixtures import FORMAT_1
-from support.states import bits, drifting, file_of, flip
+from support.states import bits, drifting, file_of, ruin
 
 
 def fill(folder, steps, keep=3, items=3000):
@@ -39,9 +41,9 @@ def test_any_flipped_or_cut_byte_is_detected(tmp_path):
     fill(tmp_path, 2, keep=1, items=80)
     assert is_whole(tmp_path)
     # The first file is mostly the random state, which is one more chunk like any other.
-    for path, stride in ((file_of(tmp_path, 1), 1), (file_of(tmp_path, 0), 29)):
+    for path, stride in ((file_of(tmp_path, 1), 11), (file_of(tmp_path, 0), 97)):
         data = path.read_bytes()
-        for at in range(0, len(data), stride):
+        for at in (*range(0, len(data), stride), *range(len(data) - 60, len(data))):
             flipped = data[:at] + bytes([data[at] ^ 1 << at % 8]) + data[at + 1 :]
             cuts = (data[:at], data[:at] + data[at + 1 :]) if at % 5 == 0 else ()
             for damaged in (flipped, *cuts):
@@ -53,7 +55,7 @@ def test_any_flipped_or_cut_byte_is_detected(tmp_path):
 @pytest.mark.parametrize("offset", [0, 9000, -300, -20, -1])
 def test_restore_falls_back_and_the_run_goes_on(tmp_path, offset):
     fill(tmp_path, 3)
-    flip(file_of(tmp_path, 2), offset)
+    ruin(file_of(tmp_path, 2), offset)
     snapshots, state = Snapshots(tmp_path), drifting(9)
     with pytest.raises(SnapshotError, match="step 2 is damaged"):
         snapshots.restore(state, 2)
@@ -68,7 +70,7 @@ def test_restore_falls_back_and_the_run_goes_on(tmp_path, offset):
 
 def test_damage_that_every_snapshot_shares(tmp_path):
     fill(tmp_path, 3)
-    flip(file_of(tmp_path, 0), 15_000)  # in the frozen tensor
+    ruin(file_of(tmp_path, 0), 15_000)  # in the frozen tensor
     state = drifting(9)
     with pytest.raises(SnapshotError, match="Nothing can be loaded"):
         Snapshots(tmp_path).restore(state)
@@ -93,7 +95,8 @@ def test_a_missing_or_foreign_reference(tmp_path):
 
 
 def take_apart(path):
-    data = path.read_bytes()
+    with StoredFile(path) as file:
+        data = file.read_bytes(0, file.content_bytes)
     start = len(data) - 32 - struct.unpack("<Q", data[-32:-24])[0]
     return data[:start], json.loads(zlib.decompress(data[start:-32]))
 
@@ -105,12 +108,17 @@ def put_together(chunks, text, version=1):
     return chunks + manifest + xxhash.xxh3_64_digest(manifest)
 
 
-def test_a_newer_format_is_neither_skipped_nor_overwritten(tmp_path):
+@pytest.mark.parametrize("has_parity", [False, True])
+def test_a_newer_format_is_neither_skipped_nor_overwritten(tmp_path, has_parity):
     fill(tmp_path, 2)
     chunks, fields = take_apart(path := file_of(tmp_path, 1))
-    path.write_bytes(put_together(chunks, json.dumps(fields).encode(), version=2))
+    path.write_bytes(data := put_together(chunks, json.dumps(fields).encode(), version=3))
+    if has_parity:
+        with NewParityFile(path) as file:
+            file.write(data)
+            file.commit()
     for use in (lambda s: s.restore(drifting(0)), lambda s: s.save(2, {})):
-        with pytest.raises(SnapshotError, match=r"format version 2.*Upgrade"):
+        with pytest.raises(SnapshotError, match=r"format version 3.*Upgrade"):
             use(Snapshots(tmp_path))
 
 

@@ -8,6 +8,7 @@ import torch
 
 FORMAT_1 = Path(__file__).parents[1] / "fixtures/format-1"
 FORMAT_1_RANKS = FORMAT_1.with_name("format-1-ranks")
+FORMAT_2 = FORMAT_1.with_name("format-2")  # steps 10 and 30 of `format_1_state`, with its base
 
 
 def _floats(count, salt):

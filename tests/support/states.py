@@ -7,6 +7,7 @@ from collections.abc import Mapping
 import numpy as np
 import torch
 
+from snugfit.snapshots.parity import Layout
 from support.budgets import digest
 
 
@@ -50,3 +51,11 @@ def flip(path, offset):
     data = bytearray(path.read_bytes())
     data[offset] ^= 0x10
     path.write_bytes(data)
+
+
+def ruin(path, offset):
+    """Flips a byte of the content, and its parity with it, so that it cannot be repaired."""
+    layout = Layout.of_file(path.stat().st_size)
+    offset %= layout.content_bytes
+    flip(path, offset)
+    flip(path, range(offset, layout.stripe_bytes, layout.parity_bytes)[-1])

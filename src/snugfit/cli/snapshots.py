@@ -37,25 +37,43 @@ def list_snapshots(folder: Folder, as_json: JsonFlag = False) -> None:
         fields = dataclasses.asdict(found) | {"totals": found.totals and found.totals._asdict()}
         rows = {f"step {listed.step}": _describe(listed) for listed in found.snapshots}
         rows |= {f"base {number}": path for number, path in enumerate(found.bases, start=1)}
+        rows |= {f"other run {n}": path for n, path in enumerate(found.other_runs, start=1)}
         show(as_json, fields, rows | {"on disk": format_size(found.disk_bytes)} | _wear(found))
 
 
 @app.command()
-def verify(folder: Folder, base: BaseOption = None, as_json: JsonFlag = False) -> None:
-    """Check every byte, and decode every snapshot. The exit status is 1 if any is damaged."""
+def verify(
+    folder: Folder,
+    mend: Annotated[
+        bool, typer.Option("--mend", help="First rewrite the files that parity can repair.")
+    ] = False,
+    base: BaseOption = None,
+    as_json: JsonFlag = False,
+) -> None:
+    """Check every byte, and decode every snapshot. The exit status is 1 if any damage is left."""
     from snugfit.snapshots import verifying
     from snugfit.snapshots.bases import Bases
 
     with reporting_problems(as_json):
-        verdict = verifying.verify(folder, Bases(folder, base))
+        bases = Bases(folder, base)
+        mended = verifying.mend(folder) if mend else []
+        verdict = verifying.verify(folder, bases)
     problems = verdict.problems.items()
     fields = {
         "whole": verdict.whole,
         "snapshots": [{"step": step, "problem": problem} for step, problem in problems],
         "other_damage": verdict.other_damage,
+        "repairable": [{"file": name, "offsets": at} for name, at in verdict.repairable.items()],
+        "mended": mended,
     }
     rows = {f"step {step}": f"DAMAGED: {why}" if why else "whole" for step, why in problems}
     rows |= {f"other {n}": f"DAMAGED: {why}" for n, why in enumerate(verdict.other_damage, start=1)}
+    for number, (name, offsets) in enumerate(verdict.repairable.items(), start=1):
+        rows[f"file {number}"] = (
+            f"DAMAGED: {name}, from byte {offsets[0]}. Its parity makes up for that, and --mend "
+            "rewrites it"
+        )
+    rows |= {f"mended {number}": name for number, name in enumerate(mended, start=1)}
     show(as_json, fields, rows)
     raise typer.Exit(0 if verdict.whole else 1)
 
@@ -108,16 +126,22 @@ def prune(
         list[int] | None, typer.Option(metavar="STEP", help="Let --keep apply to this one too.")
     ] = None,
     self_contained: Annotated[
-        bool, typer.Option("--self-contained", help="Copy the base files into the folder.")
+        bool, typer.Option("--self-contained", help="Copy in the bases of format 1's snapshots.")
     ] = False,
     base: BaseOption = None,
     as_json: JsonFlag = False,
 ) -> None:
     """Remove older snapshots, and the files that no snapshot needs."""
+    from snugfit.integrations.frameworks.pointers import STORE_NAME
     from snugfit.snapshots import files, pruning
     from snugfit.snapshots.bases import Bases
 
     with reporting_problems(as_json):
+        if keep and folder.resolve().name == STORE_NAME:
+            raise OptionError(
+                f"Checkpoints point to the snapshots in {folder}. Delete those that you do not "
+                "want, and leave --keep out."
+            )
         before_bytes = files.disk_bytes(folder)
         removed = pruning.prune(
             folder, Bases(folder, base), keep=keep, unpin=unpin or (), self_contained=self_contained

@@ -1,10 +1,14 @@
-"""Pretrained safetensors files that serve as the first reference, pinned by their hashes."""
+"""Pretrained safetensors files that serve as the first reference, pinned by their hashes.
 
+A store builds on its own copy of a base. The original is the user's to overwrite or delete, and a
+hard link would not outlast a write in place.
+"""
+
+import contextlib
 import hashlib
 import json
 import math
 import os
-import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
@@ -12,13 +16,13 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.errors import SnapshotError
-from snugfit.snapshots import tree
+from snugfit.errors import SnapshotError, warn
+from snugfit.snapshots import files, tree
 from snugfit.snapshots.casts import cast
 from snugfit.snapshots.codec import Buffer
-from snugfit.snapshots.records import CASTABLE_BYTES, Array, Base, BaseChunk
-from snugfit.system.durable import uncache
-from snugfit.units import MIB
+from snugfit.snapshots.parity import NewParityFile
+from snugfit.snapshots.records import CASTABLE_BYTES, Array, Base, BaseChunk, DamagedError
+from snugfit.snapshots.stored import StoredFile, reading
 
 PathLike = str | os.PathLike[str]
 
@@ -33,8 +37,6 @@ SAFETENSORS_TYPES = {
     "float8_e4m3fn": ("F8_E4M3", 1),
     "float8_e5m2": ("F8_E5M2", 1),
 }
-
-COPY_NAME = re.compile(r"[0-9a-f]{64}\.base")
 
 _MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _SAMPLE_ITEMS = 64
@@ -57,44 +59,36 @@ class BaseTensor(NamedTuple):
         return BaseChunk("", array.span_bytes(start), self.base, offset, types)
 
 
-def copy_name(base: Base) -> str:
-    """Of a base's copy in a self-contained store."""
-    return f"{base.sha256}.base"
-
-
 class Bases:
     """The files that the user named, and those that a store's snapshots name."""
 
     def __init__(self, directory: Path, given: PathLike | Iterable[PathLike] | None) -> None:
         self._directory = directory
-        named = [given] if isinstance(given, str | os.PathLike) else given or []
-        paths = [Path(path).expanduser().absolute() for path in named]
-        # A self-contained store has its own copies, so the originals may have gone.
-        if not all(map(os.path.exists, paths)) and any(directory.glob("*.base")):
-            paths = [path for path in paths if os.path.exists(path)]
-        self.paths = [file for path in paths for file in _files(path)]
         self._hashes: dict[tuple[int, ...], str] = {}  # by what `stat` says of a file
-        self.pinned: list[Base] = []
         self._by_shape: dict[tuple[int, ...], list[BaseTensor]] = defaultdict(list)
-        for path in self.paths:
+        self.named: list[Base] = []
+        for path in [given] if isinstance(given, str | os.PathLike) else given or []:
             try:
-                self.pinned.append(Base(str(path), path.stat().st_size, self._sha256(path)))
-                for shape, tensor in _read_tensors(self.pinned[-1]):
-                    self._by_shape[shape].append(tensor)
-            except OSError as error:
-                raise BaseError(f"The base {path} cannot be read: {error.strerror}.") from error
-            except (AttributeError, *tree.MALFORMED) as error:
-                raise BaseError(f"The base {path} is not a whole safetensors file.") from error
+                for file in _files(Path(path).expanduser().absolute()):
+                    self._name(file)
+            except BaseError as error:
+                # A run must be able to resume, whatever has become of the original.
+                if not files.list_entries(directory):
+                    raise
+                if not files.list_copies(directory):
+                    warn(f"{error} New snapshots do without it.")
 
-    def locate(self, base: Base) -> Path:
-        """A file with the base's very bytes."""
-        copy, original = self._directory / copy_name(base), Path(base.path)
-        for path in (copy, *self.paths, original):
-            try:
-                if path.stat().st_size == base.size_bytes and self._sha256(path) == base.sha256:
-                    return path
-            except (OSError, ValueError):
-                continue
+    def open(self, base: Base) -> StoredFile:
+        """A file with the base's very bytes: the store's copy, or else one outside."""
+        copy, original = self._directory / files.copy_name(base.sha256), Path(base.path)
+        named = [Path(other.path) for other in self.named if other.sha256 == base.sha256]
+        for path in (copy, *named, original):
+            unusable = contextlib.suppress(OSError, ValueError, DamagedError)
+            with unusable, contextlib.ExitStack() as closing:
+                file = closing.enter_context(StoredFile(path))
+                if file.content_bytes == base.size_bytes and self.sha256(file) == base.sha256:
+                    closing.pop_all()
+                    return file
         found = next((path for path in (copy, original) if os.path.exists(path)), None)
         problem = f"{found} has changed or is unreadable" if found else f"{original} is missing"
         raise BaseError(
@@ -102,16 +96,33 @@ class Bases:
             f"{base.sha256}. Put it back, or name its new place as the base."
         )
 
-    def damaged_copies(self) -> list[Path]:
-        """The store's own copies that do not match their names. `locate` would pass over them."""
-        damaged = []
-        for path in sorted(self._directory.glob("*.base")):
-            try:
-                if COPY_NAME.fullmatch(path.name) and self._sha256(path) != path.stem:
-                    damaged.append(path)
-            except OSError:
-                damaged += [path] if path.exists() else []
-        return damaged
+    def take_in(self, base: Base) -> int:
+        """Gives the store a copy with parity, unless it has one. Returns the bytes written."""
+        path, hashed = self._directory / files.copy_name(base.sha256), hashlib.sha256()
+        with self.open(base) as source:
+            if source.path == path and source.has_parity:
+                return 0
+            with NewParityFile(path) as copy:
+                for piece in _pieces_of(source):
+                    hashed.update(piece)
+                    copy.write(piece)
+                if hashed.hexdigest() != base.sha256:
+                    raise BaseError(f"The base {source.path} changed while it was being copied.")
+                copy.commit()
+        self._hashes[_stamp(path.stat())] = base.sha256
+        return copy.size_bytes
+
+    def useful_for(self, arrays: Iterable[Array]) -> list[Base]:
+        """The named files that have a tensor in the shape of one of these."""
+        shapes = {array.shape for array in arrays}
+        useful = {tensor.base for shape in shapes for tensor in self._by_shape.get(shape, ())}
+        return [base for base in self.named if base in useful]
+
+    def give_up(self, base: Base) -> None:
+        """No later save is coded against it."""
+        self.named = [other for other in self.named if other != base]
+        for tensors in self._by_shape.values():
+            tensors[:] = [tensor for tensor in tensors if tensor.base != base]
 
     def match(self, array: Array, read: Callable[[int, Buffer], None]) -> BaseTensor | None:
         """The tensor of this shape with the nearest values. Wrappers change the names."""
@@ -136,28 +147,46 @@ class Bases:
             related = distances.min() <= np.abs(ours).sum() / 2
         return candidates[distances.argmin()] if related else None
 
-    def _sha256(self, path: Path) -> str:
-        status = path.stat()
-        key = status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
-        if key not in self._hashes:
+    def sha256(self, file: StoredFile) -> str:
+        if (key := _stamp(file.status)) not in self._hashes:
             hashed = hashlib.sha256()
-            for block in read_blocks(path):
-                hashed.update(block)
+            for piece in file.pieces():
+                hashed.update(piece)
             self._hashes[key] = hashed.hexdigest()
         return self._hashes[key]
 
+    def _name(self, path: Path) -> None:
+        try:
+            with StoredFile(path) as file:
+                base = Base(str(path), file.content_bytes, self.sha256(file))
+            tensors = list(_read_tensors(base))
+        except OSError as error:
+            raise BaseError(f"The base {path} cannot be read: {error.strerror}.") from error
+        except (AttributeError, DamagedError, *tree.MALFORMED) as error:
+            raise BaseError(f"The base {path} is not a whole safetensors file.") from error
+        self.named.append(base)
+        for shape, tensor in tensors:
+            self._by_shape[shape].append(tensor)
 
-def read_blocks(path: Path) -> Iterator[bytes]:
-    with open(path, "rb", buffering=0) as file:
-        yield from iter(lambda: file.read(MIB), b"")
-        uncache(file.fileno())
+
+def _stamp(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_dev, status.st_ino, status.st_size, status.st_mtime_ns, status.st_ctime_ns
+
+
+def _pieces_of(source: StoredFile) -> Iterator[memoryview]:
+    """A failure to read the base is no failure of the store's drive."""
+    try:
+        with reading(str(source.path)):
+            yield from source.pieces()
+    except DamagedError as error:
+        raise BaseError(f"The base cannot be read: {error}.") from error
 
 
 def _files(path: Path) -> list[Path]:
-    files = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
-    if not files:
+    found = sorted(path.glob("*.safetensors")) if path.is_dir() else [path]
+    if not found:
         raise BaseError(f"The base folder {path} holds no .safetensors file.")
-    return files
+    return found
 
 
 def _sampled(shape: tuple[int, ...]) -> tuple[int, int]:

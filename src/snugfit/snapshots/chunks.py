@@ -1,21 +1,26 @@
 """Reads chunks from a store's files and its bases. Nothing is returned unchecked."""
 
-import os
+import contextlib
+from collections.abc import Mapping
 from pathlib import Path
 
 import xxhash
 
-from snugfit.snapshots import codec
+from snugfit.snapshots import codec, files
 from snugfit.snapshots.bases import BaseError, Bases
 from snugfit.snapshots.casts import cast
 from snugfit.snapshots.codec import Buffer
-from snugfit.snapshots.files import Entry, reading
-from snugfit.snapshots.records import Base, BaseChunk, Chunk, CodedChunk, DamagedError, chain
-from snugfit.system.durable import uncache
-from snugfit.units import MIB
-
-# The page cache is dropped this far behind a read. Other threads are still reading nearer to it.
-_CACHED_BYTES = 8 * MIB
+from snugfit.snapshots.files import Entry
+from snugfit.snapshots.records import (
+    Base,
+    BaseChunk,
+    Chunk,
+    CodedChunk,
+    DamagedError,
+    Manifest,
+    chain,
+)
+from snugfit.snapshots.stored import StoredFile, reading
 
 
 def digest_of(data: Buffer) -> str:
@@ -29,35 +34,41 @@ def checksum_of(stored: Buffer) -> str:
 class ChunkReader:
     """Files are opened ahead, so a writer may then rename or delete them. Any thread may read."""
 
-    def __init__(self, directory: Path, entries: list[Entry], bases: Bases) -> None:
-        self._directory, self._bases = directory, bases
-        self._names = {entry.serial: entry.name for entry in entries}
-        self._fds: dict[int | str, int] = {}  # by a save's serial, or a base's hash
+    def __init__(self, directory: Path, entries: Mapping[int, Entry], bases: Bases) -> None:
+        self._directory, self._entries, self._bases = directory, entries, bases
+        self._files: dict[int | str, StoredFile] = {}  # by a save's serial, or a base's hash
+        self._cleanup = contextlib.ExitStack()
 
     def __enter__(self) -> "ChunkReader":
         return self
 
     def __exit__(self, *exception: object) -> None:
-        while self._fds:
-            fd = self._fds.popitem()[1]
-            uncache(fd)
-            os.close(fd)
+        self._cleanup.close()
 
-    def open(self, holder: int | Base) -> None:
+    def open(self, holder: int | Base) -> StoredFile:
         key = holder.sha256 if isinstance(holder, Base) else holder
-        if key in self._fds:
-            return
-        if isinstance(holder, Base):
-            with reading(holder.path):
-                self._fds[key] = os.open(self._bases.locate(holder), os.O_RDONLY)
-        elif holder in self._names:
-            with reading(self._names[holder]):
-                self._fds[key] = os.open(self._directory / self._names[holder], os.O_RDONLY)
-        else:
-            raise DamagedError(f"the file of save {holder} is missing")
+        if key not in self._files:
+            if isinstance(holder, Base):
+                file = self._bases.open(holder)
+            elif entry := self._entries.get(holder):
+                with reading(entry.name):
+                    file = StoredFile(self._directory / entry.name)
+            else:
+                raise DamagedError(f"the file of save {holder} is missing")
+            self._files[key] = self._cleanup.enter_context(file)
+        return self._files[key]
 
-    def can_read(self, chunk: Chunk) -> bool:
-        return all(_holder(link) in self._fds for link in chain(chunk))
+    def manifest(self, entry: Entry) -> Manifest:
+        return files.manifest_in(self.open(entry.serial), entry)
+
+    def repaired_files(self) -> list[StoredFile]:
+        """Those in which reading has met damage that parity made up for."""
+        return [file for file in self._files.values() if file.repaired]
+
+    def can_build_on(self, chunk: Chunk) -> bool:
+        """Whether all that it needs is in open files that have parity."""
+        found = (self._files.get(_holder(link)) for link in chain(chunk))
+        return all(file and file.has_parity for file in found)
 
     def check(self, chunk: Chunk, scratch: Buffer) -> None:
         """That its own stored bytes are whole. A base was checked as a whole when it was opened."""
@@ -93,23 +104,13 @@ class ChunkReader:
         return stored
 
     def _read(self, chunk: Chunk, buffer: Buffer) -> Buffer:
-        fd, stored, done = self._fds[_holder(chunk)], buffer[: chunk.stored_bytes], 0
-        while done < len(stored):
-            try:
-                count = os.preadv(fd, [stored[done:].data], chunk.offset + done)
-            except OSError as error:
-                raise DamagedError(f"{self._where(chunk)}: {error.strerror}") from error
-            if not count:
-                raise DamagedError(f"{self._where(chunk)} is cut off")
-            done += count
-        passed = (chunk.offset + done) // _CACHED_BYTES
-        if passed > max(chunk.offset // _CACHED_BYTES, 1):
-            uncache(fd, 0, (passed - 1) * _CACHED_BYTES)
+        file = self._files[_holder(chunk)]
+        with reading(file.path.name):
+            file.read(chunk.offset, stored := buffer[: chunk.stored_bytes])
         return stored
 
     def _where(self, chunk: Chunk) -> str:
-        name = chunk.base.path if isinstance(chunk, BaseChunk) else self._names[chunk.serial]
-        return f"the chunk at byte {chunk.offset} of {name}"
+        return f"the chunk at byte {chunk.offset} of {self._files[_holder(chunk)].path.name}"
 
 
 def _holder(chunk: Chunk) -> int | str:

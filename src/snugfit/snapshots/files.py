@@ -1,33 +1,23 @@
 """The files of a store: one for each save, holding its new chunks, its manifest and a trailer."""
 
 import contextlib
-import errno
 import os
 import re
-import struct
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple, TypeVar
 
-import xxhash
-
 from snugfit.errors import SnapshotError
 from snugfit.snapshots import manifest as manifests
+from snugfit.snapshots import trailer
 from snugfit.snapshots.records import DamagedError, Manifest
-
-VERSION = 1
+from snugfit.snapshots.stored import StoredFile, reading
 
 _Result = TypeVar("_Result")
 
-_MAGIC = b"snugsnap"
-_FIELDS = struct.Struct("<QQ8s")  # the manifest's length, the version and the magic
-_TRAILER_BYTES = _FIELDS.size + 8  # and a checksum of the manifest and those fields
-
-# Going back to an older snapshot for one of these would throw good work away.
-_NO_FAULT_OF_THE_FILE = {errno.EACCES, errno.EMFILE, errno.ENFILE, errno.ENOMEM}
-
 _NAME = re.compile(r"(\d{1,18})-step-(\d{1,19})\.(snapshot|pinned|reference)", re.ASCII)
+COPY_NAME = re.compile(r"[0-9a-f]{64}\.base")
 
 
 class Entry(NamedTuple):
@@ -69,6 +59,19 @@ def list_entries(directory: Path) -> list[Entry]:
     return sorted(filter(None, map(parse_name, names)))
 
 
+def by_serial(entries: list[Entry]) -> dict[int, Entry]:
+    return {entry.serial: entry for entry in entries}
+
+
+def copy_name(sha256: str) -> str:
+    """Of the store's copy of a base."""
+    return f"{sha256}.base"
+
+
+def list_copies(directory: Path) -> list[Path]:
+    return sorted(path for path in directory.glob("*.base") if COPY_NAME.fullmatch(path.name))
+
+
 def disk_bytes(directory: Path) -> int:
     total = 0
     for path in directory.glob("*"):
@@ -85,50 +88,42 @@ def snapshots_among(entries: list[Entry]) -> list[Entry]:
 def ending(manifest: Manifest) -> bytes:
     """What follows a file's chunks."""
     data = manifests.dump(manifest)
-    data += _FIELDS.pack(len(data), VERSION, _MAGIC)
-    return data + xxhash.xxh3_64_digest(data)
+    return data + trailer.make(data)
 
 
 def read_manifest(directory: Path, entry: Entry) -> tuple[Manifest, int]:
     """Returns the file's size too."""
-    with reading(entry.name), open(directory / entry.name, "rb") as file:
-        file_bytes = os.fstat(file.fileno()).st_size
-        file.seek(max(file_bytes - _TRAILER_BYTES, 0))
-        trailer = file.read().rjust(_TRAILER_BYTES, b"\0")
-        manifest_bytes, version, magic = _FIELDS.unpack_from(trailer)
-        most_bytes = min(file_bytes - _TRAILER_BYTES, manifests.MOST_TEXT_BYTES)
-        if magic != _MAGIC or manifest_bytes > most_bytes:
+    with reading(entry.name):
+        file = StoredFile(directory / entry.name)
+    with file:
+        return manifest_in(file, entry), file.status.st_size
+
+
+def manifest_in(file: StoredFile, entry: Entry) -> Manifest:
+    with reading(entry.name):
+        if (end := file.content_bytes - trailer.SIZE_BYTES) < 0:
+            raise DamagedError("it is cut off")
+        found = file.read_bytes(end, trailer.SIZE_BYTES)
+        manifest_bytes, version, magic = trailer.FIELDS.unpack_from(found)
+        if magic != trailer.MAGIC or manifest_bytes > min(end, manifests.MOST_TEXT_BYTES):
             raise DamagedError("its end is cut off or overwritten")
-        file.seek(file_bytes - _TRAILER_BYTES - manifest_bytes)
-        data = file.read(manifest_bytes)
-        if xxhash.xxh3_64_digest(data + trailer[: _FIELDS.size]) != trailer[_FIELDS.size :]:
+        data = file.read_bytes(end - manifest_bytes, manifest_bytes)
+        if trailer.make(data, version) != found:
             raise DamagedError("its manifest fails its checksum")
-        if version != VERSION:
+        if not 1 <= version <= trailer.VERSION:
             raise SnapshotError(
-                f"{directory / entry.name} has format version {version}, and this snugfit reads "
-                f"version {VERSION}. Upgrade snugfit."
+                f"{file.path} has format version {version}, and this snugfit reads up to "
+                f"version {trailer.VERSION}. Upgrade snugfit."
             )
+        if version > 1 and not file.has_parity:
+            raise DamagedError("its length has changed")
         manifest = manifests.parse(data)
         if (manifest.serial, manifest.step) != entry[:2]:
             raise DamagedError(f"it holds save {manifest.serial} of step {manifest.step}")
         # Bytes cut from the middle leave the end whole.
-        chunk_bytes = sum(chunk.stored_bytes for chunk in manifest.own_chunks())
-        if chunk_bytes + manifest_bytes + _TRAILER_BYTES != file_bytes:
+        if sum(chunk.stored_bytes for chunk in manifest.own_chunks()) + manifest_bytes != end:
             raise DamagedError("its length has changed")
-    return manifest, file_bytes
-
-
-@contextlib.contextmanager
-def reading(name: str) -> Iterator[None]:
-    """Names the file in whatever goes wrong with it."""
-    try:
-        yield
-    except DamagedError as error:
-        raise DamagedError(f"{name}: {error}") from None
-    except OSError as error:
-        if error.errno in _NO_FAULT_OF_THE_FILE:
-            raise SnapshotError(f"{name} cannot be read: {error.strerror}.") from error
-        raise DamagedError(f"{name}: {error.strerror}") from error
+    return manifest
 
 
 def with_listing(directory: Path, use: Callable[[list[Entry]], _Result]) -> _Result:

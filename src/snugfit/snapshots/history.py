@@ -1,11 +1,12 @@
 """What the saves so far offer the next one: chunks to use again, and chunks to code against."""
 
 from collections import Counter
-from pathlib import Path
+from collections.abc import Iterable
 
-from snugfit.errors import warn
-from snugfit.snapshots import files, lineage
-from snugfit.snapshots.bases import BaseError
+from snugfit.errors import SnapshotError, warn
+from snugfit.snapshots import lineage
+from snugfit.snapshots.bases import BaseError, Bases
+from snugfit.snapshots.catalog import Catalog
 from snugfit.snapshots.chunks import ChunkReader
 from snugfit.snapshots.files import Entry
 from snugfit.snapshots.records import (
@@ -18,6 +19,7 @@ from snugfit.snapshots.records import (
     Manifest,
     chain,
 )
+from snugfit.snapshots.stored import reading
 
 # A file that is two cycles old is let go once less of it than this is in use.
 _LEAST_USED_SHARE = 0.25
@@ -27,33 +29,43 @@ _LEAST_DELTA_BYTES = 256
 
 
 class History:
-    """Opens in `reader` all that is worth building on. What is damaged is noted, and left out."""
+    """Opens in `reader` all that is worth building on. What is damaged is noted, and left out.
+
+    Only the store's own files with parity are worth it, so bases are copied in first.
+    """
 
     def __init__(
-        self, directory: Path, entries: list[Entry], reader: ChunkReader, *, needs_bases: bool
+        self, catalog: Catalog, reader: ChunkReader, bases: Bases, arrays: Iterable[Array]
     ) -> None:
-        self.damage: list[DamagedError] = []
-        self.serial = entries[-1].serial + 1 if entries else 1  # of the next save
-        self._directory, self._reader, self._needs_bases = directory, reader, needs_bases
-        self._file_bytes = {e.serial: (directory / e.name).stat().st_size for e in entries}
+        self.damage: list[SnapshotError] = []
+        self.copied_bytes = 0
+        self.serial = next(reversed(catalog.entries), 0) + 1  # of the next save
+        self._catalog, self._reader, self._bases = catalog, reader, bases
+        self._tried_bases: set[Base] = set()
 
-        previous = self._first_whole(entries[::-1])
-        self.totals = previous.totals(self._file_bytes[previous.serial]) if previous else None
+        previous = self._first_whole(reversed(catalog.entries.values()))
+        file = reader.open(previous.serial) if previous else None
+        self.totals = previous.totals(file.status.st_size) if previous and file else None
+        self._open_bases(previous.needs()[1] if previous else set(), bases.useful_for(arrays))
+        if file and not file.has_parity:
+            previous = None
+
         self.position, self.ancestors = lineage.after(previous)
         manifests = [previous] if previous else []
-        if not self.ancestors:
+        if not self.ancestors or self.ancestors[-1] not in catalog.entries:
             parent = None
         elif previous and previous.serial == self.ancestors[-1]:
             parent = previous
-        elif parent := self._first_whole([e for e in entries if e.serial == self.ancestors[-1]]):
+        elif parent := self._first_whole([catalog.entries[self.ancestors[-1]]]):
             manifests.insert(0, parent)
 
         self.known: dict[str, Chunk] = {}  # by digest
         for manifest in manifests:
             self._open_files(chunks := manifest.chunks())
-            self.known |= {chunk.digest: chunk for chunk in chunks if reader.can_read(chunk)}
-        arrays = parent.arrays if parent else ()
-        self._parents = {(array.name, array.stored_dtype): array.chunks for array in arrays}
+            self.known |= {chunk.digest: chunk for chunk in chunks if reader.can_build_on(chunk)}
+        self._parents = (
+            {(a.name, a.stored_dtype): a.chunks for a in parent.arrays} if parent else {}
+        )
 
     def reference(self, array: Array, index: int) -> Chunk | None:
         """The parent's chunk in this place."""
@@ -63,34 +75,56 @@ class History:
             return None
         # An unchanged chunk is handed down with its chain, which may leave no room for a link.
         reference = list(chain(chunks[index]))[-MOST_DELTAS:][0]
-        return reference if self._reader.can_read(reference) else None
+        return reference if self._reader.can_build_on(reference) else None
 
-    def _first_whole(self, entries: list[Entry]) -> Manifest | None:
+    def _first_whole(self, entries: Iterable[Entry]) -> Manifest | None:
         for entry in entries:
             try:
-                return files.read_manifest(self._directory, entry)[0]
+                return self._reader.manifest(entry)
             except DamagedError as error:
                 self.damage.append(error)
         return None
 
+    def _open_bases(self, in_use: set[Base], named: list[Base]) -> None:
+        for base in sorted(in_use):
+            self._open_base(base)
+        for base in named:
+            # Tuned weights have been saved over this one. They are not worth a second copy.
+            if any(used.path == base.path and used.sha256 != base.sha256 for used in in_use):
+                self._bases.give_up(base)
+            else:
+                self._open_base(base)
+
+    def _open_base(self, base: Base) -> None:
+        if base in self._tried_bases:
+            return
+        self._tried_bases.add(base)
+        try:
+            self.copied_bytes += self._bases.take_in(base)
+            self._catalog.copies.add(base.sha256)
+            self._reader.open(base)
+        except BaseError as error:
+            self._bases.give_up(base)
+            warn(f"{error} The new snapshot does without it.")
+
     def _open_files(self, chunks: list[Chunk]) -> None:
-        used_bytes: Counter[int | Base] = Counter()
+        used_bytes: Counter[int] = Counter()
         for chunk in chunks:
-            holder = chunk.serial if isinstance(chunk, CodedChunk) else chunk.base
-            used_bytes[holder] += chunk.stored_bytes
-        for holder, size_bytes in used_bytes.items():
+            if isinstance(chunk, CodedChunk):
+                used_bytes[chunk.serial] += chunk.stored_bytes
+            else:
+                self._open_base(chunk.base)
+        for serial, size_bytes in used_bytes.items():
             try:
-                if isinstance(holder, Base) or self._is_worth_keeping(holder, size_bytes):
-                    self._reader.open(holder)
+                if self._is_worth_keeping(serial, size_bytes):
+                    self._reader.open(serial)
             except DamagedError as error:
                 self.damage.append(error)
-            except BaseError as error:
-                if self._needs_bases:
-                    raise
-                warn(f"{error} The new snapshot does without it.")
 
     def _is_worth_keeping(self, serial: int, used_bytes: int) -> bool:
-        if serial not in self._file_bytes:  # a parent outlives the files that it needed
+        if not (name := self._catalog.name_of(serial)):  # a parent outlives the files it needed
             return False
-        recent = serial > self.serial - 2 * lineage.CYCLE
-        return recent or used_bytes >= _LEAST_USED_SHARE * self._file_bytes[serial]
+        if serial > self.serial - 2 * lineage.CYCLE:
+            return True
+        with reading(name):
+            return used_bytes >= _LEAST_USED_SHARE * (self._catalog.directory / name).stat().st_size

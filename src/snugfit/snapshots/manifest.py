@@ -87,6 +87,7 @@ def _manifest(fields: Any) -> Manifest:
     manifest = Manifest(
         serial=serial,
         step=_number(fields["step"]),
+        run=_text(fields.get("run", "format-1"), r"[\w-]{1,64}"),
         saved_seconds=_number(fields["saved_seconds"], _LAST_SECOND),
         position=_number(fields["position"], CYCLE - 1),
         ancestors=tuple(_number(ancestor, serial - 1) for ancestor in fields["ancestors"]),

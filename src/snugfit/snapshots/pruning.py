@@ -9,7 +9,7 @@ from snugfit.snapshots import files
 from snugfit.snapshots.bases import Bases
 from snugfit.snapshots.reader import open_snapshot
 from snugfit.snapshots.records import DamagedError
-from snugfit.snapshots.store import Store, kept, writing
+from snugfit.snapshots.store import Store, writing
 from snugfit.snapshots.survey import require_snapshots
 
 
@@ -23,20 +23,25 @@ def prune(
 ) -> list[int]:
     """Returns the steps that were removed."""
     require_snapshots(directory, files.list_entries(directory))
-    with writing(directory), contextlib.closing(Store(directory)) as store:
+    with (
+        writing(directory),
+        contextlib.closing(Store(directory)) as store,
+        store.catalog.changing(),
+    ):
         return _prune(store, bases, keep, unpin, self_contained)
 
 
 def _prune(
     store: Store, bases: Bases, keep: int | None, unpin: Collection[int], self_contained: bool
 ) -> list[int]:
-    entries = files.list_entries(store.directory)
+    catalog, entries = store.catalog, files.list_entries(store.directory)
     snapshots = files.snapshots_among(entries)
-    if strangers := sorted(set(unpin) - {e.step for e in snapshots if e.role == "pinned"}):
+    pinned = {entry.step: entry for entry in snapshots if entry.role == "pinned"}
+    if strangers := sorted(set(unpin) - set(pinned)):
         raise SnapshotError(f"{store.directory} has no pinned snapshot of step {strangers[0]}.")
-    unpinned = {e: e._replace(role="snapshot") if e.step in unpin else e for e in snapshots}
-    staying = kept(list(unpinned.values()), keep)
-    removed = [entry.step for entry in snapshots if unpinned[entry] not in staying]
+    unpinning = {pinned[step] for step in unpin}
+    dropped = catalog.surplus(keep, unpinning)
+    removed = sorted(set(dropped).intersection(snapshots))
 
     if removed:  # an older snapshot may be all that is left
         try:
@@ -47,9 +52,12 @@ def _prune(
                 f"The newest snapshot, of step {snapshots[-1].step}, is damaged: {error}. "
                 "So nothing was removed."
             ) from error
-    for entry, renamed in unpinned.items():
-        store.rename(entry, renamed.role)
     if self_contained:
-        store.take_in_bases(staying, bases)
-    store.prune(staying)
-    return removed
+        for entry in set(snapshots).difference(dropped):
+            with contextlib.suppress(DamagedError):
+                for base in files.read_manifest(store.directory, entry)[0].needs()[1]:
+                    bases.take_in(base)
+    store.drop(dropped)
+    for entry in unpinning.difference(dropped):
+        store.rename(entry, "snapshot")
+    return [entry.step for entry in removed]

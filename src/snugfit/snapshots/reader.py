@@ -2,12 +2,13 @@
 
 import contextlib
 import functools
+import shlex
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, Protocol, TypeVar
 
 from snugfit.errors import SnapshotError, warn
-from snugfit.snapshots import files, tree
+from snugfit.snapshots import files, runs, tree
 from snugfit.snapshots.bases import Bases
 from snugfit.snapshots.casts import cast
 from snugfit.snapshots.chunks import ChunkReader
@@ -37,6 +38,7 @@ class Snapshot:
 
     def __init__(self, manifest: Manifest, chunks: ChunkReader) -> None:
         self.manifest, self._chunks = manifest, chunks
+        self.repaired_files = chunks.repaired_files
         self.state = tree.decode(manifest.state)
 
     def check(self, chunks: Iterable[Chunk]) -> None:
@@ -71,8 +73,8 @@ class Snapshot:
 def open_snapshot(
     directory: Path, entries: list[Entry], entry: Entry, bases: Bases
 ) -> Iterator[Snapshot]:
-    manifest, _ = files.read_manifest(directory, entry)
-    with ChunkReader(directory, entries, bases) as chunks:
+    with ChunkReader(directory, files.by_serial(entries), bases) as chunks:
+        manifest = chunks.manifest(entry)
         serials, needed_bases = manifest.needs()
         for serial in serials:
             chunks.open(serial)
@@ -93,6 +95,8 @@ def use_snapshot(
         snapshots = files.snapshots_among(entries)
         if step is not None and step not in (steps := sorted(e.step for e in snapshots)):
             held = f"It has the steps {', '.join(map(str, steps))}" if steps else "It has none"
+            if others := runs.set_aside_in(directory):
+                held += f". Other runs' snapshots are in {', '.join(path.name for path in others)}"
             raise SnapshotError(f"{directory} has no snapshot of step {step}. {held}.")
         if not entries:
             return None
@@ -104,10 +108,17 @@ def use_snapshot(
             try:
                 with open_snapshot(directory, entries, entry, bases) as snapshot:
                     result = use(snapshot)
+                    repaired = ", ".join(file.path.name for file in snapshot.repaired_files())
             except DamagedError as error:
                 files.require_unchanged(directory, entries)
                 problems.append(f"The snapshot of step {entry.step} is damaged: {error}.")
                 continue
+            if repaired:
+                warn(
+                    f"Damage in {repaired} was repaired from parity, and nothing is lost. The "
+                    f"drive may be failing. To mend the files: snugfit snapshots verify --mend "
+                    f"{shlex.quote(str(directory))}"
+                )
             if problems:
                 warn(f"{' '.join(problems)} Using step {entry.step} of {directory} instead.")
             return result

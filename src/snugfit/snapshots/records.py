@@ -21,7 +21,7 @@ class DamagedError(SnapshotError):
 
 
 class Base(NamedTuple):
-    """A safetensors file outside the store."""
+    """A safetensors file, and where it was when the store took its copy."""
 
     path: str
     size_bytes: int
@@ -120,6 +120,7 @@ class RankState(NamedTuple):
 class Manifest:
     serial: int  # counts the store's saves
     step: int
+    run: str  # tells the runs in one folder apart
     saved_seconds: int  # since 1970
     position: int  # in the cycle of saves
     ancestors: tuple[int, ...]  # by serial, from the first save of the cycle to the parent

@@ -17,7 +17,9 @@ from snugfit.snapshots.bases import Bases, PathLike
 from snugfit.snapshots.capture import capture
 from snugfit.snapshots.holding import Held, hold
 from snugfit.snapshots.reader import Snapshot, use_snapshot
-from snugfit.snapshots.store import Store, kept, writing
+from snugfit.snapshots.records import Manifest
+from snugfit.snapshots.runs import Run
+from snugfit.snapshots.store import Store, writing
 from snugfit.snapshots.writer import Draft, Read, Writer
 
 if TYPE_CHECKING:
@@ -36,9 +38,10 @@ class Snapshots:
     A state nests containers, tensors, arrays, plain values and objects with `state_dict()`. The
     random state of torch, NumPy and Python is saved and restored with it.
 
-    `keep` is how many of the latest snapshots stay, or None for all. `base` names pretrained
-    safetensors files, or their folder, to code against. `moments="bf16"` rounds the running
-    averages of optimizers, and is the only way in which a snapshot loses anything.
+    `keep` is how many of the latest snapshots stay, or None for all. Those of another run are set
+    aside, and never deleted. `base` names pretrained safetensors files, or their folder, to copy in
+    and code against. `moments="bf16"` rounds the running averages of optimizers, and is the only
+    way in which a snapshot loses anything.
 
     With a `group` of `torch.distributed`, all of its ranks call `save` and `restore`, and each gets
     its own state back. Only the first uses the folder.
@@ -61,6 +64,7 @@ class Snapshots:
         self._directory = Path(directory).expanduser().absolute()
         self._ranks = Ranks(group)
         self._bases = Bases(self._directory, base if self._ranks.is_first else None)
+        self._run = Run(self._directory)
         self._store: Store | None = None
         self._background: _Background | None = None
         self._lock = threading.RLock()
@@ -92,11 +96,13 @@ class Snapshots:
 
         With no `step` that is the last one saved which is whole, and None if none was ever saved.
         """
-        return sharing.restore(self._ranks, state, functools.partial(self._use, step))
+        return sharing.restore(
+            self._ranks, state, functools.partial(self._use, step, self._run.note)
+        )
 
     def load(self, step: int | None = None) -> Any:
         """A snapshot as new, plain data. An object is there as its `state_dict()`."""
-        if loaded := self._use(step, lambda snapshot: [loading.load(snapshot, snapshot.state)]):
+        if loaded := self._use(step, self._run.note_load, lambda s: [loading.load(s, s.state)]):
             return loaded[0]
         raise SnapshotError(f"{self._directory} has no snapshots.")
 
@@ -127,18 +133,39 @@ class Snapshots:
     ) -> None:
         """The draft's arrays are this rank's `views`, and then those that are `elsewhere`."""
         with writing(self._directory), contextlib.ExitStack() as cleanup:
-            reach, store, keep = access.current(), self._claim(), self._keep
-            writer = Writer(self._directory, self._bases, draft, cleanup)
+            reach, store, run = access.current(), self._claim(), self._run.name_for(draft.step)
+            writer = Writer(store.catalog, self._bases, draft, run, cleanup)
             overlaps = background and reach.can_overlap()
             held = hold(draft.arrays[: len(views)], views, reach, cleanup) if overlaps else {}
             for number, read in enumerate([*(view.read for view in views), *elsewhere]):
                 if number not in held:
                     writer.add(number, read)
-            finish = functools.partial(_finish, writer, held, store, keep, cleanup.pop_all())
+            finish = functools.partial(self._finish, writer, held, store, cleanup.pop_all())
             if held:
                 self._background = _Background(draft.step, finish)
             else:
                 finish()
+
+    def _finish(
+        self, writer: Writer, held: dict[int, Held], store: Store, cleanup: contextlib.ExitStack
+    ) -> None:
+        """It may run on the background thread, which every method waits for."""
+        with writing(store.directory), cleanup:
+            for number in list(held):
+                array = held.pop(number)  # a tensor that training has let go is freed once read
+                writer.add(number, array.read)
+                array.release()
+            manifest = writer.commit()
+        self._run.note(manifest)
+        named = [base.sha256 for base in self._bases.named]
+        try:
+            with store.catalog.changing():
+                store.drop(store.catalog.surplus(self._keep), run=manifest.run, spared_bases=named)
+        except OSError as error:
+            warn(
+                f"Step {manifest.step} is saved, but older snapshots in {store.directory} cannot "
+                f"be removed: {error.strerror}."
+            )
 
     @contextlib.contextmanager
     def _turn(self) -> Iterator[None]:
@@ -158,13 +185,20 @@ class Snapshots:
     def _claim(self) -> Store:
         """Becomes the folder's one writer, until `close`."""
         if not (self._store and self._store.is_held):
-            self._store = Store(self._directory)
+            self._store = Store(self._directory, self._store.catalog if self._store else None)
         return self._store
 
-    def _use(self, step: int | None, use: Callable[[Snapshot], Any]) -> Any:
+    def _use(
+        self, step: int | None, note: Callable[[Manifest], None], use: Callable[[Snapshot], Any]
+    ) -> Any:
+        def use_and_note(snapshot: Snapshot) -> Any:
+            result = use(snapshot)
+            note(snapshot.manifest)
+            return result
+
         step = None if step is None else _whole_number("step", step, least=0)
         self.wait()
-        return use_snapshot(self._directory, step, self._bases, use)
+        return use_snapshot(self._directory, step, self._bases, use_and_note)
 
 
 class _ArgumentError(SnapshotError, ValueError):
@@ -196,29 +230,6 @@ class _Background:
             warn(f"The background save of step {self._step} failed. {error}")
         finally:
             self._done.set()
-
-
-def _finish(
-    writer: Writer,
-    held: dict[int, Held],
-    store: Store,
-    keep: int | None,
-    cleanup: contextlib.ExitStack,
-) -> None:
-    with writing(store.directory), cleanup:
-        for number in list(held):
-            array = held.pop(number)  # a tensor that training has let go is freed once it is read
-            writer.add(number, array.read)
-            array.release()
-        manifest = writer.commit()
-    store.note(manifest)
-    try:
-        store.prune(kept(files.list_entries(store.directory), keep))
-    except OSError as error:
-        warn(
-            f"Step {manifest.step} is saved, but older snapshots in {store.directory} cannot be "
-            f"removed: {error.strerror}."
-        )
 
 
 def _whole_number(name: str, value: Any, *, least: int) -> int:

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.errors import SnapshotError
-from snugfit.snapshots import files
+from snugfit.snapshots import files, runs
 from snugfit.snapshots.files import Entry
 from snugfit.snapshots.records import DamagedError, Totals
 
@@ -25,6 +25,7 @@ class Survey:
     totals: Totals | None  # up to the last one that can be read
     bases: list[str]
     disk_bytes: int
+    other_runs: list[str]  # the stores inside this one, of snapshots that were set aside
 
 
 def require_snapshots(directory: Path, entries: list[Entry]) -> list[Entry]:
@@ -50,6 +51,7 @@ def survey(directory: Path) -> Survey:
             listed.append(Listed(*known, manifest.saved_seconds, manifest.raw_bytes, file_bytes))
             totals = manifest.totals(file_bytes)
             bases |= {base.path for base in manifest.needs()[1]}
-        return Survey(listed, totals, sorted(bases), files.disk_bytes(directory))
+        others = list(map(str, runs.set_aside_in(directory)))
+        return Survey(listed, totals, sorted(bases), files.disk_bytes(directory), others)
 
     return files.with_listing(directory, attempt)

@@ -5,17 +5,18 @@ import functools
 import time
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from snugfit.errors import warn
 from snugfit.snapshots import access, codec, files
-from snugfit.snapshots.bases import Bases
+from snugfit.snapshots.bases import BaseError, Bases
 from snugfit.snapshots.casts import cast
+from snugfit.snapshots.catalog import Catalog
 from snugfit.snapshots.chunks import ChunkReader, checksum_of, digest_of
 from snugfit.snapshots.codec import Buffer
 from snugfit.snapshots.files import Entry
 from snugfit.snapshots.history import History
+from snugfit.snapshots.parity import BUFFER_BYTES, NewParityFile
 from snugfit.snapshots.pipeline import Pipeline, Slot, Workspace
 from snugfit.snapshots.records import (
     Array,
@@ -28,7 +29,6 @@ from snugfit.snapshots.records import (
     Totals,
     chain,
 )
-from snugfit.system.durable import NewFile
 
 Read = Callable[[int, Buffer], None]  # fills a buffer with an array's bytes, from a given one on
 
@@ -52,23 +52,23 @@ class _Coded(NamedTuple):
 
 
 class Writer:
-    """The store's lock must be held. Unless `commit` returns, `cleanup` leaves nothing behind."""
+    """The store's lock must be held. Unless `commit` returns, `cleanup` leaves no snapshot."""
 
     def __init__(
-        self, directory: Path, bases: Bases, draft: Draft, cleanup: contextlib.ExitStack
+        self, catalog: Catalog, bases: Bases, draft: Draft, run: str, cleanup: contextlib.ExitStack
     ) -> None:
-        self._directory, self._bases, self._draft = directory, bases, draft
+        self._catalog, self._bases, self._draft, self._run = catalog, bases, draft, run
         self._digests: dict[int, list[str]] = {}  # of each array that has been added
         self._chunks: dict[str, Chunk | None] = {}  # by digest; None while it is being coded
 
-        entries = files.list_entries(directory)
-        pinned = draft.pin or any(entry[1:] == (draft.step, "pinned") for entry in entries)
-        self._reader = cleanup.enter_context(ChunkReader(directory, entries, bases))
-        self._history = History(directory, entries, self._reader, needs_bases=bool(bases.pinned))
-        for base in bases.pinned:
-            self._reader.open(base)
+        cleanup.enter_context(catalog.changing())
+        access.current().make_room(BUFFER_BYTES)
+        replaced = catalog.snapshots.get(draft.step)
+        pinned = draft.pin or (replaced and replaced.role == "pinned")
+        self._reader = cleanup.enter_context(ChunkReader(catalog.directory, catalog.entries, bases))
+        self._history = History(catalog, self._reader, bases, draft.arrays)
         self._entry = Entry(self._history.serial, draft.step, "pinned" if pinned else "snapshot")
-        self._file = cleanup.enter_context(NewFile(directory / self._entry.name))
+        self._file = cleanup.enter_context(NewParityFile(catalog.directory / self._entry.name))
         self._pipeline = cleanup.enter_context(Pipeline(draft.arrays))
 
     def add(self, number: int, read: Read) -> None:
@@ -101,13 +101,15 @@ class Writer:
         self._pipeline.drain()
         coded = {digest: chunk for digest, chunk in self._chunks.items() if chunk}
         draft, history, now = self._draft, self._history, int(time.time())
+        earlier = history.totals or Totals(0, 0, 0, now)
         manifest = Manifest(
             serial=self._entry.serial,
             step=draft.step,
+            run=self._run,
             saved_seconds=now,
             position=history.position,
             ancestors=history.ancestors,
-            earlier=history.totals or Totals(0, 0, 0, now),
+            earlier=earlier._replace(written_bytes=earlier.written_bytes + history.copied_bytes),
             state=draft.state,
             random=draft.random,
             other_ranks=draft.other_ranks,
@@ -118,13 +120,27 @@ class Writer:
         )
         self._file.write(files.ending(manifest))
         self._file.commit()
-        access.current().note_save(self._file.size_bytes)
+        self._catalog.add(self._entry, manifest)
+        access.current().note_save(self._file.size_bytes + history.copied_bytes + self._mend())
         if history.damage:
             warn(
-                f"An earlier snapshot in {self._directory} is damaged: {history.damage[0]}. "
-                f"The new one, of step {draft.step}, does not depend on the damaged part."
+                f"An earlier snapshot in {self._catalog.directory} is damaged: "
+                f"{history.damage[0]}. The new one, of step {draft.step}, does not depend on the "
+                "damaged part."
             )
         return manifest
+
+    def _mend(self) -> int:
+        """Rewrites the files that needed their parity, before more of them fails."""
+        written_bytes = 0
+        for file in self._reader.repaired_files():
+            try:
+                written_bytes += file.copy_to(file.path)
+                outcome = "It has been mended from its parity"
+            except (OSError, DamagedError) as error:
+                outcome = f"Its parity made up for that, but it cannot be rewritten: {error}"
+            warn(f"{file.path} had a damaged block. {outcome}. The drive may be failing.")
+        return written_bytes
 
     def _code(
         self,
@@ -144,7 +160,7 @@ class Writer:
                 return known
             if reference:
                 old = self._reader.decode(reference, workspace.reference, workspace.scratch)
-        except DamagedError as error:
+        except (DamagedError, BaseError) as error:
             self._history.damage.append(error)
         if old is not None and isinstance(reference, BaseChunk):
             reference = reference._replace(digest=digest_of(old))
