@@ -7,6 +7,7 @@ from snugfit.integrations.frameworks.pointers import STORE_NAME, read_pointer
 from support.fork_server import forks_with, killed
 
 AMPLE = {"room_mib": 1000}
+PACKED = AMPLE | {"snapshots": True}
 
 
 @pytest.fixture(scope="module")
@@ -19,12 +20,14 @@ def files_of(out):
     return sorted(path.name for path in out.glob("*.ckpt"))
 
 
-def test_a_tight_budget_holds_across_a_kill_and_changes_no_bit(call, tmp_path):
+@pytest.mark.parametrize("snapshots", [False, True])
+def test_a_tight_budget_holds_across_a_kill_and_changes_no_bit(call, tmp_path, snapshots):
     job, out = {"rows": 30_000, "max_epochs": 2, "limit_train_batches": 2}, tmp_path / "ours"
     job |= {"num_sanity_val_steps": 0}
     plain = call("fit", tmp_path / "plain", **job)
-    killed(call, "fit", out, room_mib=72, die_in_epoch=1, **job)
-    ours = call("fit", out, room_mib=72, resume="last", **job)
+    killed(call, "fit", out, room_mib=72, die_in_epoch=1, snapshots=snapshots, **job)
+    assert bool(read_pointer(out / "last.ckpt")) == (out / STORE_NAME).exists() == snapshots
+    ours = call("fit", out, room_mib=72, resume="last", snapshots=snapshots, **job)
 
     assert (ours.weights, ours.best) == (plain.weights, plain.best)
     assert ours.peak_bytes <= ours.stats.budget_bytes < plain.peak_bytes
@@ -32,23 +35,34 @@ def test_a_tight_budget_holds_across_a_kill_and_changes_no_bit(call, tmp_path):
     assert ours.stats.plans
 
 
-def test_rotation_frees_snapshots_and_keeps_the_best(call, tmp_path):
-    plain = call("fit", tmp_path / "plain", last="link")
-    ours = call("fit", out := tmp_path / "ours", last="link", **AMPLE)
+def test_rotation_frees_snapshots_and_the_best_and_the_last_end_plain(call, tmp_path):
+    job = {"last": "link", "top": 3, "max_epochs": 3}
+    plain = call("fit", tmp_path / "plain", **job)
+    ours = call("fit", out := tmp_path / "ours", **job, **PACKED)
 
     assert (ours.weights, ours.best) == (plain.weights, plain.best)
     assert ours.best != ours.weights
     assert files_of(out) == files_of(tmp_path / "plain")
-    plain_files = ["epoch=1-step=4.ckpt", "final.ckpt"]  # the best, and the script's own
-    pointers = [read_pointer(out / name) for name in files_of(out) if name not in plain_files]
-    assert snugfit.Snapshots(out / STORE_NAME).steps() == sorted({p.number for p in pointers})
-    assert [call("load", out / name) for name in plain_files] == [plain.best, plain.weights]
+    [packed] = [name for name in files_of(out) if read_pointer(out / name)]
+    assert packed == "epoch=0-step=2.ckpt"
+    assert snugfit.Snapshots(out / STORE_NAME).steps() == [read_pointer(out / packed).number]
+    assert (out / "last.ckpt").is_symlink()
 
     with pytest.raises(pytest.fail.Exception, match="unpack_must_be_called"):
-        call("load", out / "last.ckpt")
-    call("unpack", out / "last.ckpt")
-    assert call("load", out / "last.ckpt") == call("load", tmp_path / "plain/last.ckpt")
-    assert (out / "last.ckpt").is_symlink()
+        call("load", out / packed)
+    assert call("unpack_and_load", out) == call("unpack_and_load", tmp_path / "plain")
+
+
+@pytest.mark.parametrize("snapshots", [False, True])
+def test_runs_that_share_a_folder_lose_nothing(call, tmp_path, snapshots):
+    """Two at once, and then a third."""
+    saved = call("sweep", tmp_path, "ab", snapshots) | call("sweep", tmp_path, "c", snapshots)
+    pointers = [read_pointer(path) for path in tmp_path.glob("*.ckpt")]
+    numbers = sorted(pointer.number for pointer in pointers if pointer)
+    assert len(numbers) == 3 * 4 * snapshots
+    assert snugfit.Snapshots(tmp_path / STORE_NAME).steps() == numbers
+    kept = {name: weights for name, weights in saved.items() if name[-6] in "45678"}
+    assert call("unpack_and_load", tmp_path) == kept | {"last.ckpt": saved["c-step=8.ckpt"]}
 
 
 def test_a_plain_checkpoint_resumes_as_it_does_without_snugfit(call, tmp_path):
@@ -57,7 +71,7 @@ def test_a_plain_checkpoint_resumes_as_it_does_without_snugfit(call, tmp_path):
     for name, attached in (("plain", {}), ("ours", AMPLE)):
         job = {"out": tmp_path / name, "seeded": False, "resume": "last", "max_epochs": 3}
         killed(call, "fit", die_in_epoch=1, **job)
-        killed(call, "fit", die_in_epoch=2, **job, **attached)
+        killed(call, "fit", die_in_epoch=2, snapshots=True, **job, **attached)
         result = call("fit", **job, **attached)
         results.append((result.weights, result.best, files_of(tmp_path / name)))
     assert results[0] == results[1]

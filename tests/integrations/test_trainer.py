@@ -4,11 +4,11 @@ import shutil
 
 import pytest
 
-import snugfit
 from snugfit.integrations.frameworks.pointers import STORE_NAME, read_pointer
 from support.fork_server import forks_with, killed
 
 AMPLE = {"room_mib": 1000}
+PACKED = AMPLE | {"snapshots": True}
 LARGE_FILES = "model.safetensors", "optimizer.pt"
 
 
@@ -19,22 +19,40 @@ def call(tiny):
 
 
 def files_of(out):
-    return sorted(str(path.relative_to(out)) for path in out.glob("checkpoint-*/*"))
+    paths = out.glob("checkpoint-*/*")
+    return sorted(str(path.relative_to(out)) for path in paths if path.name != STORE_NAME)
 
 
-def snapshots_of(out):
-    return snugfit.Snapshots(out / STORE_NAME).steps()
+def pointers_in(out):
+    return [name for name in files_of(out) if read_pointer(out / name)]
+
+
+def stores_in(out):
+    return sorted(path.parent.name for path in out.rglob(STORE_NAME))
+
+
+@pytest.fixture(scope="module")
+def plain_gpt2(call, tiny, tmp_path_factory):
+    """An unbroken run without snugfit, and all of its checkpoints."""
+    out = tmp_path_factory.mktemp("plain")
+    return call("train", tiny / "gpt2", out, save_total_limit=None), out
 
 
 def assert_same(ours, plain):
     assert (ours.weights, ours.losses, ours.random) == (plain.weights, plain.losses, plain.random)
 
 
-def test_a_tight_budget_holds_across_a_kill_and_changes_no_bit(call, tiny, tmp_path):
+@pytest.mark.parametrize("snapshots", [False, True])
+def test_a_tight_budget_holds_across_a_kill_and_changes_no_bit(call, tiny, tmp_path, snapshots):
     job = {"batch": 64, "max_steps": 3, "eval_steps": 3, "save_steps": 1}
     job |= {"gradient_accumulation_steps": 1}
     plain = call("train", tiny / "bert", tmp_path / "plain", **job)
-    job |= {"source": tiny / "bert", "out": tmp_path / "ours", "room_mib": 110}
+    job |= {
+        "source": tiny / "bert",
+        "out": tmp_path / "ours",
+        "room_mib": 110,
+        "snapshots": snapshots,
+    }
     killed(call, "train", die_in_save=2, **job)
     ours = call("train", resume=True, **job)
 
@@ -44,7 +62,7 @@ def test_a_tight_budget_holds_across_a_kill_and_changes_no_bit(call, tiny, tmp_p
     assert ours.stats.steps == 2 + 1
     assert ours.stats.plans
     assert files_of(tmp_path / "ours") == files_of(tmp_path / "plain")
-    assert len(snapshots_of(tmp_path / "ours")) == 2
+    assert stores_in(tmp_path / "ours") == ["checkpoint-2"] * snapshots
 
 
 @pytest.mark.parametrize(("lora", "limit"), [(False, 1), (True, 2)], ids=["whole", "lora"])
@@ -52,23 +70,81 @@ def test_the_best_model_outlives_rotation_and_a_kill(call, tiny, tmp_path, lora,
     source, out = tiny / "bert", tmp_path / "ours"
     job = {"lora": lora, "save_total_limit": limit, "load_best_model_at_end": True}
     plain = call("train", source, tmp_path / "plain", **job)
-    killed(call, "train", source, out, die_in_save=3, **job, **AMPLE)
-    ours = call("train", source, out, resume=True, **job, **AMPLE)
+    killed(call, "train", source, out, die_in_save=3, **job, **PACKED)
+    ours = call("train", source, out, resume=True, **job, **PACKED)
 
     assert_same(ours, plain)
     assert min(plain.losses) == plain.losses[0]
     assert files_of(out) == files_of(tmp_path / "plain")
-    assert len(snapshots_of(out)) == limit
+    assert pointers_in(out) == ["checkpoint-1/optimizer.pt"]
     best = out / "checkpoint-1"
-    assert read_pointer(best / "optimizer.pt")
     assert call("load", source, best, lora=lora) == plain.weights
 
 
-def test_checkpoints_pass_between_plain_and_attached_runs(call, tiny, tmp_path):
-    source, out = tiny / "gpt2", tmp_path / "ours"
-    plain = call("train", source, tmp_path / "plain")
+@pytest.mark.parametrize(
+    "options", [AMPLE, PACKED, PACKED | {"has_links": False}], ids=["default", "packed", "no links"]
+)
+def test_a_copy_of_a_checkpoint_is_complete(call, tiny, tmp_path, plain_gpt2, options):
+    source, out, backups = tiny / "gpt2", tmp_path / "ours", tmp_path / "backups"
+    plain, plain_out = plain_gpt2
+    assert_same(call("train", source, out, backups=backups, save_total_limit=3, **options), plain)
+    is_packed = "snapshots" in options
+    assert files_of(backups) == files_of(plain_out)
+    assert len(pointers_in(backups)) == 2 * 3 * is_packed
+    assert stores_in(out) == ["checkpoint-2", "checkpoint-3"] * is_packed  # the last is plain
+    if is_packed:
+        [last] = (out / "checkpoint-3" / STORE_NAME).glob("*.snapshot")
+        shared = [path for path in last.parent.iterdir() if path.stat().st_nlink > 1]
+        assert bool(shared) == options.get("has_links", True)
+    shutil.rmtree(out)
+
+    resumed = call("train", source, tmp_path / "on", resume=str(backups / "checkpoint-2"), **AMPLE)
+    assert_same(resumed, plain)
+    copy = call("unpack", backups / "checkpoint-3") if is_packed else backups / "checkpoint-3"
+    assert call("load", source, copy) == call("load", source, plain_out / "checkpoint-3")
+    assert stores_in(copy) == []
+
+
+@pytest.mark.parametrize("options", [AMPLE, PACKED], ids=["default", "packed"])
+def test_two_runs_at_once_in_one_folder(call, tiny, tmp_path, options):
+    """They write the same names, so each checkpoint is that of the run which saved it last."""
+    source, job = tiny / "bert", {"save_total_limit": None, "eval_strategy": "no"}
+    for seed in (1, 2):
+        call("train", source, tmp_path / str(seed), seed=seed, **job)
+    runs = call("train_at_once", source, out := tmp_path / "both", (1, 2), **job, **options)
+    assert [run.warnings for run in runs] == [[], []]
+    for name in (f"checkpoint-{step}" for step in range(1, 5)):
+        either = {call("load", source, tmp_path / seed / name) for seed in "12"}
+        assert call("load", source, call("unpack", out / name)) in either
+
+
+@pytest.mark.parametrize("snapshots", [False, True])
+def test_a_kill_while_a_step_is_saved_again_leaves_it_loadable(call, tiny, tmp_path, snapshots):
+    source = tiny / "bert"
+    call("train", source, tmp_path, max_steps=2, snapshots=snapshots, **AMPLE)
+    killed(call, "save_again_and_die", source, tmp_path, snapshots)
+    resumed = call("train", source, tmp_path, resume=str(tmp_path / "checkpoint-1"), **AMPLE)
+    assert len(resumed.losses) == 4
+
+
+@pytest.mark.parametrize("options", [AMPLE, PACKED], ids=["default", "packed"])
+def test_weights_that_saving_renames_come_back(call, tiny, tmp_path, options):
+    source, job = tiny / "vit", {"save_total_limit": None}
+    plain = call("train", source, tmp_path / "plain", **job)
+    killed(call, "train", source, tmp_path / "ours", die_in_save=3, **job, **options)
+    assert_same(call("train", source, tmp_path / "ours", resume=True, **job, **options), plain)
+
+    job |= {"load_best_model_at_end": True}
+    best = call("train", source, tmp_path / "best", **job, **options)
+    step = 1 + best.losses.index(min(best.losses))
+    assert step < 4
+    assert best.weights == call("load", source, tmp_path / f"plain/checkpoint-{step}")
+
+
+def test_checkpoints_pass_between_plain_and_attached_runs(call, tiny, tmp_path, plain_gpt2):
+    source, out, (plain, plain_out) = tiny / "gpt2", tmp_path / "ours", plain_gpt2
     killed(call, "train", source, out, die_in_save=2)
-    killed(call, "train", source, out, resume=True, die_in_save=4, **AMPLE)
+    killed(call, "train", source, out, resume=True, die_in_save=4, **PACKED)
     checkpoint = out / "checkpoint-3"
     assert all(read_pointer(out / "checkpoint-2" / name) for name in LARGE_FILES)
 
@@ -77,8 +153,7 @@ def test_checkpoints_pass_between_plain_and_attached_runs(call, tiny, tmp_path):
     time = checkpoint.stat().st_mtime_ns
     assert call("unpack", str(checkpoint)) == str(checkpoint)
     assert checkpoint.stat().st_mtime_ns == time
-    shutil.rmtree(out / STORE_NAME)
-    assert call("load", source, checkpoint) == call("load", source, tmp_path / "plain/checkpoint-3")
+    assert call("load", source, checkpoint) == call("load", source, plain_out / "checkpoint-3")
     assert_same(call("train", source, out, resume=str(checkpoint)), plain)
 
 

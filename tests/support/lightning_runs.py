@@ -1,6 +1,8 @@
 """Runs of Lightning, with snugfit and without. Each is for a fork of its own."""
 
 import importlib
+import time
+import warnings
 from pathlib import Path
 
 import lightning
@@ -16,6 +18,7 @@ import snugfit
 from snugfit.integrations.frameworks.pointers import read_pointer
 from support.attached import budget_with, die, example, outcome, unpack, weights_of  # noqa: F401
 from support.budgets import digest
+from support.processes import start_child
 
 _QUIET = {"logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 
@@ -73,16 +76,52 @@ def fit(out, *, room_mib=None, rows=16, resume=None, die_in_epoch=None, seeded=T
         if trainer.current_epoch == die_in_epoch:
             die()
 
-    best = ModelCheckpoint(out, monitor="score", save_top_k=2, save_last=options.pop("last", True))
+    top, last = options.pop("top", 2), options.pop("last", True)
+    best = ModelCheckpoint(out, monitor="score", save_top_k=top, save_last=last)
+    attaching = {"snapshots": True} if options.pop("snapshots", False) else {}
     trainer = make(out, LambdaCallback(on_train_batch_end=maybe_die), best, **options)
     module, data = Module(seeded), loaders(rows)
-    runtime = room_mib and snugfit.attach(trainer, budget_with(room_mib))
+    runtime = room_mib and snugfit.attach(trainer, budget_with(room_mib), **attaching)
     trainer.fit(module, *data, ckpt_path=resume)
     result = outcome(module, runtime, batches=module.batches)
     trainer.save_checkpoint(out / "final.ckpt")
     trainer.test(module, data[1], ckpt_path="best", verbose=False)
     result.best = weights_of(module)
     return result
+
+
+def sweep(out, names, snapshots):
+    """Runs that fit at once. Each rotates its own checkpoints, and all write `last.ckpt`.
+
+    Returns the weights that each file should have.
+    """
+
+    def run(name):
+        def note(trainer, module, checkpoint):
+            weights[f"{name}-step={trainer.global_step}.ckpt"] = weights_of(module)
+
+        def slow_save(*args, **kwargs):
+            time.sleep(0.02)  # after the snapshot's number has been chosen
+            save(*args, **kwargs)
+
+        weights, save, snugfit.Snapshots.save = {}, snugfit.Snapshots.save, slow_save
+        options = {"monitor": "step", "mode": "max", "save_top_k": 5, "every_n_train_steps": 1}
+        options |= {"save_last": True, "enable_version_counter": False}
+        saver = ModelCheckpoint(out, name + "-{step}", **options)
+        trainer = make(out, LambdaCallback(on_save_checkpoint=note), saver)
+        snugfit.attach(trainer, snapshots=snapshots)
+        torch.manual_seed(ord(name))
+        with warnings.catch_warnings():
+            warnings.simplefilter("error", snugfit.SnugfitWarning)
+            trainer.fit(Module(), loaders()[0])
+        return weights
+
+    results = [wait() for wait in [start_child(run, name) for name in names]]
+    return {file: weights for result in results for file, weights in result.items()}
+
+
+def unpack_and_load(out):
+    return {path.name: load(snugfit.unpack(path)) for path in out.glob("*.ckpt")}
 
 
 def load(path):
@@ -101,7 +140,7 @@ def keep_all_that_a_checkpoint_holds(out):
         return list(map(described, value)) if isinstance(value, list) else value
 
     trainer = make(out, WeightAveraging(), kept := ModelCheckpoint(out), max_epochs=1)
-    snugfit.attach(trainer)
+    snugfit.attach(trainer, snapshots=True)
     trainer.fit(Module(note=slice(3)), *loaders())
     trainer.save_checkpoint(plain := out / "plain.ckpt")
     packed = Path(kept.best_model_path)
@@ -134,9 +173,9 @@ def leave_no_step_open(out):
 
 def use_other_plugins_and_places(out):
     with pytest.raises(snugfit.SnugfitError, match="AsyncCheckpointIO"):
-        snugfit.attach(make(out, plugins=AsyncCheckpointIO()))
+        snugfit.attach(make(out, plugins=AsyncCheckpointIO()), snapshots=True)
     for options in ({"devices": 2}, {"devices": 1, "strategy": "ddp_spawn"}):
-        with pytest.raises(snugfit.SnugfitError, match="one process"):
+        with pytest.raises(snugfit.SnugfitError, match="torchrun"):
             snugfit.attach(make(out, **options))
     for folder, snapshots in (("memory://run", True), (out, False)):
         trainer = make(out, kept := ModelCheckpoint(folder), max_epochs=2)
@@ -149,6 +188,7 @@ def use_the_older_package(out):
     package = importlib.import_module("pytorch_lightning")
     kept = package.callbacks.ModelCheckpoint(out, save_last=True)
     trainer = make(out, kept, package=package, max_epochs=1)
-    runtime = snugfit.attach(trainer)
+    runtime = snugfit.attach(trainer, snapshots=True)
     trainer.fit(type("Module", (Recipe, package.LightningModule), {})(), *loaders())
+    trainer.save_checkpoint(kept.last_model_path)
     return runtime.stats().steps, Path(kept.last_model_path)

@@ -1,6 +1,9 @@
 """Runs of Hugging Face's Trainer, with snugfit and without. Each is for a fork of its own."""
 
 import contextlib
+import errno
+import os
+import shutil
 import warnings
 
 import peft
@@ -12,10 +15,12 @@ from transformers import Trainer, TrainerCallback, TrainerState, TrainingArgumen
 import snugfit
 from snugfit.integrations.frameworks import trainer as _  # noqa: F401  (imported before the forks)
 from support.attached import budget_with, die, example, outcome, unpack, weights_of  # noqa: F401
+from support.processes import start_child
 
 _KINDS = {
     "bert": transformers.BertForSequenceClassification,
     "gpt2": transformers.GPT2LMHeadModel,  # its embeddings are tied
+    "vit": transformers.ViTForImageClassification,  # saving renames its keys
 }
 
 
@@ -25,8 +30,26 @@ def rows(count, is_text, *, wrong=False):
     return [{"input_ids": row, "labels": row if is_text else int(wrong)} for row in tokens]
 
 
-def make(source, out, *, lora=False, batch=2, kind=Trainer, **arguments):
-    transformers.set_seed(0)
+class Backup(TrainerCallback):
+    def __init__(self, folder):
+        self._folder = folder
+
+    def on_save(self, args, state, control, **kwargs):
+        name = f"checkpoint-{state.global_step}"
+        shutil.copytree(f"{args.output_dir}/{name}", self._folder / name)
+
+
+def refuse_link(*args):
+    raise OSError(errno.EPERM, "Operation not permitted")  # as exFAT does
+
+
+def images(count):
+    pixels = torch.randn(count, 3, 32, 32, generator=torch.Generator().manual_seed(count))
+    return [{"pixel_values": image, "labels": count % 2} for image in pixels]
+
+
+def make(source, out, *, lora=False, batch=2, kind=Trainer, seed=0, **arguments):
+    transformers.set_seed(seed)
     model, is_text = _KINDS[source.name].from_pretrained(source), source.name == "gpt2"
     if lora:
         config = peft.LoraConfig(task_type="SEQ_CLS", target_modules=["query"], lora_dropout=0.1)
@@ -45,12 +68,19 @@ def make(source, out, *, lora=False, batch=2, kind=Trainer, **arguments):
         "disable_tqdm": True,
     } | arguments
     data = rows(6 * batch, is_text), rows(batch, is_text, wrong=True)
+    data = (images(12), images(1)) if source.name == "vit" else data
     return kind(model, TrainingArguments(out, **arguments), None, *data)
 
 
-def train(source, out, *, room_mib=None, resume=None, die_in_save=None, snapshots=True, **settings):
+def train(source, out, *, room_mib=None, resume=None, die_in_save=None, **settings):
+    options = {"snapshots": True} if settings.pop("snapshots", False) else {}
+    backups, has_links = settings.pop("backups", None), settings.pop("has_links", True)
     trainer = make(source, out, **settings)
-    runtime = room_mib and snugfit.attach(trainer, budget_with(room_mib), snapshots=snapshots)
+    runtime = room_mib and snugfit.attach(trainer, budget_with(room_mib), **options)
+    if backups:
+        trainer.add_callback(Backup(backups))
+    if not has_links:
+        os.link = refuse_link
     save = TrainerState.save_to_json
     TrainerState.save_to_json = lambda state, path: (
         die() if state.global_step == die_in_save else save(state, path)
@@ -65,6 +95,26 @@ def train(source, out, *, room_mib=None, resume=None, die_in_save=None, snapshot
         random=torch.rand(1).item(),
         warnings=[str(w.message) for w in caught if w.category is snugfit.SnugfitWarning],
     )
+
+
+def train_at_once(source, out, seeds, **settings):
+    runs = [start_child(train, source, out, seed=seed, **settings) for seed in seeds]
+    return [wait() for wait in runs]
+
+
+def save_again_and_die(source, out, snapshots):
+    """The optimizer's files are half written when the kill comes."""
+    trainer, save = make(source, out, max_steps=2, seed=1), torch.save
+    snugfit.attach(trainer, snapshots=snapshots)
+
+    def dying_save(value, file, **options):
+        if str(file).endswith(("optimizer.pt", "scheduler.pt")):
+            open(file, "wb").close()
+            die()
+        save(value, file, **options)
+
+    torch.save = dying_save
+    trainer.train()
 
 
 def load(source, checkpoint, *, lora=False):
@@ -96,7 +146,7 @@ def use_an_entered_runtime(source, out):
             trainer.evaluate()
         assert runtime.stats().steps == 2
     trainer.remove_callback(Failure)
-    trainer.train()  # the budget has ended, and the snapshots go on
+    trainer.train()  # the budget has ended, and training goes on
     assert runtime.stats().steps == 2
 
     first = snugfit.attach(trainer, "5GiB")
@@ -116,19 +166,21 @@ def refuse(source, out):
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "_save_checkpoint", lambda self, model, trial, metrics: None)
         with refused(r"transformers \d.*_save_checkpoint.*snapshots=False"):
-            snugfit.attach(trainer)
-        snugfit.attach(make(source, out), snapshots=False)
+            snugfit.attach(trainer, snapshots=True)
+        snugfit.attach(make(source, out))
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Trainer, "_save_checkpoint", lambda self, model, trial: None)
-        snugfit.attach(trainer)
+        snugfit.attach(trainer, snapshots=True)
         with refused("in another way"):
             trainer.train()
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(TrainingArguments, "world_size", 2)
-        with refused("one process"):
-            snugfit.attach(make(source, out))
+        sharded = make(source, out)
+        sharded.is_fsdp_enabled = True
+        with refused("nor FSDP"):
+            snugfit.attach(sharded)
     with refused("attached already"):
-        snugfit.attach(trainer, snapshots=False)
+        snugfit.attach(trainer)
 
 
 def train_unusually(source, out, oddity):
@@ -141,15 +193,15 @@ def train_unusually(source, out, oddity):
 
     class OwnWeights(Trainer):
         def _save_checkpoint(self, model, trial):
-            folder = f"{out}/checkpoint-1"
+            folder = f"{out}/checkpoint-{self.state.global_step}"
             self._save(folder, state_dict=model.state_dict())
             self._save_optimizer_and_scheduler(folder)
             self.state.save_to_json(f"{folder}/trainer_state.json")
 
     kind = {"own save": OwnSave, "own weights": OwnWeights}.get(oddity, Trainer)
-    trainer = make(source, out, max_steps=1, eval_strategy="no", kind=kind)
+    trainer = make(source, out, max_steps=2, eval_strategy="no", kind=kind)
     trainer.create_optimizer().param_groups[0]["note"] = slice(1) if kind is Trainer else None
-    snugfit.attach(trainer)
+    snugfit.attach(trainer, snapshots=True)
     with pytest.warns(match="plain files.*slice") if kind is Trainer else contextlib.nullcontext():
         trainer.train()
-    assert load(source, out / "checkpoint-1") == weights_of(trainer.model)
+    assert load(source, out / "checkpoint-2") == weights_of(trainer.model)

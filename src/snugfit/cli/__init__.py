@@ -15,6 +15,7 @@ from snugfit.cli.plan import plan
 from snugfit.cli.predict import predict
 from snugfit.cli.run import Handover, run
 from snugfit.cli.train import train
+from snugfit.cli.unpack import unpack
 
 app = typer.Typer(
     help="Train PyTorch models inside a hard memory budget.",
@@ -25,7 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-for command in (train, plan, evaluate, predict, generate, export, demo, doctor, bench):
+for command in (train, plan, evaluate, predict, generate, export, unpack, demo, doctor, bench):
     app.command("eval" if command is evaluate else None)(command)
 # Whatever follows the script's name is the script's.
 app.command(context_settings={"allow_interspersed_args": False})(run)

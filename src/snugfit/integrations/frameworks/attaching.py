@@ -12,15 +12,15 @@ _attached: "weakref.WeakKeyDictionary[Any, bool]" = weakref.WeakKeyDictionary() 
 _started: "weakref.WeakKeyDictionary[Runtime, int | str]" = weakref.WeakKeyDictionary()
 
 
-def attach(trainer: Any, memory: int | str | None = None, *, snapshots: bool = True) -> Runtime:
-    """Gives a Hugging Face or Lightning `Trainer` a memory budget and delta snapshots.
+def attach(trainer: Any, memory: int | str | None = None, *, snapshots: bool = False) -> Runtime:
+    """Gives a Hugging Face or Lightning `Trainer` a memory budget.
 
         trainer = Trainer(...)
         snugfit.attach(trainer, memory="1GiB")
 
     The budget is written as for `Runtime`, and holds from here until the process ends. Inside a
-    `Runtime`'s block, leave `memory` out, and that one is used. With `snapshots=False`, checkpoints
-    stay plain files. Returns the runtime, for its `stats()`.
+    `Runtime`'s block, leave `memory` out, and that one is used. Checkpoints are plain files, or
+    with `snapshots=True` delta snapshots. Returns the runtime, for its `stats()`.
     """
     current = entered_runtime()
     if current and memory is not None and current not in _started:

@@ -13,16 +13,14 @@ from snugfit.integrations.frameworks import lightning_files
 from snugfit.integrations.frameworks.marking import Marker
 from snugfit.integrations.frameworks.packing import free_unwanted, save_plain
 from snugfit.integrations.frameworks.pointers import read_pointer
-from snugfit.integrations.frameworks.unpacking import unpack_best
+from snugfit.integrations.frameworks.turns import turn_in
+from snugfit.integrations.frameworks.unpacking import unpack_at_end
+from snugfit.system import durable
 
 
 def hook_lightning(trainer: Any, package: str, *, snapshots: bool) -> None:
     lightning, strategy = importlib.import_module(package), trainer.strategy
-    if not isinstance(strategy, lightning.strategies.SingleDeviceStrategy):
-        raise OptionError(
-            f"attach() supports one process, and this trainer has a {type(strategy).__name__}. "
-            "Pass devices=1, and no strategy."
-        )
+    _require_own_process(strategy, lightning.strategies)
     plain, files = strategy.checkpoint_io, None
     if type(plain) is lightning.plugins.TorchCheckpointIO:
         kind = type("SnugfitCheckpointIO", (_Files, lightning.plugins.CheckpointIO), {})
@@ -36,23 +34,51 @@ def hook_lightning(trainer: Any, package: str, *, snapshots: bool) -> None:
     trainer.callbacks.insert(0, type("SnugfitCallback", (_Hooks, lightning.Callback), {})(files))
 
 
+def _require_own_process(strategy: Any, strategies: Any) -> None:
+    """Each rank needs a process that has run the script, and knows how many share the machine."""
+    if isinstance(strategy, strategies.SingleDeviceStrategy):
+        return
+    is_ddp = isinstance(strategy, strategies.DDPStrategy)
+    if not is_ddp or isinstance(strategy, strategies.DeepSpeedStrategy):
+        raise OptionError(
+            f"attach() supports a single device and DDP, not a {type(strategy).__name__}."
+        )
+    forks = isinstance(strategy.launcher, strategies.launchers._MultiProcessingLauncher)
+    if forks or not strategy.cluster_environment.creates_processes_externally:
+        raise OptionError(
+            "attach() cannot give a budget to ranks that Lightning starts. Start them with "
+            'torchrun and strategy="ddp", or pass devices=1 and no strategy for one process.'
+        )
+
+
 class _Files:
-    """Packs what `ModelCheckpoint` saves. Other files are plain, and remote ones Lightning's."""
+    """Writes local files durably, and with `snapshots` packs those that `ModelCheckpoint` rotates.
+
+    Only the first rank saves and removes.
+    """
 
     def __init__(self, trainer: Any, plain: Any, *, snapshots: bool) -> None:
         self._trainer, self._plain, self._snapshots = trainer, plain, snapshots
         # A run's own pickles are trusted. Once it has loaded one, it goes by that load's choice.
         self._weights_only: bool | None = False
+        self._last_packed: Path | None = None
 
     def save_checkpoint(
         self, checkpoint: dict[str, Any], path: str | Path, storage_options: Any = None
     ) -> None:
         if storage_options is not None or not (file := _local(path)):
             self._plain.save_checkpoint(checkpoint, path, storage_options)
-        elif self._snapshots and self._is_rotated(path):
-            lightning_files.save_packed(checkpoint, file)
-        else:
-            save_plain(checkpoint, file)
+            return
+        durable.make_directory(file.parent)
+        with turn_in(file.parent):
+            replaces = file.exists()
+            if self._snapshots and self._is_rotated(path):
+                lightning_files.save_packed(checkpoint, file)
+                self._last_packed = file
+            else:
+                save_plain(checkpoint, file)
+            if replaces:
+                free_unwanted(file.parent)
 
     def load_checkpoint(self, path: str | Path, *args: Any, **kwargs: Any) -> Any:
         self._weights_only = kwargs.get("weights_only")
@@ -65,13 +91,18 @@ class _Files:
         if file := _local(path):
             free_unwanted(file.parent)
 
-    def unpack_best(self) -> None:
-        """`load_from_checkpoint` and loggers that upload read `best_model_path` by themselves."""
+    def unpack_best_and_last(self) -> None:
+        """`load_from_checkpoint` and loggers that upload read these files by themselves."""
         callbacks = self._trainer.checkpoint_callbacks
-        for callback in [each for each in callbacks if getattr(each, "monitor", None)] or callbacks:
-            if (path := getattr(callback, "best_model_path", None)) and (file := _local(path)):
-                unpack_best(file, file, self._weights_only)
-                free_unwanted(file.parent)
+        monitors = [each for each in callbacks if getattr(each, "monitor", None)]
+        paths = [
+            *(getattr(each, "best_model_path", None) for each in monitors or callbacks),
+            *(getattr(each, "last_model_path", None) for each in callbacks),
+            self._last_packed,
+        ]
+        for file in filter(None, map(_local, filter(None, paths))):
+            unpack_at_end(file, self._weights_only)
+            free_unwanted(file.parent)
 
     def _is_rotated(self, path: str | Path) -> bool:
         """`ModelCheckpoint` notes a path before it saves there, since that is part of its state."""
@@ -102,7 +133,9 @@ class _Hooks:
 
     def on_fit_end(self, trainer: Any, pl_module: Any) -> None:
         if self._files:
-            self._files.unpack_best()
+            if trainer.is_global_zero:
+                self._files.unpack_best_and_last()
+            trainer.strategy.barrier()  # any rank may now read them
 
 
 def _local(path: str | Path) -> Path | None:

@@ -1,82 +1,99 @@
-"""Keeps the large parts of checkpoints in a store of snapshots beside them.
+"""Keeps the large parts of checkpoints in a store of snapshots, beside their pointers.
 
 A snapshot is durable before a pointer to it is written, and is freed only once no pointer is left.
-The store's lock is held from a save until its pointers exist, so no other run frees it meanwhile.
+The store's lock is held from the choice of a snapshot's number until its pointers exist, so no
+other run replaces or frees it meanwhile.
 """
 
 import contextlib
+import functools
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
 from snugfit.errors import SnapshotError, StorageError, warn
-from snugfit.integrations.frameworks.pointers import STORE_NAME, Pointer, pointers_under, store_of
-from snugfit.snapshots import files, loading
+from snugfit.integrations.frameworks.pointers import STORE_NAME, Pointer, pointers_into, stores_of
+from snugfit.integrations.frameworks.turns import turn_in
+from snugfit.snapshots import files, linking, loading
 from snugfit.snapshots.bases import Bases
 from snugfit.snapshots.exporting import save_with_torch
 from snugfit.snapshots.reader import Snapshot, use_snapshot
 from snugfit.snapshots.snapshots import Snapshots
-from snugfit.snapshots.store import Store
+from snugfit.snapshots.store import LOCK_NAME, writing
 from snugfit.system import durable
 
 _Result = TypeVar("_Result")
 
 
 @contextlib.contextmanager
-def packed(root: Path, parts: dict[str, Any]) -> Iterator[dict[str, Pointer]]:
-    """Saves the parts, and gives a pointer for each. The block writes those under `root`.
+def packed(
+    root: Path, parts: dict[str, Any], after: Path | None = None
+) -> Iterator[dict[str, Pointer]]:
+    """Saves the parts, and gives a pointer for each. The block writes those in `root`.
 
-    It gives none if a snapshot cannot hold the parts. A plain checkpoint is better than none.
+    A new store goes on from the one in `after`, whose files it links, so it is complete by itself.
+    There are no pointers if a snapshot cannot hold the parts: a plain checkpoint beats none.
     """
     pointers = {}
-    with Snapshots(root / STORE_NAME, keep=None) as snapshots:
-        if parts:
-            number, token = max(snapshots.steps(), default=0) + 1, uuid.uuid4().hex
-            try:
-                snapshots.save(number, parts | {"token": token})
+    with contextlib.ExitStack() as stack:
+        try:
+            if parts:
+                snapshots = stack.enter_context(_snapshots_in(root.absolute()))
+                with writing(root / STORE_NAME), (catalog := snapshots._claim().catalog).changing():
+                    number = max(catalog.snapshots, default=0) + 1
+                    if after and not catalog.entries:
+                        linking.start_from(after / STORE_NAME, catalog)
+                snapshots.save(number, parts | {"token": (token := uuid.uuid4().hex)})
                 pointers = {part: Pointer(part, number, token) for part in parts}
-            except StorageError:
-                raise
-            except SnapshotError as error:
-                warn(f"Checkpoints in {root} are written as plain files. {error}")
+        except StorageError:
+            raise
+        except SnapshotError as error:
+            warn(f"The checkpoint in {root} is written as plain files. {error}")
         yield pointers
-    free_unwanted(root)
 
 
 def free_unwanted(root: Path) -> None:
-    """Frees the snapshots whose checkpoints are gone. If in doubt, it frees nothing."""
+    """Frees the snapshots whose pointers are gone, and then the store. If in doubt, nothing."""
     if not (root / STORE_NAME).is_dir():
         return
     try:
-        with contextlib.closing(Store(root / STORE_NAME)) as store:
-            wanted = {pointer.number for pointer in pointers_under(root)}
-            saved = files.snapshots_among(files.list_entries(store.directory))
-            if (staying := [entry for entry in saved if entry.step in wanted]) != saved:
-                store.prune(staying)
+        with turn_in(root), _snapshots_in(root.absolute()) as snapshots:
+            store = snapshots._claim()
+            wanted = {pointer.number for pointer in pointers_into(root)}
+            with store.catalog.changing():
+                store.drop([e for e in store.catalog.snapshots.values() if e.step not in wanted])
+            if not store.catalog.entries:
+                (store.directory / LOCK_NAME).unlink()
+                with contextlib.suppress(OSError):  # someone keeps other files there
+                    store.directory.rmdir()
     except (OSError, SnapshotError) as error:
         warn(f"The snapshots of deleted checkpoints in {root} cannot be freed yet: {error}")
 
 
+@functools.lru_cache(maxsize=8)
+def _snapshots_in(root: Path) -> Snapshots:
+    """Kept between saves for its catalog, or each would read every manifest again."""
+    return Snapshots(root / STORE_NAME, keep=None)
+
+
 def use_part(path: Path, pointer: Pointer, use: Callable[[Snapshot, Any], _Result]) -> _Result:
     """Calls `use` with the snapshot that a file points to, and with its part, not yet loaded."""
-    store = store_of(path, pointer)
-    missing = SnapshotError(
-        f"{path} points to a snapshot that is not in {store}. A checkpoint needs that folder "
-        "beside it: move them together, or call snugfit.unpack() on the checkpoint beforehand."
-    )
 
     def use_if_same(snapshot: Snapshot) -> list[_Result]:
-        if snapshot.state.get("token") != pointer.token:
-            raise missing
-        return [use(snapshot, snapshot.state[pointer.part])]
+        is_same = snapshot.state.get("token") == pointer.token
+        return [use(snapshot, snapshot.state[pointer.part])] if is_same else []
 
-    steps = [entry.step for entry in files.snapshots_among(files.list_entries(store))]
-    if pointer.number in steps and (
-        results := use_snapshot(store, pointer.number, Bases(store, None), use_if_same)
-    ):
-        return results[0]
-    raise missing
+    for store in (stores := stores_of(path, pointer)):
+        steps = [entry.step for entry in files.snapshots_among(files.list_entries(store))]
+        if pointer.number in steps and (
+            results := use_snapshot(store, pointer.number, Bases(store, None), use_if_same)
+        ):
+            return results[0]
+    raise SnapshotError(
+        f"{path} points to a snapshot that is not in {stores[0]}. A checkpoint needs that folder: "
+        "move them together, or call snugfit.unpack() on the checkpoint beforehand."
+    )
 
 
 def load_part(path: Path, pointer: Pointer) -> Any:
@@ -86,7 +103,6 @@ def load_part(path: Path, pointer: Pointer) -> Any:
 
 def save_plain(data: Any, path: Path) -> None:
     """Straight to the drive. Lightning's own way gathers the whole file in memory first."""
-    durable.make_directory(path.parent)
     with durable.NewFile(path) as file:
         save_with_torch(data, file)
         file.commit()

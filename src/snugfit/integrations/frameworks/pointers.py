@@ -17,13 +17,14 @@ from snugfit.units import KIB
 
 # The parts of a snapshot. Trainer's are named for their files, in a checkpoint's folder.
 WEIGHTS, OPTIMIZER, LIGHTNING = "model.safetensors", "optimizer.pt", "lightning"
+TRAINER_PARTS = WEIGHTS, OPTIMIZER
 
 # Trainer does not upload a name that starts with an underscore.
 STORE_NAME = "_snugfit-snapshots"
 
 _LAST_LINE = re.compile(rb"\nsnugfit pointer (\d{1,9}): ([^\n]*)\n\Z")
 _FIELDS = re.compile(r"(model\.safetensors|optimizer\.pt|lightning) (\d{1,18}) ([0-9a-f]{32})")
-_VERSION = 1
+_VERSION = 2
 
 # A loader that knows nothing of pointers must fail, and these make its error say what to do:
 # a safetensors header that is only text, and a pickle that asks for a name that does not exist.
@@ -36,6 +37,7 @@ class Pointer(NamedTuple):
     part: str
     number: int  # the snapshot's step in its store. One step of training may be saved many times
     token: str  # random, and in the snapshot too, so that another run's is never taken for it
+    version: int = _VERSION
 
 
 def write_pointer(path: Path, pointer: Pointer) -> None:
@@ -57,22 +59,27 @@ def read_pointer(path: Path) -> Pointer | None:
     if not data.startswith((_SAFETENSORS_START, _PICKLE_START)):
         return None
     line = _LAST_LINE.search(data)
-    if line and int(line[1]) != _VERSION:
+    if line and int(line[1]) > _VERSION:
         raise SnapshotError(f"{path} was written by a later snugfit. Upgrade snugfit.")
-    if not (fields := line and _FIELDS.fullmatch(line[2].decode(errors="replace"))):
+    if not (line and (fields := _FIELDS.fullmatch(line[2].decode(errors="replace")))):
         raise SnapshotError(f"{path} is damaged. Use another checkpoint.")
-    return Pointer(fields[1], int(fields[2]), fields[3])
+    return Pointer(fields[1], int(fields[2]), fields[3], int(line[1]))
 
 
-def store_of(path: Path, pointer: Pointer) -> Path:
-    """The store lies beside a checkpoint, which is a file for Lightning and else a folder."""
-    file = path.resolve()
-    checkpoint = file if pointer.part == LIGHTNING else file.parent
-    return checkpoint.parent / STORE_NAME
+def stores_of(path: Path, pointer: Pointer) -> list[Path]:
+    """Where its snapshot may be. A link may lead to the checkpoint, or into a cache of files."""
+    folders = dict.fromkeys((path.resolve().parent, path.parent.resolve()))
+    return [(folder.parent if _points_up(pointer) else folder) / STORE_NAME for folder in folders]
 
 
-def pointers_under(root: Path) -> list[Pointer]:
-    """Those of every checkpoint in this folder, whatever it has been renamed to."""
-    ours = [path for path in root.iterdir() if os.access(path, os.R_OK)]  # not `lost+found`
-    paths = [file for path in ours for file in (path, path / WEIGHTS, path / OPTIMIZER)]
-    return [pointer for path in paths if (pointer := read_pointer(path))]
+def pointers_into(root: Path) -> list[Pointer]:
+    """All that use the store in this folder, whatever they have been renamed to."""
+    paths = list(root.iterdir())
+    folders = [path for path in paths if os.access(path, os.X_OK)]  # not `lost+found`
+    inner = map(read_pointer, (folder / name for folder in folders for name in TRAINER_PARTS))
+    return [*filter(None, map(read_pointer, paths)), *filter(_points_up, filter(None, inner))]
+
+
+def _points_up(pointer: Pointer) -> bool:
+    """In version 1, Trainer's checkpoints share a store that lies beside their folders."""
+    return pointer.version == 1 and pointer.part != LIGHTNING

@@ -8,14 +8,17 @@ from transformers import TrainerCallback
 
 from snugfit.errors import OptionError
 from snugfit.integrations.frameworks.marking import Marker, batch_step
-from snugfit.integrations.frameworks.trainer_checkpoints import Checkpoints
+from snugfit.integrations.frameworks.trainer_checkpoints import checkpoint_wrappers
 
 
 def hook_trainer(trainer: Any, *, snapshots: bool) -> None:
     """Wraps methods of this one object, so a subclass's own stay in effect."""
-    if (processes := trainer.args.world_size) > 1:
-        raise OptionError(f"attach() supports one process, and this trainer has {processes}.")
-    wrappers = Checkpoints(trainer).wrappers() if snapshots else {}
+    if trainer.args.world_size > 1 and (trainer.is_deepspeed_enabled or trainer.is_fsdp_enabled):
+        raise OptionError(
+            "With several ranks, attach() supports DistributedDataParallel, and neither DeepSpeed "
+            "nor FSDP."
+        )
+    wrappers = checkpoint_wrappers(trainer, snapshots=snapshots)
     marker = Marker()
 
     def train(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
