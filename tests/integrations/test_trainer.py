@@ -6,6 +6,7 @@ import pytest
 
 from snugfit.integrations.frameworks.pointers import STORE_NAME, read_pointer
 from support.fork_server import forks_with, killed
+from support.processes import ROOT
 
 AMPLE = {"room_mib": 1000}
 PACKED = AMPLE | {"snapshots": True}
@@ -155,6 +156,15 @@ def test_checkpoints_pass_between_plain_and_attached_runs(call, tiny, tmp_path, 
     assert checkpoint.stat().st_mtime_ns == time
     assert call("load", source, checkpoint) == call("load", source, plain_out / "checkpoint-3")
     assert_same(call("train", source, out, resume=str(checkpoint)), plain)
+
+
+def test_a_run_with_pointers_of_version_1_resumes_and_frees_their_store(call, tmp_path):
+    run = shutil.copytree(ROOT / "tests/fixtures/pointers-1", tmp_path / "run")
+    (run / "last.ckpt").unlink()
+    weights, momentum = call("go_on_from_pointers_of_version_1", run)
+    moved = 1 + (1 + momentum) + (1 + momentum + momentum**2)
+    assert weights == pytest.approx([start - moved for start in range(6)])
+    assert [path.name for path in run.iterdir()] == ["checkpoint-3"]
 
 
 @pytest.mark.parametrize(

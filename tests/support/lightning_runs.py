@@ -13,8 +13,10 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint, WeightA
 from lightning.pytorch.plugins import AsyncCheckpointIO
 from torch import nn
 from torch.utils.data import DataLoader
+from typer.testing import CliRunner
 
 import snugfit
+from snugfit.cli import app
 from snugfit.integrations.frameworks.pointers import read_pointer
 from support.attached import budget_with, die, example, outcome, unpack, weights_of  # noqa: F401
 from support.budgets import digest
@@ -149,7 +151,9 @@ def keep_all_that_a_checkpoint_holds(out):
     assert read_pointer(packed)
     with pytest.raises(Exception, match="slice"):
         snugfit.unpack(packed)
-    snugfit.unpack(packed, weights_only=False)
+    refused = CliRunner().invoke(app, ["unpack", str(packed)])
+    assert (refused.exit_code, "pass --allow-pickle" in refused.output) == (6, True)
+    assert CliRunner().invoke(app, ["unpack", str(packed), "--allow-pickle"]).exit_code == 0
     ours, theirs = (torch.load(path, weights_only=False) for path in (packed, plain))
     assert described(ours) == described(theirs)
 

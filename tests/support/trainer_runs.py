@@ -102,6 +102,29 @@ def train_at_once(source, out, seeds, **settings):
     return [wait() for wait in runs]
 
 
+def go_on_from_pointers_of_version_1(run):
+    """With the default of plain files. Returns the weights after the fixture's step and two more."""
+
+    class Model(torch.nn.Linear):
+        def forward(self, x):
+            return {"loss": self.weight.sum()}
+
+    model = Model(1, 1, bias=False)
+    model.weight = torch.nn.Parameter(torch.zeros(6))
+    optimizer = torch.optim.SGD(model.parameters(), 1, momentum=0.5)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
+    torch.save(schedule.state_dict(), run / "checkpoint-1/scheduler.pt")
+    TrainerState(global_step=1, train_batch_size=8).save_to_json(
+        run / "checkpoint-1/trainer_state.json"
+    )
+    options = {"max_steps": 3, "save_steps": 1, "save_total_limit": 1, "max_grad_norm": 0}
+    arguments = TrainingArguments(run, use_cpu=True, disable_tqdm=True, **options)
+    trainer = Trainer(model, arguments, None, [{"x": 0.0}] * 32, optimizers=(optimizer, schedule))
+    snugfit.attach(trainer)
+    trainer.train(True)
+    return model.weight.tolist(), optimizer.param_groups[0]["momentum"]
+
+
 def save_again_and_die(source, out, snapshots):
     """The optimizer's files are half written when the kill comes."""
     trainer, save = make(source, out, max_steps=2, seed=1), torch.save
