@@ -13,8 +13,8 @@ import safetensors.torch
 import torch
 
 import snugfit
-from snugfit.integrations.frameworks.packing import free_unwanted
-from snugfit.integrations.frameworks.pointers import STORE_NAME
+from snugfit.integrations.frameworks.packing import free_unwanted, load_part, packed
+from snugfit.integrations.frameworks.pointers import LIGHTNING, STORE_NAME, write_pointer
 from support.processes import ROOT, in_child
 
 
@@ -84,6 +84,21 @@ def test_only_what_no_pointer_can_want_is_freed(run):
     shutil.rmtree(run / "kept")
     free_unwanted(run)
     assert [path.name for path in run.iterdir()] == ["with its own store"]
+
+
+def test_a_signal_handler_frees_no_snapshot_whose_pointer_is_on_its_way(tmp_path):
+    def save(name, handler=lambda: None):
+        with packed(tmp_path, {LIGHTNING: name}) as pointers:
+            handler()
+            write_pointer(tmp_path / name, pointers[LIGHTNING])
+        return load_part(tmp_path / name, pointers[LIGHTNING])
+
+    def check():
+        assert save("first") == "first"
+        with pytest.warns(snugfit.SnugfitWarning, match="cannot be freed yet"):
+            assert save("second", lambda: free_unwanted(tmp_path)) == "second"
+
+    in_child(check)
 
 
 def test_a_checkpoint_of_links_into_a_cache_unpacks(tmp_path):

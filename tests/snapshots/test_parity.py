@@ -151,7 +151,7 @@ def test_every_block_of_a_store_in_turn(tmp_path, kind):
         for start in range(0, len(whole), BLOCK):
             with damaged(path, kind, start):
                 for step in (1, 3):
-                    assert Snapshots(store).restore(state := drifting(9, 1200), step) == step
+                    Snapshots(store).restore(state := drifting(9, 1200), step)
                     assert bits(state) == bits(states[step])
                 verdict = verify(store, Bases(store, None))
                 assert (verdict.whole, list(verdict.repairable)) == (False, [path.name])

@@ -10,7 +10,7 @@ import peft
 import pytest
 import torch
 import transformers
-from transformers import Trainer, TrainerCallback, TrainerState, TrainingArguments
+from transformers import Trainer, TrainerCallback, TrainerControl, TrainerState, TrainingArguments
 
 import snugfit
 from snugfit.integrations.frameworks import trainer as _  # noqa: F401  (imported before the forks)
@@ -103,7 +103,7 @@ def train_at_once(source, out, seeds, **settings):
 
 
 def go_on_from_pointers_of_version_1(run):
-    """With the default of plain files. Returns the weights after the fixture's step and two more."""
+    """With plain files. Returns the weights after the fixture's step and two more."""
 
     class Model(torch.nn.Linear):
         def forward(self, x):
@@ -114,9 +114,9 @@ def go_on_from_pointers_of_version_1(run):
     optimizer = torch.optim.SGD(model.parameters(), 1, momentum=0.5)
     schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda step: 1)
     torch.save(schedule.state_dict(), run / "checkpoint-1/scheduler.pt")
-    TrainerState(global_step=1, train_batch_size=8).save_to_json(
-        run / "checkpoint-1/trainer_state.json"
-    )
+    TrainerState(
+        global_step=1, train_batch_size=8, stateful_callbacks=[TrainerControl()]
+    ).save_to_json(run / "checkpoint-1/trainer_state.json")
     options = {"max_steps": 3, "save_steps": 1, "save_total_limit": 1, "max_grad_norm": 0}
     arguments = TrainingArguments(run, use_cpu=True, disable_tqdm=True, **options)
     trainer = Trainer(model, arguments, None, [{"x": 0.0}] * 32, optimizers=(optimizer, schedule))

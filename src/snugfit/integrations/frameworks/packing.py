@@ -6,7 +6,6 @@ other run replaces or frees it meanwhile.
 """
 
 import contextlib
-import functools
 import uuid
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -25,6 +24,10 @@ from snugfit.system import durable
 
 _Result = TypeVar("_Result")
 
+# Kept between saves for their catalogs, or each rotation would read every manifest again.
+_idle: dict[Path, Snapshots] = {}
+_MAX_IDLE = 8
+
 
 @contextlib.contextmanager
 def packed(
@@ -39,7 +42,7 @@ def packed(
     with contextlib.ExitStack() as stack:
         try:
             if parts:
-                snapshots = stack.enter_context(_snapshots_in(root.absolute()))
+                snapshots = stack.enter_context(_snapshots_in(root))
                 with writing(root / STORE_NAME), (catalog := snapshots._claim().catalog).changing():
                     number = max(catalog.snapshots, default=0) + 1
                     if after and not catalog.entries:
@@ -58,23 +61,30 @@ def free_unwanted(root: Path) -> None:
     if not (root / STORE_NAME).is_dir():
         return
     try:
-        with turn_in(root), _snapshots_in(root.absolute()) as snapshots:
-            store = snapshots._claim()
-            wanted = {pointer.number for pointer in pointers_into(root)}
-            with store.catalog.changing():
-                store.drop([e for e in store.catalog.snapshots.values() if e.step not in wanted])
-            if not store.catalog.entries:
-                (store.directory / LOCK_NAME).unlink()
+        with turn_in(root):
+            with _snapshots_in(root) as snapshots:
+                store = snapshots._claim()
+                wanted = {pointer.number for pointer in pointers_into(root)}
+                with (catalog := store.catalog).changing():
+                    store.drop([e for e in catalog.snapshots.values() if e.step not in wanted])
+                if is_empty := not catalog.entries:
+                    (store.directory / LOCK_NAME).unlink()
+            if is_empty:  # only now, since FUSE and NFS keep a deleted file until it is closed
                 with contextlib.suppress(OSError):  # someone keeps other files there
                     store.directory.rmdir()
     except (OSError, SnapshotError) as error:
         warn(f"The snapshots of deleted checkpoints in {root} cannot be freed yet: {error}")
 
 
-@functools.lru_cache(maxsize=8)
-def _snapshots_in(root: Path) -> Snapshots:
-    """Kept between saves for its catalog, or each would read every manifest again."""
-    return Snapshots(root / STORE_NAME, keep=None)
+@contextlib.contextmanager
+def _snapshots_in(root: Path) -> Iterator[Snapshots]:
+    """It is not idle during the block, so a signal handler that saves meets the store's lock."""
+    directory = root.absolute() / STORE_NAME
+    with _idle.pop(directory, None) or Snapshots(directory, keep=None) as snapshots:
+        yield snapshots
+    _idle[directory] = snapshots
+    for oldest in list(_idle)[:-_MAX_IDLE]:
+        _idle.pop(oldest, None)
 
 
 def use_part(path: Path, pointer: Pointer, use: Callable[[Snapshot, Any], _Result]) -> _Result:
