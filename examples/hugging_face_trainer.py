@@ -50,5 +50,5 @@ runtime = snugfit.attach(trainer, memory=options.memory)  # the one line that sn
 
 can_resume = any(Path(options.out).glob("checkpoint-*/trainer_state.json"))
 trainer.train(resume_from_checkpoint=can_resume)
-trainer.save_model(f"{options.out}/model")  # plain files, for from_pretrained
+trainer.save_model(f"{options.out}/model")
 print(runtime.stats())

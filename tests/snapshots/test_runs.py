@@ -67,6 +67,7 @@ def test_a_second_run_takes_nothing_from_the_first(tmp_path, first, links):
 def test_a_sweep_in_one_process_is_several_runs(tmp_path):
     for run in range(3):
         train(tmp_path, run, [1, 2], keep=None)
+        assert Snapshots(tmp_path).load(1)["run"] == run  # looking at a result continues nothing
     assert held_in(tmp_path) == [(run, step) for run in range(3) for step in (1, 2)]
 
 

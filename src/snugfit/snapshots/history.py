@@ -63,9 +63,8 @@ class History:
         for manifest in manifests:
             self._open_files(chunks := manifest.chunks())
             self.known |= {chunk.digest: chunk for chunk in chunks if reader.can_build_on(chunk)}
-        self._parents = (
-            {(a.name, a.stored_dtype): a.chunks for a in parent.arrays} if parent else {}
-        )
+        parents = parent.arrays if parent else ()
+        self._parents = {(array.name, array.stored_dtype): array.chunks for array in parents}
 
     def reference(self, array: Array, index: int) -> Chunk | None:
         """The parent's chunk in this place."""

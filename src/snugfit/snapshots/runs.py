@@ -10,7 +10,7 @@ from snugfit.snapshots.linking import link_or_copy
 from snugfit.snapshots.records import Manifest
 from snugfit.system import durable
 
-# The run and the step that this process last saved or read, by folder.
+# The run and the step of the last snapshot in each folder, if this process has saved or read it.
 _last_used: dict[Path, tuple[str, int]] = {}
 
 
@@ -21,15 +21,16 @@ class Run:
         self._directory = directory
         self._name: str | None = None
 
-    def note(self, manifest: Manifest) -> None:
+    def note(self, manifest: Manifest, is_last: bool = True) -> None:
         """This snapshot has been saved or restored."""
         self._name = manifest.run
-        _last_used[self._directory] = manifest.run, manifest.step
+        if is_last:
+            _last_used[self._directory] = manifest.run, manifest.step
 
-    def note_load(self, manifest: Manifest) -> None:
+    def note_load(self, manifest: Manifest, is_last: bool) -> None:
         """A run that is under way may look at another's snapshot, and stays itself."""
         if self._name is None:
-            self.note(manifest)
+            self.note(manifest, is_last)
 
     def name_for(self, step: int) -> str:
         """A program may open the folder anew for each save. If its steps go back, it is new."""

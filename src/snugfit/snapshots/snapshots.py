@@ -96,9 +96,8 @@ class Snapshots:
 
         With no `step` that is the last one saved which is whole, and None if none was ever saved.
         """
-        return sharing.restore(
-            self._ranks, state, functools.partial(self._use, step, self._run.note)
-        )
+        use = functools.partial(self._use, step, self._run.note)
+        return sharing.restore(self._ranks, state, use)
 
     def load(self, step: int | None = None) -> Any:
         """A snapshot as new, plain data. An object is there as its `state_dict()`."""
@@ -189,11 +188,14 @@ class Snapshots:
         return self._store
 
     def _use(
-        self, step: int | None, note: Callable[[Manifest], None], use: Callable[[Snapshot], Any]
+        self,
+        step: int | None,
+        note: Callable[[Manifest, bool], None],
+        use: Callable[[Snapshot], Any],
     ) -> Any:
         def use_and_note(snapshot: Snapshot) -> Any:
             result = use(snapshot)
-            note(snapshot.manifest)
+            note(snapshot.manifest, step is None)
             return result
 
         step = None if step is None else _whole_number("step", step, least=0)

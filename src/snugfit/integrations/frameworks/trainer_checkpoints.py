@@ -13,6 +13,7 @@ from snugfit.integrations.frameworks import trainer_loading
 from snugfit.integrations.frameworks.packing import free_unwanted, packed
 from snugfit.integrations.frameworks.pointers import OPTIMIZER, WEIGHTS
 from snugfit.integrations.frameworks.trainer_saving import (
+    OWN_FORMATS,
     STATE,
     Method,
     Save,
@@ -158,11 +159,8 @@ class _Checkpoints:
         if not self._snapshots or trainer.control.should_training_stop:
             return parts
         model = trainer.accelerator.unwrap_model(trainer.model, keep_torch_compile=False)
-        # Adapters are small, quantizers have their own formats, and the hub needs real files.
-        is_special = trainer.args.push_to_hub or any(
-            getattr(model, name, None) for name in ("peft_config", "hf_quantizer")
-        )
-        if WEIGHTS in self._stock_parts and not is_special:
+        is_special = any(getattr(model, name, None) for name in OWN_FORMATS)
+        if WEIGHTS in self._stock_parts and not (is_special or trainer.args.push_to_hub):
             parts[WEIGHTS] = weights_of(model)
         if OPTIMIZER in self._stock_parts and not trainer.args.save_only_model:
             parts[OPTIMIZER] = trainer.optimizer.state_dict()

@@ -13,7 +13,7 @@ import transformers
 from snugfit.errors import SnugfitError, warn
 from snugfit.integrations.frameworks.packing import load_part
 from snugfit.integrations.frameworks.pointers import OPTIMIZER, WEIGHTS, read_pointer
-from snugfit.integrations.frameworks.trainer_saving import SCHEDULER, STATE
+from snugfit.integrations.frameworks.trainer_saving import OWN_FORMATS, SCHEDULER, STATE
 from snugfit.system.patching import wrapped
 
 _FOLDER = re.compile(r"checkpoint-(\d+)")
@@ -64,10 +64,12 @@ def _load_renamed(folder: Path, model: Any, result: Any) -> Any:
     `save_pretrained` gives some models' weights their older names and shapes. `from_pretrained`
     converts them back, and Trainer does not.
     """
-    if not isinstance(model, transformers.PreTrainedModel) or getattr(model, "peft_config", None):
+    own = model.state_dict()
+    is_special = any(getattr(model, name, None) for name in OWN_FORMATS)
+    is_wrapped = not own.keys() >= set(result.missing_keys)
+    if is_special or is_wrapped or not isinstance(model, transformers.PreTrainedModel):
         return result
     kind: Any = type(model)
-    own = model.state_dict()
     types = [own[key].dtype for key in result.missing_keys if own[key].is_floating_point()]
     try:
         with torch.random.fork_rng(devices=[]):
@@ -85,7 +87,8 @@ def _load_renamed(folder: Path, model: Any, result: Any) -> Any:
             f"{result.missing_keys[0]}, and from_pretrained cannot convert them: {error}. Check "
             "that the checkpoint is of this model."
         ) from error
-    wanted = set(result.missing_keys).difference(report["missing_keys"])
+    never_saved = model._keys_to_ignore_on_save or ()
+    wanted = set(result.missing_keys).difference(report["missing_keys"], never_saved)
     found = {key: value for key, value in saved.state_dict().items() if key in wanted}
     model.load_state_dict(found, strict=False)
     missing = [key for key in result.missing_keys if key not in found]

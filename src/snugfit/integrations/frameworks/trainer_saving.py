@@ -19,6 +19,9 @@ Method = Callable[..., Any]
 SCHEDULER = "scheduler.pt"
 STATE = "trainer_state.json"  # Trainer writes it last, so a folder that has it is whole
 
+# A model with one of these attributes saves adapters or quantized weights, in their own formats.
+OWN_FORMATS = "peft_config", "hf_quantizer"
+
 
 class Save:
     """One run of `Trainer._save_checkpoint`, which leaves out the parts that have a pointer.

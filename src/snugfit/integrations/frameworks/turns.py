@@ -1,7 +1,6 @@
 """Lets the runs that share a folder of checkpoints change it one at a time."""
 
 import contextlib
-import fcntl
 import os
 import threading
 from collections.abc import Iterator
@@ -16,6 +15,8 @@ _held: dict[tuple[int, int, int], int] = {}
 @contextlib.contextmanager
 def turn_in(folder: Path) -> Iterator[None]:
     """Waits for any other run's block. The lock is on the folder itself, so it adds no file."""
+    import fcntl  # not on every system, and those must get as far as a clear error
+
     fd = os.open(folder, os.O_RDONLY | os.O_DIRECTORY)
     status = os.fstat(fd)
     if (key := (threading.get_ident(), status.st_dev, status.st_ino)) in _held:
