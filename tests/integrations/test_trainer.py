@@ -94,7 +94,7 @@ def test_a_copy_of_a_checkpoint_is_complete(call, tiny, tmp_path, plain_gpt2, op
     assert len(pointers_in(backups)) == 2 * 3 * is_packed
     assert stores_in(out) == ["checkpoint-2", "checkpoint-3"] * is_packed  # the last is plain
     if is_packed:
-        [last] = (out / "checkpoint-3" / STORE_NAME).glob("*.snapshot")
+        [last] = (out / "checkpoint-3" / STORE_NAME).glob("*/*.snapshot")
         shared = [path for path in last.parent.iterdir() if path.stat().st_nlink > 1]
         assert bool(shared) == options.get("has_links", True)
     shutil.rmtree(out)
@@ -104,6 +104,18 @@ def test_a_copy_of_a_checkpoint_is_complete(call, tiny, tmp_path, plain_gpt2, op
     copy = call("unpack", backups / "checkpoint-3") if is_packed else backups / "checkpoint-3"
     assert call("load", source, copy) == call("load", source, plain_out / "checkpoint-3")
     assert stores_in(copy) == []
+
+
+def test_a_copy_over_another_runs_copy_is_complete(call, tiny, tmp_path, plain_gpt2):
+    source, backup = tiny / "gpt2", tmp_path / "backup"
+    for seed, name in ((1, "checkpoint-3"), (0, "checkpoint-2")):
+        call("train", source, out := tmp_path / str(seed), seed=seed, save_total_limit=3, **PACKED)
+        shutil.copytree(out / name, backup, dirs_exist_ok=True)
+        shutil.rmtree(out)
+    assert call("load", source, call("unpack", backup)) == call(
+        "load", source, plain_gpt2[1] / name
+    )
+    assert stores_in(backup) == []
 
 
 @pytest.mark.parametrize("options", [AMPLE, PACKED], ids=["default", "packed"])

@@ -32,8 +32,9 @@ def require_snapshots(directory: Path, entries: list[Entry]) -> list[Entry]:
     if snapshots := files.snapshots_among(entries):
         return snapshots
     problem = "holds no snapshots" if directory.exists() else "does not exist"
-    inner = next(directory.glob("*snapshots/"), None)
-    hint = f" Did you mean {inner}?" if inner else ""
+    places = "*snapshots", "*snapshots/*", "*"
+    inner = next((file for place in places for file in directory.glob(f"{place}/*-step-*")), None)
+    hint = f" Did you mean {inner.parent}?" if inner else ""
     raise SnapshotError(f"{directory} {problem}.{hint}")
 
 

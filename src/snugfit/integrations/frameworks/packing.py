@@ -12,7 +12,14 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from snugfit.errors import SnapshotError, StorageError, warn
-from snugfit.integrations.frameworks.pointers import STORE_NAME, Pointer, pointers_into, stores_of
+from snugfit.integrations.frameworks.pointers import (
+    STORE_NAME,
+    TRAINER_PARTS,
+    Pointer,
+    pointers_into,
+    read_pointer,
+    stores_of,
+)
 from snugfit.integrations.frameworks.turns import turn_in
 from snugfit.snapshots import files, linking, loading
 from snugfit.snapshots.bases import Bases
@@ -35,19 +42,20 @@ def packed(
 ) -> Iterator[dict[str, Pointer]]:
     """Saves the parts, and gives a pointer for each. The block writes those in `root`.
 
-    A new store goes on from the one in `after`, whose files it links, so it is complete by itself.
+    A new store goes on from that of the Trainer's checkpoint `after`, whose files it links.
     There are no pointers if a snapshot cannot hold the parts: a plain checkpoint beats none.
     """
-    pointers = {}
+    pointers, token = {}, uuid.uuid4().hex
     with contextlib.ExitStack() as stack:
         try:
             if parts:
-                snapshots = stack.enter_context(_snapshots_in(root))
-                with writing(root / STORE_NAME), (catalog := snapshots._claim().catalog).changing():
+                directory = Pointer(next(iter(parts)), 0, token).store_in(root)
+                snapshots = stack.enter_context(_snapshots_in(directory))
+                with writing(directory), (catalog := snapshots._claim().catalog).changing():
                     number = max(catalog.snapshots, default=0) + 1
-                    if after and not catalog.entries:
-                        linking.start_from(after / STORE_NAME, catalog)
-                snapshots.save(number, parts | {"token": (token := uuid.uuid4().hex)})
+                    if source := after and _own_store(after):
+                        linking.start_from(source, catalog)
+                snapshots.save(number, parts | {"token": token})
                 pointers = {part: Pointer(part, number, token) for part in parts}
         except StorageError:
             raise
@@ -57,29 +65,42 @@ def packed(
 
 
 def free_unwanted(root: Path) -> None:
-    """Frees the snapshots whose pointers are gone, and then the store. If in doubt, nothing."""
-    if not (root / STORE_NAME).is_dir():
+    """Frees the snapshots whose pointers are gone, and then their stores. If in doubt, nothing."""
+    if not (shared := root / STORE_NAME).is_dir():
         return
     try:
         with turn_in(root):
-            with _snapshots_in(root) as snapshots:
-                store = snapshots._claim()
-                wanted = {pointer.number for pointer in pointers_into(root)}
-                with (catalog := store.catalog).changing():
-                    store.drop([e for e in catalog.snapshots.values() if e.step not in wanted])
-                if is_empty := not catalog.entries:
-                    (store.directory / LOCK_NAME).unlink()
-            if is_empty:  # only now, since FUSE and NFS keep a deleted file until it is closed
-                with contextlib.suppress(OSError):  # someone keeps other files there
-                    store.directory.rmdir()
+            for directory in (*shared.glob("[0-9a-f]" * 32), shared):
+                _free(root, directory)
     except (OSError, SnapshotError) as error:
         warn(f"The snapshots of deleted checkpoints in {root} cannot be freed yet: {error}")
 
 
+def _free(root: Path, directory: Path) -> None:
+    with _snapshots_in(directory) as snapshots:
+        store = snapshots._claim()
+        wanted = {each.number for each in pointers_into(root) if each.store_in(root) == directory}
+        with (catalog := store.catalog).changing():
+            store.drop([entry for entry in catalog.snapshots.values() if entry.step not in wanted])
+        if catalog.entries:
+            return
+        (directory / LOCK_NAME).unlink()
+    # FUSE and NFS keep the lock until it is closed. Other stores or files may be there too.
+    with contextlib.suppress(OSError):
+        directory.rmdir()
+
+
+def _own_store(checkpoint: Path) -> Path | None:
+    with contextlib.suppress(OSError, SnapshotError):
+        for pointer in filter(None, (read_pointer(checkpoint / part) for part in TRAINER_PARTS)):
+            return pointer.store_in(checkpoint)
+    return None
+
+
 @contextlib.contextmanager
-def _snapshots_in(root: Path) -> Iterator[Snapshots]:
+def _snapshots_in(directory: Path) -> Iterator[Snapshots]:
     """It is not idle during the block, so a signal handler that saves meets the store's lock."""
-    directory = root.absolute() / STORE_NAME
+    directory = directory.absolute()
     with _idle.pop(directory, None) or Snapshots(directory, keep=None) as snapshots:
         yield snapshots
     _idle[directory] = snapshots

@@ -39,6 +39,11 @@ class Pointer(NamedTuple):
     token: str  # random, and in the snapshot too, so that another run's is never taken for it
     version: int = _VERSION
 
+    def store_in(self, folder: Path) -> Path:
+        """A Trainer's checkpoint has its own, so a copy of it over another mixes no files."""
+        is_shared = self.part == LIGHTNING or self.version == 1
+        return folder / STORE_NAME if is_shared else folder / STORE_NAME / self.token
+
 
 def write_pointer(path: Path, pointer: Pointer) -> None:
     start = _SAFETENSORS_START if pointer.part == WEIGHTS else _PICKLE_START
@@ -69,11 +74,11 @@ def read_pointer(path: Path) -> Pointer | None:
 def stores_of(path: Path, pointer: Pointer) -> list[Path]:
     """Where its snapshot may be. A link may lead to the checkpoint, or into a cache of files."""
     folders = dict.fromkeys((path.resolve().parent, path.parent.resolve()))
-    return [(folder.parent if _points_up(pointer) else folder) / STORE_NAME for folder in folders]
+    return [pointer.store_in(each.parent if _points_up(pointer) else each) for each in folders]
 
 
 def pointers_into(root: Path) -> list[Pointer]:
-    """All that use the store in this folder, whatever they have been renamed to."""
+    """All that use a store in this folder, whatever they have been renamed to."""
     paths = list(root.iterdir())
     folders = [path for path in paths if os.access(path, os.X_OK)]  # not `lost+found`
     inner = map(read_pointer, (folder / name for folder in folders for name in TRAINER_PARTS))
