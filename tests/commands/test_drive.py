@@ -1,5 +1,6 @@
 """`snugfit drive`, and what `snugfit train` does when the credit is short."""
 
+import shutil
 import signal
 import subprocess
 import sys
@@ -7,11 +8,14 @@ import tempfile
 from pathlib import Path
 
 import pytest
+import transformers
 
 from snugfit.system.credit import Account
 from snugfit.system.drive import choose_swap_directory
 from snugfit.system.endurance import drive_of
 from snugfit.units import GIB, MIB
+from support.processes import in_child
+from support.tiny_models import write_table
 
 
 @pytest.fixture
@@ -32,17 +36,29 @@ def test_it_shows_and_sets_the_credit(snugfit):
     assert (unwritable.returncode, "cannot be written" in unwritable.stderr) == (5, True)
 
 
-@pytest.mark.parametrize(("credit", "words"), [("20GB", "would run out"), ("1MB", "is spent")])
-def test_train_does_not_start_what_it_cannot_finish(
-    snugfit, tiny_model, colours, out, credit, words
-):
-    def train(name, *options):
-        job = "--model", tiny_model, "--data", colours, "--batch-size", 24, "--image-size", 400
-        return snugfit("train", *job, "--out", out / name, *options, "--json")
+@pytest.fixture(scope="module")
+def heavy_job(tiny, tmp_path_factory):
+    """Its weights, gradients and moments take 200 MiB, and change in every step."""
 
-    budget_bytes = train("ample", "--max-steps", 1).fields["peak_bytes"] - 150 * MIB
+    def make():
+        config = transformers.AutoConfig.from_pretrained(tiny / "bert", intermediate_size=2**16)
+        transformers.BertModel(config).save_pretrained(folder / "model")
+
+    folder = tmp_path_factory.mktemp("heavy")
+    shutil.copytree(tiny / "bert", folder / "model")
+    in_child(make)
+    write_table(folder / "data.csv")
+    return "--model", folder / "model", "--data", folder / "data.csv", "--batch-size", 2
+
+
+@pytest.mark.parametrize(("credit", "words"), [("5GB", "would run out"), ("1MB", "is spent")])
+def test_train_does_not_start_what_it_cannot_finish(snugfit, heavy_job, out, credit, words):
+    def train(name, *options):
+        return snugfit("train", *heavy_job, "--out", out / name, *options, "--json")
+
+    budget_bytes = train("ample", "--max-steps", 2).fields["peak_bytes"] - 150 * MIB
     snugfit("drive", "--allow", credit)
-    refused = train("tight", "--max-steps", 100_000, "--memory", budget_bytes)
+    refused = train("tight", "--max-steps", 300, "--memory", budget_bytes)
     assert refused.returncode == 4
     assert words in refused.fields["error"]
     enough_bytes = refused.fields["minimum_bytes"]

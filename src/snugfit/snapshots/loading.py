@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from snugfit.errors import SnapshotError
+from snugfit.errors import BudgetError, SnapshotError
 from snugfit.snapshots import access, tree
 from snugfit.snapshots.arrays import View, new_array, numpy_dtype, torch_dtype
 from snugfit.snapshots.reader import Readable, Sink
@@ -74,6 +74,8 @@ def _making(subject: str) -> Iterator[None]:
     """torch and NumPy may lack a type, or the memory. That is no damage, so nothing falls back."""
     try:
         yield
+    except BudgetError:
+        raise
     except (RuntimeError, MemoryError, *tree.MALFORMED) as error:
         reason = str(error).partition("\n")[0][:200]
         raise SnapshotError(f"Loading {subject} failed: {reason}") from error

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
-from snugfit.errors import SnapshotError, warn
+from snugfit.errors import BudgetError, SnapshotError, warn
 from snugfit.snapshots import access, optimizers, tree
 from snugfit.snapshots.arrays import View, describe_array, is_writable
 from snugfit.snapshots.capture import identity, tensor_problem
@@ -280,6 +280,8 @@ def _load_state(owner: Stateful, state: Any, keys: Keys) -> None:
     assert owner.set
     try:
         owner.set(state)
+    except BudgetError:
+        raise
     except (AttributeError, RuntimeError, *tree.MALFORMED) as error:
         raise SnapshotError(f"{tree.describe(keys)} refused its saved state: {error}") from error
 

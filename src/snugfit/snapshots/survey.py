@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.errors import SnapshotError
-from snugfit.snapshots import files
+from snugfit.snapshots import files, runs
 from snugfit.snapshots.files import Entry
 from snugfit.snapshots.records import DamagedError, Totals
 
@@ -25,14 +25,16 @@ class Survey:
     totals: Totals | None  # up to the last one that can be read
     bases: list[str]
     disk_bytes: int
+    other_runs: list[str]  # the stores inside this one, of snapshots that were set aside
 
 
 def require_snapshots(directory: Path, entries: list[Entry]) -> list[Entry]:
     if snapshots := files.snapshots_among(entries):
         return snapshots
     problem = "holds no snapshots" if directory.exists() else "does not exist"
-    inner = next(directory.glob("*snapshots/"), None)
-    hint = f" Did you mean {inner}?" if inner else ""
+    places = "*snapshots", "*snapshots/*", "*"
+    inner = next((file for place in places for file in directory.glob(f"{place}/*-step-*")), None)
+    hint = f" Did you mean {inner.parent}?" if inner else ""
     raise SnapshotError(f"{directory} {problem}.{hint}")
 
 
@@ -50,6 +52,7 @@ def survey(directory: Path) -> Survey:
             listed.append(Listed(*known, manifest.saved_seconds, manifest.raw_bytes, file_bytes))
             totals = manifest.totals(file_bytes)
             bases |= {base.path for base in manifest.needs()[1]}
-        return Survey(listed, totals, sorted(bases), files.disk_bytes(directory))
+        others = list(map(str, runs.set_aside_in(directory)))
+        return Survey(listed, totals, sorted(bases), files.disk_bytes(directory), others)
 
     return files.with_listing(directory, attempt)
