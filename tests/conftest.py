@@ -1,6 +1,7 @@
 import os
 import shutil
 import tempfile
+from pathlib import Path
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -47,6 +48,15 @@ def pytest_sessionstart():
 def own_drive_accounts(monkeypatch, tmp_path_factory):
     """Each test starts with a full credit."""
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path_factory.mktemp("state")))
+
+
+@pytest.fixture
+def drive_path():
+    """pytest's own temporary folder may be in memory."""
+    from snugfit.system.drive import choose_swap_directory
+
+    with tempfile.TemporaryDirectory(dir=choose_swap_directory(None)) as folder:
+        yield Path(folder)
 
 
 def pytest_runtest_setup(item):

@@ -87,6 +87,8 @@ EXPORT void sf_set_slack(int64_t bytes) { core().set_slack(bytes); }
 EXPORT void sf_set_thrift(int64_t thrifty) { core().set_thrift(thrifty); }
 EXPORT void sf_set_limit(int64_t bytes) { core().set_limit(bytes); }
 EXPORT void sf_set_uncounted(int64_t bytes) { core().set_uncounted(bytes); }
+EXPORT void sf_hold_allocations(int64_t held) { core().hold_allocations(held); }
+EXPORT int64_t sf_swap_changed_at() { return core().swap_changed_at(); }
 EXPORT void sf_demote(char* begin, size_t bytes) { core().demote({begin, bytes}); }
 EXPORT int64_t sf_is_in_operator() { return core().is_calling_from_operator(); }
 EXPORT int64_t sf_reserve(size_t bytes) {

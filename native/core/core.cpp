@@ -2,6 +2,7 @@
 #include "core.h"
 
 #include <signal.h>
+#include <sys/stat.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -57,7 +58,7 @@ int Core::start(const Settings& settings, const std::string& swap_directory) {
   drive_error_ = 0;
   error_reported_ = false;
   slack_bytes_ = 0;
-  thrifty_ = keeper_dismissed_ = false;
+  allocations_held_ = thrifty_ = keeper_dismissed_ = false;
   first_step_ = steps_ + 1;
   drop_private_file_pages();  // of an earlier run's tensors
   mapped_floor_ = gauge_.read().mapped_bytes;
@@ -115,6 +116,13 @@ Counters Core::counters() {
   if (running_) counters_.fixed_bytes = fixed_bytes(gauge_.read());
   counters_.transfers = static_cast<int64_t>(writes_.size()) + running_writes_ + running_reads_;
   return counters_;
+}
+
+int64_t Core::swap_changed_at() {
+  Lock lock(mutex_);
+  struct stat status {};
+  if (swap_.is_open()) fstat(swap_.fd(), &status);
+  return status.st_mtim.tv_sec * int64_t{1'000'000'000} + status.st_mtim.tv_nsec;
 }
 
 void Core::spawn(void (Core::*body)()) {

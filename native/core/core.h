@@ -91,6 +91,7 @@ class Core {
   int start(const Settings& settings, const std::string& swap_directory);
   void stop();
   Counters counters();
+  int64_t swap_changed_at();  // in nanoseconds. A write through a mapping changes it too
 
   // blocks.cpp
   void* allocate(size_t bytes);  // null if the tensor belongs on the heap
@@ -128,6 +129,8 @@ class Core {
   void set_uncounted(int64_t bytes) { gauge_.set_uncounted(bytes); }
   void demote(Range range);  // its block is the first to go
   void make_room(size_t bytes);
+  void hold_allocations(bool held) { allocations_held_ = held; }
+  bool holds_allocations() const { return allocations_held_ && running_; }
   using Alarm = void (*)();
   void set_alarm(Alarm alarm);  // called, with the lock held, for as long as memory is short
 
@@ -279,6 +282,7 @@ class Core {
 
   // Read without the lock, on the path of small tensors.
   std::atomic<bool> running_{false};
+  std::atomic<bool> allocations_held_{false};  // until the drive has write credit again
   std::atomic<size_t> smallest_bytes_{0};
   std::atomic<size_t> unchecked_heap_bytes_{0};
   std::array<std::atomic<int>, 4096> adoptions_{};  // by a hash of `Block::data`

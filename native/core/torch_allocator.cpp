@@ -1,11 +1,15 @@
 #include "torch_allocator.h"
 
+#include <sys/syscall.h>
+#include <unistd.h>
+
 #include <cerrno>
 #include <exception>
 #include <string>
 #include <utility>
 
 #include "library.h"
+#include "python.h"
 
 namespace torch {
 
@@ -37,7 +41,17 @@ struct AllocationRefused : torch::PyTorchError {
   void* type = nullptr;
 };
 
+// The main thread is held in Python instead, where it takes signals.
+void await_write_credit() {
+  const auto is_held = [] { return Core::instance().holds_allocations(); };
+  if (!is_held() || syscall(SYS_gettid) == getpid()) return;
+  python::without_gil([&] {
+    while (is_held()) usleep(20'000);
+  });
+}
+
 void* alloc_cpu(size_t bytes) {
+  await_write_credit();
   allocations.fetch_add(1, std::memory_order_relaxed);
   try {
     if (std::exchange(refuses_next, false)) throw Refusal{0, 0};

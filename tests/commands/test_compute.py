@@ -21,7 +21,10 @@ def test_training_reports_energy_without_the_evaluation(
     monkeypatch.setattr(engine, "open_meter", lambda: Meter(None))
     job = "--model", tiny_model, "--data", colours, "--out", tmp_path, "--batch-size", 18
     fields = snugfit("train", *job, "--max-steps", 2, "--json").fields
-    assert (fields["joules_per_step"], fields["joules_per_example"]) == (27, 1.5)
+    assert (fields["joules_per_step"], fields["joules_per_example"]) == (
+        27,
+        27 / 16,
+    )  # of 48 images
 
 
 def test_a_bad_compute_is_named(snugfit, tiny_model, colours, tmp_path):

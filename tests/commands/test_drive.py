@@ -4,14 +4,11 @@ import shutil
 import signal
 import subprocess
 import sys
-import tempfile
-from pathlib import Path
 
 import pytest
 import transformers
 
 from snugfit.system.credit import Account
-from snugfit.system.drive import choose_swap_directory
 from snugfit.system.endurance import drive_of
 from snugfit.units import GIB, MIB
 from support.processes import in_child
@@ -19,10 +16,8 @@ from support.tiny_models import write_table
 
 
 @pytest.fixture
-def out():
-    """pytest's own temporary folder may be in memory, which has no account."""
-    with tempfile.TemporaryDirectory(dir=choose_swap_directory(None)) as folder:
-        yield Path(folder)
+def out(drive_path):
+    return drive_path
 
 
 def test_it_shows_and_sets_the_credit(snugfit):
@@ -32,6 +27,7 @@ def test_it_shows_and_sets_the_credit(snugfit):
     snugfit("drive", "--allow", "900TB")
     assert snugfit("drive", "--json").fields["credit_bytes"] == 900 * 10**12
     assert snugfit("drive", "--allow", "plenty").returncode == 2
+    assert snugfit("drive", "--swap-dir", "/mnt/not/mounted").returncode == 2
     unwritable = snugfit("drive", "--allow", "1GB", XDG_STATE_HOME="/proc/nowhere")
     assert (unwritable.returncode, "cannot be written" in unwritable.stderr) == (5, True)
 
@@ -78,7 +74,7 @@ def test_models_snapshots_and_caches_are_charged(snugfit, tiny_model, colours, o
 
 
 def test_a_run_that_waits_can_be_stopped_and_loses_nothing(snugfit, tiny_model, colours, out):
-    job = "train", "--model", tiny_model, "--data", colours, "--image-size", 32, "--save-steps", 2
+    job = "train", "--model", tiny_model, "--data", colours, "--image-size", 32, "--save-steps", 1
     snugfit(*job, "--out", out / "unbroken")
     (account := Account(drive_of(out))).allow(0)
     account.charge(GIB)
@@ -89,6 +85,6 @@ def test_a_run_that_waits_can_be_stopped_and_loses_nothing(snugfit, tiny_model, 
         assert process.wait(30) == 130
     assert "Save less often" in said
     account.allow(GIB)
-    assert snugfit(*job, "--out", out / "stopped", "--json").fields["resumed_step"] >= 2
+    assert snugfit(*job, "--out", out / "stopped", "--json").fields["resumed_step"] >= 1
     weights = [out / name / "model/model.safetensors" for name in ("unbroken", "stopped")]
     assert weights[0].read_bytes() == weights[1].read_bytes()

@@ -7,6 +7,7 @@ import json
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import threading
@@ -14,6 +15,7 @@ import time
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 
@@ -145,14 +147,78 @@ def test_a_job_that_writes_nothing_or_has_its_own_limit_never_waits():
     assert charged_bytes() == before
 
 
-def test_work_without_steps_waits_too():
-    overdraw()
-    with automatic(), answering(allow) as answered:
+def on_a_thread(work):
+    with concurrent.futures.ThreadPoolExecutor(1) as thread:
+        thread.submit(work).result()
+
+
+@pytest.mark.parametrize("where", [lambda work: work(), on_a_thread])
+def test_work_without_steps_waits_too(where):
+    def work():
         tensors, deadline = [torch.zeros(MIB) for _ in range(20)], time.monotonic() + 60
         while not answered.done() and time.monotonic() < deadline:
-            for tensor in tensors:
-                tensor.add_(1)
-    assert "needs no writes" in answered.result()
+            for index, tensor in enumerate(tensors):
+                tensors[index] = tensor + 1
+                done.append(index)
+
+    def answer(message):
+        time.sleep(0.3)
+        count = len(done)
+        time.sleep(0.7)
+        return allow(len(done) - count)
+
+    done = []
+    overdraw()
+    with automatic(), answering(answer) as answered:
+        where(work)
+    assert answered.result() == 0
+
+
+def test_snapshots_without_steps_wait_between_saves(drive_path):
+    overdraw()
+    with snugfit.Runtime(), answering(allow) as answered:
+        snapshots, deadline = snugfit.Snapshots(drive_path), time.monotonic() + 60
+        while not answered.done() and time.monotonic() < deadline:
+            snapshots.save(1, [torch.rand(MIB)])
+    assert "Save less often" in answered.result()
+
+
+def test_short_jobs_in_a_row_cannot_each_start_free():
+    (spent := account()).charge(int(2.1 * spent.capacity_bytes))
+    with automatic() as runtime, answering(lambda _: allow(runtime.stats().steps)) as answered:
+        update_steps(runtime, 1)
+    assert answered.result() == 0
+
+
+def test_a_signal_that_the_program_handles_lets_its_loop_stop():
+    stop = threading.Event()
+    signal.signal(signal.SIGTERM, handler := lambda *_: stop.set())
+    overdraw()
+    with automatic() as runtime, answering(lambda _: os.kill(os.getpid(), signal.SIGTERM)):
+        tensors = None
+        while not stop.is_set():
+            tensors = update_steps(runtime, 1, tensors)
+    assert signal.getsignal(signal.SIGTERM) is handler
+    assert account().balance().credit_bytes < 0
+
+
+def test_the_programs_own_files_and_a_trickle_of_saves_hold_nothing_up(drive_path):
+    array = np.memmap(drive_path / "own", np.uint8, "w+", shape=32 * MIB)
+    with automatic() as runtime:
+        crowd_out(runtime)
+        update_steps(runtime, 2, [torch.zeros(1)])
+        overdraw()
+        with answering(allow) as answered:
+            for step in range(4):
+                with runtime.step():
+                    array[:] = step
+                    array.flush()
+    assert answered.result() is None
+
+    with snugfit.Runtime() as runtime, answering(allow) as answered:
+        snugfit.Snapshots(drive_path / "saves").save(1, [1])
+        update_steps(runtime, 1, [torch.zeros(1)])
+    assert answered.result() is None
 
 
 def test_steps_that_are_always_new_wait_too():
@@ -168,21 +234,16 @@ def test_steps_that_are_always_new_wait_too():
     assert answered.result() <= 4
 
 
-def test_a_snapshot_is_not_held_up_but_the_next_step_is(tmp_path):
+def test_a_snapshot_is_not_held_up_but_the_next_step_is(drive_path):
+    def answer(message):
+        return len(list(drive_path.glob("*.snapshot"))), allow(message)
+
     overdraw()
-    folder = choose_swap_directory(None) / tmp_path.name
-    snapshots = snugfit.Snapshots(folder)
-    try:
-        with (
-            snugfit.Runtime() as runtime,
-            answering(lambda text: (len(list(folder.glob("*.snapshot"))), allow(text))) as answered,
-        ):
-            for step in range(3):
-                snapshots.save(step, [pattern(1, step)])
-            with runtime.step():
-                pass
-    finally:
-        subprocess.run(["rm", "-r", folder], check=True)
+    with snugfit.Runtime() as runtime, answering(answer) as answered:
+        snapshots = snugfit.Snapshots(drive_path)
+        for step in range(3):
+            snapshots.save(step, [pattern(8, step)])
+        update_steps(runtime, 1, [torch.zeros(1)])
     saved, message = answered.result()
     assert saved == 3
     assert "Save less often" in message

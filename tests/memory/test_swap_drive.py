@@ -5,14 +5,12 @@ import resource
 import signal
 import subprocess
 import sys
-import tempfile
 from pathlib import Path
 
 import pytest
 import torch
 
 import snugfit
-from snugfit.system.drive import choose_swap_directory
 from snugfit.system.mounts import mount_of
 from snugfit.units import MIB
 from support.budgets import cached_bytes, crowd_out, pattern, runtime_with_room, swap_file, tight
@@ -38,13 +36,6 @@ def faulty_drive(tmp_path_factory):
         assert result.returncode == 0, result.stderr
 
     return run
-
-
-@pytest.fixture
-def drive_path():
-    """pytest's own temporary folder may be in memory."""
-    with tempfile.TemporaryDirectory(dir=choose_swap_directory(None)) as folder:
-        yield Path(folder)
 
 
 def test_swap_leaves_nothing_in_the_page_cache(drive_path):
@@ -74,7 +65,7 @@ def test_an_overlay_is_judged_by_what_lies_under_it(layers, drive_path):
     script = f"""
         mkdir lower under merged && {before} && mkdir under/upper under/work &&
         mount -t overlay overlay merged -o {options} && {after} && echo mounted &&
-        {sys.executable} -m snugfit drive --swap-dir merged/swap
+        {sys.executable} -m snugfit drive --swap-dir merged
     """
     command = ["unshare", "-rm", "sh", "-c", script]
     result = subprocess.run(command, cwd=drive_path, capture_output=True, text=True)

@@ -70,6 +70,9 @@ EXACT = {
         noise(1, 3, 1800, 1800).contiguous(memory_format=torch.channels_last)
     ],
     "eight-threads": lambda: torch.set_num_threads(8) or [noise(11_000, 1001).sigmoid()],
+    "by-rows-in-16-bits": lambda: [
+        noise(3, 3000, 3000).bfloat16() / torch.tensor([1001, 777, 333]).view(3, 1, 1)
+    ],
     "adamw": lambda: updated(torch.optim.AdamW),
     "sgd": lambda: updated(torch.optim.SGD, momentum=0.9),
     "softmax": lambda: with_gradients(lambda x: x.softmax(-1), noise(3, 100, 30_011)),

@@ -71,6 +71,33 @@ def test_a_sweep_in_one_process_is_several_runs(tmp_path):
     assert held_in(tmp_path) == [(run, step) for run in range(3) for step in (1, 2)]
 
 
+def test_runs_that_each_save_the_same_step_once(tmp_path):
+    for value in (1, 2):
+        with Snapshots(tmp_path) as snapshots:
+            snapshots.save(100, [value], pin=True)
+    assert [Snapshots(folder).load() for folder in (*tmp_path.glob("run-*"), tmp_path)] == [
+        [1],
+        [2],
+    ]
+
+
+def test_a_run_that_goes_on_in_its_own_folder_is_left_alone(tmp_path):
+    def save(snapshots, *steps):
+        for step in steps:
+            snapshots.save(step, [torch.full((1000,), float(step))])
+
+    with Snapshots(tmp_path) as first:
+        save(first, 10, 20, 30)
+    save(second := Snapshots(tmp_path), 1)
+    with Snapshots(next(tmp_path.glob("run-*"))) as resumed:
+        resumed.load()
+        save(resumed, 11, 12)
+    save(second, 2, 3)
+    stores = [Snapshots(folder) for folder in tmp_path.glob("run-*")]
+    found = {step: store.load(step)[0][0] for store in stores for step in store.steps()}
+    assert found == {step: step for step in (10, 11, 12, 20, 30)}
+
+
 def test_one_run_rotates_however_it_is_started_again(tmp_path):
     for step in range(4):
         train(tmp_path, 1, [step], keep=2)

@@ -30,6 +30,7 @@ class Maker:
         self.layout = self.pick("plain", *LAYOUTS)
         self.is_mixed = self.chance(0.4)  # or else all operands have one layout
         self.threads = self.pick(1, 1, 2, 2, 3, 4, 8, 11)
+        self._spread = self.pick(4, 4, 900)  # 16 bits cannot hold the larger integers
         self._order_seed = self.random.random()
 
     def chance(self, share):
@@ -64,7 +65,7 @@ class Maker:
         if dtype.is_complex:
             return torch.view_as_complex(noise.clone().view(*shape, 2))
         if not dtype.is_floating_point:
-            noise = noise > 0 if dtype is torch.bool else noise.abs() * 4 + 1
+            noise = noise > 0 if dtype is torch.bool else noise.abs() * self._spread + 1
         return noise.to(dtype, copy=True).view(shape)
 
     def like(self, tensor):
@@ -115,7 +116,16 @@ def spoil(args, make):
     return (*args[:place], spoilt, *args[place + 1 :])
 
 
-_SHAPES = [(70_001,), (370_011,), (300, 301), (263, 263), (3, 7, 61, 67), (1, 9, 1, 9001), (2, 50)]
+_SHAPES = [
+    (70_001,),
+    (370_011,),
+    (300, 301),
+    (263, 263),
+    (3, 7, 61, 67),
+    (1, 9, 1, 9001),
+    (2, 50),
+    (3, 5001),
+]
 
 _OVERLAPS = [
     lambda whole: (whole, whole),
@@ -146,7 +156,9 @@ def _elementwise(name, make):
         if argument.name == "value":
             return make()
         own = shape
-        if make.chance(0.2):
+        if make.chance(0.1):
+            own = [shape[0], *[1] * (len(shape) - 1)]
+        elif make.chance(0.2):
             own = [make.pick(size, size, 1) for size in shape][make.pick(0, 0, 1, len(shape)) :]
         is_mixed = make.chance(0.1) and "backward" not in name
         return make(*own, dtype=make.pick(*FLOATS, *OTHERS) if is_mixed else None)

@@ -1,6 +1,7 @@
 """The arithmetic of a drive's account, and which folders share one."""
 
 import os
+import time
 
 import pytest
 from hypothesis import given
@@ -29,6 +30,12 @@ def test_no_clock_earns_more_than_the_time_that_has_passed(events):
         assert balance.credit_bytes <= 1000
         balance = balance.charged(balance.credit_bytes * share)
     assert balance.written_bytes <= (1000 + 10 * latest / SECONDS_PER_DAY) * (1 + 1e-9)
+
+
+def test_a_date_far_ahead_does_not_stop_the_refill():
+    today = time.time()
+    balance = Balance(0, 0, today + 1000 * SECONDS_PER_DAY).refilled(today, 1000, 10)
+    assert balance.refilled(today + SECONDS_PER_DAY, 1000, 10).credit_bytes == pytest.approx(10)
 
 
 def test_credit_beyond_the_capacity_stays_until_it_is_used():

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from snugfit.cli.output import JsonFlag, reporting_problems, show
-from snugfit.errors import StorageError
+from snugfit.errors import OptionError, StorageError
 from snugfit.system.credit import Account
 from snugfit.system.drive import choose_swap_directory
 from snugfit.system.endurance import drive_of
@@ -36,6 +36,8 @@ def drive(
       snugfit drive --allow 200GB --swap-dir /mnt/ssd
     """
     with reporting_problems(as_json):
+        if swap_dir and not swap_dir.expanduser().is_dir():  # its drive may not be mounted
+            raise OptionError(f"{swap_dir} is not a folder.")
         directory = choose_swap_directory(swap_dir)
         account = Account(drive_of(directory))
         if allow is not None:

@@ -27,6 +27,8 @@ _TORCHS_WORDS = " (DefaultCPUAllocator: can't allocate memory)"
 class OutOfMemoryError(BudgetError, torch.OutOfMemoryError):
     """An allocation was refused. Loops that halve the batch know it by its class or its words."""
 
+    __module__, __qualname__ = BudgetError.__module__, BudgetError.__qualname__  # in a traceback
+
     def __init__(self, message: str, minimum_bytes: int) -> None:
         super().__init__(message + _TORCHS_WORDS, minimum_bytes)
 

@@ -111,6 +111,8 @@ _SIGNATURES: dict[str, tuple[type | None, ...]] = {
     "set_thrift": (None, c_int64),
     "set_limit": (None, c_int64),
     "set_uncounted": (None, c_int64),
+    "hold_allocations": (None, c_int64),
+    "swap_changed_at": (c_int64,),
     "demote": (None, c_void_p, c_size_t),
     "make_room": (c_int64, c_size_t),
     "reserve": (c_int64, c_size_t),
@@ -168,6 +170,8 @@ class Core:
         self.set_thrift: Callable[[bool], None] = library.sf_set_thrift
         self.set_limit: Callable[[int], None] = library.sf_set_limit
         self.set_uncounted: Callable[[int], None] = library.sf_set_uncounted
+        self.hold_allocations: Callable[[bool], None] = library.sf_hold_allocations
+        self.swap_changed_at: Callable[[], int] = library.sf_swap_changed_at
         self.demote: Callable[[int, int], None] = library.sf_demote
         self.set_source: Callable[[int, int, int], None] = library.sf_set_source
         self.adopt: Callable[[int, int, Origin], int] = library.sf_adopt

@@ -110,9 +110,7 @@ class Manager:
         )
         self.throttle: Throttle | None = None
         if write_limit.automatic and not tuning.dry_run:
-            self.throttle = self._tracer.throttle = Throttle(
-                budget, self.reviewer, core.counters, lambda: self.spill.written_bytes
-            )
+            self.throttle = self._tracer.throttle = Throttle(core, budget, self.reviewer)
         self._ample = False
         self._previous_events: Sequence[Event] = ()
         self._process = os.getpid()
@@ -150,6 +148,8 @@ class Manager:
             stack.enter_context(self.uncompiled.running())
             stack.callback(self._stop_intercepting)
             stack.enter_context(self._keeper.keeping())
+            if self.throttle:
+                stack.enter_context(self.throttle.running())
             self._interceptor.handler = self._tracer
             self._interceptor.turn(True)
             yield

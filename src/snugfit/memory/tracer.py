@@ -88,9 +88,10 @@ class Tracer:
             return kernel.run(*args, **kwargs)
         if self._collectives.under_way:
             self._collectives.release_finished()
-        if self.throttle and (now := perf_counter()) > self.throttle.due_at:
-            self.throttle.tick()
-            self._clock += perf_counter() - now
+        if self.throttle and self.throttle.is_holding:
+            started = perf_counter()
+            self.throttle.hold()
+            self._clock += perf_counter() - started
         operator = _Operator(kernel, args, kwargs)
         try:
             return self._trace(operator)

@@ -39,7 +39,7 @@ def save_model(
             with contextlib.suppress(OSError):  # FAT has no modes
                 shutil.copymode(next(partial.glob("*config.json")), weights)
         size_bytes = sum(_settle(path) for path in partial.rglob("*"))
-        ledger.charge(partial, size_bytes)
+        ledger.charge(folder.parent, size_bytes)
         durable.sync(partial)
         if folder.exists() and keep_old:
             put_aside(folder, _beside(folder, "previous"))

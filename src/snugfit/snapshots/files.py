@@ -20,6 +20,9 @@ _NAME = re.compile(r"(\d{1,18})-step-(\d{1,19})\.(snapshot|pinned|reference)", r
 COPY_NAME = re.compile(r"[0-9a-f]{64}\.base")
 
 
+LOCK_NAME = "lock"
+
+
 class Entry(NamedTuple):
     """A file's name. Entries sort in the order in which they were saved."""
 

@@ -1,11 +1,12 @@
 """Tells the runs in one folder apart, so that none replaces or rotates out another's snapshots."""
 
+import itertools
 import os
 import time
 from pathlib import Path
 
 from snugfit.snapshots.catalog import Catalog, Summary
-from snugfit.snapshots.files import Entry, list_entries
+from snugfit.snapshots.files import LOCK_NAME, Entry, list_entries
 from snugfit.snapshots.linking import link_or_copy
 from snugfit.snapshots.records import Manifest
 from snugfit.system import durable
@@ -33,17 +34,22 @@ class Run:
             self.note(manifest, is_last)
 
     def name_for(self, step: int) -> str:
-        """A program may open the folder anew for each save. If its steps go back, it is new."""
+        """A program may open the folder anew for each save. Unless its steps rise, it is new."""
         name, last_step = _last_used.get(self._directory, (None, 0))
-        if name := self._name or (name if step >= last_step else None):
+        if name := self._name or (name if step > last_step else None):
             return name
         # The generators of `random`, NumPy and torch are the user's, and are seeded.
         return f"{time.strftime('%Y%m%d-%H%M%S', time.gmtime())}-{os.urandom(4).hex()}"
 
 
 def set_aside(catalog: Catalog, entry: Entry, summary: Summary) -> None:
-    """Adds a snapshot, with all that it needs, to its run's own store inside this one."""
-    folder = catalog.directory / f"run-{summary.run}"
+    """Adds a snapshot, with all that it needs, to its run's own store inside this one.
+
+    A store that a writer has opened may reuse the numbers of saves, so it is left alone.
+    """
+    names = (f"run-{summary.run}" + (f"-{n}" if n > 1 else "") for n in itertools.count(1))
+    folders = (catalog.directory / name for name in names)
+    folder = next(folder for folder in folders if not (folder / LOCK_NAME).exists())
     durable.make_directory(folder)
     present = {found.serial: found for found in list_entries(folder)}
     for holder in summary.needs.difference([entry.serial], present):

@@ -9,11 +9,9 @@ from pathlib import Path
 from snugfit.errors import SnapshotError, SnapshotStorageError
 from snugfit.snapshots import files, runs
 from snugfit.snapshots.catalog import Catalog
-from snugfit.snapshots.files import Entry
+from snugfit.snapshots.files import LOCK_NAME, Entry
 from snugfit.system import durable
 from snugfit.system.forks import at_fork
-
-LOCK_NAME = "lock"
 
 _open_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 

@@ -21,6 +21,9 @@ from snugfit.units import MIB, SECONDS_PER_DAY
 # The account's own file must not wear the drive, so small charges are collected first.
 _BATCH_BYTES, _BATCH_SECONDS = 16 * MIB, 60
 
+# The start of 2026. A clock that is behind this has not been set yet.
+_PLAUSIBLE_TIME = 1_767_225_600
+
 # The lock is held for microseconds, unless its holder has been stopped.
 _LOCK_TRIES, _LOCK_NAP_SECONDS = 50, 0.002
 
@@ -33,9 +36,12 @@ class Balance:
 
     def refilled(self, now: float, capacity_bytes: float, bytes_per_day: float) -> "Balance":
         """A clock that was set back, as on a board with no battery, earns nothing twice."""
+        is_from_future = _PLAUSIBLE_TIME < now < self.at - SECONDS_PER_DAY  # that clock was wrong
         earned_bytes = max(now - self.at, 0) * bytes_per_day / SECONDS_PER_DAY
         credit_bytes = max(min(self.credit_bytes + earned_bytes, capacity_bytes), self.credit_bytes)
-        return Balance(credit_bytes, self.written_bytes, max(now, self.at))
+        return Balance(
+            credit_bytes, self.written_bytes, now if is_from_future else max(now, self.at)
+        )
 
     def charged(self, size_bytes: float) -> "Balance":
         return Balance(self.credit_bytes - size_bytes, self.written_bytes + size_bytes, self.at)

@@ -16,7 +16,8 @@ class Ledger:
         self._is_charging = True
         self._accounts: dict[str, Account] = {}  # by the drive's key
         self._by_device: dict[int, Account | None] = {}
-        self._charged: dict[Account, Path] = {}
+        self._totals: dict[Account, int] = {}
+        self.folders: dict[Account, Path] = {}  # one that was written, on each drive
 
     def account_of(self, directory: Path) -> Account | None:
         """None for a folder that lives in memory, or is gone."""
@@ -35,13 +36,13 @@ class Ledger:
     def charge(self, directory: Path, size_bytes: int) -> None:
         """On any thread. It never waits for credit, and never fails."""
         if size_bytes and self._is_charging and (account := self.account_of(directory)):
-            self._charged[account] = directory
+            self.folders[account] = directory
+            self._totals[account] = self._totals.get(account, 0) + size_bytes
             account.charge(size_bytes)
 
-    def take_charged(self) -> dict[Account, Path]:
-        """The accounts that were charged since the last call, each with a folder on its drive."""
-        charged, self._charged = self._charged, {}
-        return charged
+    def totals(self) -> dict[Account, int]:
+        """The bytes that this process has charged to each account."""
+        return self._totals.copy()
 
     def save(self) -> None:
         for account in list(self._accounts.values()):
@@ -58,7 +59,7 @@ class Ledger:
 
     def forget(self) -> None:
         """In a forked child, which must not save its parent's charges a second time."""
-        self._accounts, self._by_device, self._charged = {}, {}, {}
+        self._accounts, self._by_device, self._totals = {}, {}, {}
 
 
 ledger = Ledger()

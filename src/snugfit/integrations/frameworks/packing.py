@@ -24,9 +24,10 @@ from snugfit.integrations.frameworks.turns import turn_in
 from snugfit.snapshots import files, linking, loading
 from snugfit.snapshots.bases import Bases
 from snugfit.snapshots.exporting import save_with_torch
+from snugfit.snapshots.files import LOCK_NAME
 from snugfit.snapshots.reader import Snapshot, use_snapshot
 from snugfit.snapshots.snapshots import Snapshots
-from snugfit.snapshots.store import LOCK_NAME, writing
+from snugfit.snapshots.store import writing
 from snugfit.system import durable
 
 _Result = TypeVar("_Result")

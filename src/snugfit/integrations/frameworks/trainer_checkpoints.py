@@ -24,6 +24,7 @@ from snugfit.integrations.frameworks.turns import turn_in
 from snugfit.integrations.frameworks.unpacking import unpack_at_end
 from snugfit.system import durable
 from snugfit.system.patching import wrapped
+from snugfit.system.wear import ledger
 
 # Every private method of Trainer's that snugfit uses.
 _PARAMETERS = {
@@ -122,6 +123,7 @@ class _Checkpoints:
             folder = root / f"checkpoint-{trainer.state.global_step}"
             self._write(folder, functools.partial(original, model, trial, **kwargs))
             self._saved = folder
+            ledger.charge(root, sum(p.stat().st_size for p in folder.glob("*") if p.is_file()))
             free_unwanted(folder)
             free_unwanted(root)  # for pointers of version 1
 

@@ -45,6 +45,8 @@ class GpuManager:
         self.budget = budget = GpuBudget(gpu, total_bytes, host.budget)
         self.ledger = Ledger(_SMALLEST_BYTES)
         self.tiers = Tiers(gpu, PinnedPool(gpu, budget.may_pin), SpillFile(host.budget))
+        if host.throttle:
+            host.throttle.spilled_bytes = lambda: self.tiers.file.written_bytes
         self.vtensors = VTensors(gpu, budget, self.ledger, self.tiers)
         self.launcher = Launcher(self.vtensors)
         self._ground = GpuGround(self.vtensors, self.launcher)

@@ -9,6 +9,9 @@ import torch
 
 Arguments = dict[int | str, Any]  # by position, or by name for those that have no position
 
+# From this length on, no tile has length 1.
+SHORTEST_PAIRED_CUT = 4
+
 
 class Join(enum.Enum):
     """How a result that is not cut is put together."""
@@ -77,5 +80,5 @@ Rule = Callable[[Work], Any]
 
 def even_bounds(length: int, tiles: int) -> list[int]:
     """A tile of length 1 would not show where its dimension lies in memory, so it is avoided."""
-    tiles = min(tiles, length if length < 4 else length // 2)
+    tiles = min(tiles, length if length < SHORTEST_PAIRED_CUT else length // 2)
     return [length * index // tiles for index in range(tiles + 1)]

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from snugfit.memory.tiling.cuts import Arguments, Cut, Work
+from snugfit.memory.tiling.cuts import SHORTEST_PAIRED_CUT, Arguments, Cut, Work
 from snugfit.memory.tiling.overlap import is_dense
 
 # torch does not tag these as pointwise.
@@ -22,6 +22,8 @@ _ROUND_ONCE = """
     clamp_min clamp_max where masked_fill eq ne lt le gt ge logical_not logical_and logical_or
     copy _to_copy clone fill zero zeros_like ones_like full_like empty_like
 """
+
+_NARROW = (torch.bfloat16, torch.float16)
 
 # No vector loop takes more elements in a round.
 _LANES = 128
@@ -50,9 +52,21 @@ def elementwise(work: Work) -> Any:
         cut = Cut(count, dict.fromkeys(flat, 0), [0], exact, bounds=bounds)
         return work.across([cut], flat | _without_format(work)).as_strided(shape, strides)
 
-    along = functools.partial(Cut, exact=rounds_once, layout=layout, broadcasts=True)
-    dims = range(-len(shape), 0)
-    return work.across([along(shape[dim], dict.fromkeys(tensors, dim), [dim]) for dim in dims])
+    is_narrow = any(tensor.dtype in _NARROW for tensor in tensors.values())
+
+    def along(dim: int) -> Cut:
+        # In 16 bits, a kernel skips a rounding for an operand that is one number all over a tile.
+        becomes_number = is_narrow and any(_varies_only_along(t, dim) for t in tensors.values())
+        exact = rounds_once and not becomes_number
+        inputs = dict.fromkeys(tensors, dim)
+        return Cut(shape[dim], inputs, [dim], exact, layout=layout, broadcasts=True)
+
+    return work.across([along(dim) for dim in range(-len(shape), 0)])
+
+
+def _varies_only_along(tensor: torch.Tensor, dim: int) -> bool:
+    varying = [d for d in range(-tensor.dim(), 0) if tensor.shape[d] > 1 and tensor.stride(d)]
+    return varying == [dim] and tensor.shape[dim] < SHORTEST_PAIRED_CUT
 
 
 def _without_format(work: Work) -> Arguments:
