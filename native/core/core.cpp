@@ -120,7 +120,7 @@ Counters Core::counters() {
 
 int64_t Core::swap_changed_at() {
   Lock lock(mutex_);
-  struct stat status {};
+  struct stat status{};
   if (swap_.is_open()) fstat(swap_.fd(), &status);
   return status.st_mtim.tv_sec * int64_t{1'000'000'000} + status.st_mtim.tv_nsec;
 }

@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 
+#include <algorithm>
 #include <cstring>
 #include <map>
 #include <utility>
@@ -19,8 +20,6 @@ Library::Library(const char* file_name) : path_(std::string("/") + file_name) {
       const ElfW(Addr) start = info->dlpi_addr + header->p_vaddr;
       if (header->p_type == PT_DYNAMIC) {
         library.dynamic_ = reinterpret_cast<const ElfW(Dyn)*>(start);
-      } else if (header->p_type == PT_LOAD && header->p_offset == 0 && !(header->p_flags & PF_W)) {
-        library.never_written_ = {reinterpret_cast<char*>(start), header->p_filesz};
       } else if (header->p_type == PT_GNU_RELRO) {
         const size_t first = round_down(start, pages::page_bytes());
         library.read_only_ = {reinterpret_cast<char*>(first),
@@ -48,24 +47,29 @@ std::vector<void**> Library::entries(const char* symbol) const {
   const auto* symbols = reinterpret_cast<const ElfW(Sym)*>(address(DT_SYMTAB));
   const auto* names = reinterpret_cast<const char*>(address(DT_STRTAB));
   std::vector<void**> found;
+  size_t last_symbol = 0;
   for (const auto& [table, size] : {std::pair{DT_JMPREL, DT_PLTRELSZ}, {DT_RELA, DT_RELASZ}}) {
     const auto* relocations = reinterpret_cast<const ElfW(Rela)*>(address(table));
     // Those that name no symbol come first. There are megabytes of them, which need not be read in.
     const size_t first = table == DT_RELA ? tags[DT_RELACOUNT] : 0;
     for (size_t i = first, count = tags[size] / sizeof(ElfW(Rela)); i < count; ++i) {
-      const char* name = names + symbols[ELF64_R_SYM(relocations[i].r_info)].st_name;
+      const size_t index = ELF64_R_SYM(relocations[i].r_info);
+      last_symbol = std::max(last_symbol, index);
+      const char* name = names + symbols[index].st_name;
       void** entry = reinterpret_cast<void**>(base_ + relocations[i].r_offset);
       if (strcmp(name, symbol) == 0) found.push_back(entry);
     }
   }
-  // The tables take megabytes of the budget while they stay mapped in.
-  const size_t page = pages::page_bytes(), first = round_up(address(DT_SYMTAB), page);
-  const size_t last = round_down(address(DT_JMPREL) + tags[DT_PLTRELSZ], page);
-  const Range tables{reinterpret_cast<char*>(first), last - first};
-  if (first < last && never_written_.begin <= tables.begin &&
-      tables.end() <= never_written_.end()) {
-    pages::discard(tables);
-  }
+  // The tables are never written, and take megabytes of the budget while they stay mapped in.
+  const auto unmap = [&](ElfW(Sxword) table, size_t bytes) {
+    const size_t first = round_up(address(table), pages::page_bytes());
+    const size_t last = round_down(address(table) + bytes, pages::page_bytes());
+    if (first < last) pages::discard({reinterpret_cast<char*>(first), last - first});
+  };
+  unmap(DT_SYMTAB, last_symbol * sizeof(ElfW(Sym)));
+  unmap(DT_STRTAB, tags[DT_STRSZ]);
+  unmap(DT_JMPREL, tags[DT_PLTRELSZ]);
+  unmap(DT_RELA, tags[DT_RELASZ]);
   return found;
 }
 

@@ -29,8 +29,7 @@ class Library {
   std::string path_;
   ElfW(Addr) base_ = 0;
   const ElfW(Dyn) * dynamic_ = nullptr;
-  Range never_written_;  // its first segment, if that is read-only
-  Range read_only_;      // the part that the loader protected after relocating it
+  Range read_only_;  // the part that the loader protected after relocating it
 };
 
 }  // namespace snugfit

@@ -37,9 +37,11 @@ def elementwise(work: Work) -> Any:
     large = [tensor for tensor in tensors.values() if tensor.numel() != 1]
     shape = _broadcast([tensor.shape for tensor in tensors.values()])
     layout = work.miniature()
+    is_sum = work.name.removesuffix("_") in ("add", "sub")
+    alpha_place = 2 if is_sum and 2 in work.arguments else "alpha"
     rounds_once = (
         work.name.removesuffix("_") in _ROUND_ONCE.split()
-        and work.arguments.get("alpha", 1) == 1
+        and work.arguments.get(alpha_place, 1) == 1
         and not any(tensor.is_complex() for tensor in tensors.values())
     )
     if _alike(large, shape) and _order(layout) == _order(large[0]):

@@ -25,15 +25,17 @@ def raise_as_torch_would(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str
     """Runs an in-place operator on two elements with the same kind of overlap."""
     written, memory = args[0], args[0].new_ones(3)
     is_expanded = any(stride == 0 for stride, _ in _axes(written))
+    first = memory[:1].expand(2) if is_expanded else memory[:2]
 
     def miniature(argument: Any) -> Any:
         if not isinstance(argument, torch.Tensor):
             return argument
+        if argument.is_set_to(written):
+            return first
         if _aliases(written, argument) and _torch_can_tell(written, argument):
             return memory[1:]
         return argument.new_ones([2] if argument.dim() else [])
 
-    first = memory[:1].expand(2) if is_expanded else memory[:2]
     kernel.run(first, *map(miniature, args[1:]), **kwargs)
 
 
@@ -69,7 +71,7 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
 def _aliases(written: torch.Tensor, other: torch.Tensor) -> bool:
     ours, theirs = _addresses(written), _addresses(other.expand(written.shape))
     if ours.__array_interface__ == theirs.__array_interface__:
-        return False
+        return written.stride() != other.stride() and _torch_can_tell(written, other)
     try:
         return bool(np.shares_memory(ours, theirs, _MOST_WORK))  # type: ignore[arg-type]
     except RuntimeError:  # it is too hard
