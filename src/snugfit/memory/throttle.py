@@ -101,7 +101,7 @@ class Throttle:
 
     def before_step(self) -> None:
         """A signal that the program handles lets one step go, after which its loop can stop."""
-        if not self._is_polled and self._find_shortage(swap_only=False):
+        if not self._is_polled and self._find_shortage():
             with noting_signals() as signals:
                 while not signals and self.nap():
                     pass
@@ -154,14 +154,14 @@ class Throttle:
             while not ended.wait(_CLOSE_WATCH_SECONDS if self._is_deep_in_debt else _WATCH_SECONDS):
                 self.charge()
                 while not ended.is_set() and self._is_runaway() and self._find_shortage():
-                    self._hold(True)
+                    self._set_holding(True)
                     self.nap()
-                self._hold(False)
+                self._set_holding(False)
         finally:
-            self._hold(False)
+            self._set_holding(False)
             self._watch_ended.set()
 
-    def _hold(self, is_held: bool) -> None:
+    def _set_holding(self, is_held: bool) -> None:
         self.is_holding = is_held
         is_saving = is_held and any(map(_is_saving, sys._current_frames().values()))
         self._core.hold_allocations(is_held and not is_saving)

@@ -12,6 +12,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from snugfit.errors import StorageError
+from snugfit.system.durable import uncache
 from snugfit.system.mounts import memory_under
 from snugfit.system.wear import ledger
 from snugfit.units import FRAME_BYTES, MIB
@@ -58,7 +59,7 @@ def measure_speed(directory: Path, most_bytes: int = 32 * MIB) -> DriveSpeed:
         moved_bytes = sum(threads.map(lambda at: transfer(fd, [frame], at), offsets))
         if not direct_io:
             os.fdatasync(fd)
-            os.posix_fadvise(fd, 0, 0, os.POSIX_FADV_DONTNEED)
+            uncache(fd)
         return moved_bytes / (time.perf_counter() - started)
 
     try:
@@ -119,7 +120,7 @@ def _keeps_writes_in_memory(directory: Path) -> bool:
             with mmap.mmap(file.fileno(), 0, mmap.MAP_PRIVATE) as view:
                 for _ in range(3):  # the kernel may have the page in hand for a moment
                     os.fdatasync(file.fileno())
-                    os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+                    uncache(file.fileno())
                     if not _is_resident(view):
                         return False
         except (OSError, ValueError):  # a full drive is no obstacle to a job that never swaps

@@ -30,7 +30,7 @@ class MemoryLimits:
 
 
 def read_limits(root: Path = _ROOT) -> MemoryLimits:
-    fields = _read_fields(root / "proc/meminfo")
+    fields = read_fields(root / "proc/meminfo")
     machine_bytes, available_bytes = fields["MemTotal"] * KIB, fields["MemAvailable"] * KIB
     limits = [pair for pair in _cgroup_limits(root) if pair[0] < machine_bytes]
     return MemoryLimits(
@@ -49,12 +49,12 @@ def automatic_budget_bytes() -> int:
 
 
 def resident_bytes() -> int:
-    return _read_fields(Path("/proc/self/status"))["VmRSS"] * KIB
+    return read_fields(Path("/proc/self/status"))["VmRSS"] * KIB
 
 
 def peak_bytes() -> int:
     """The most that this process has ever had resident."""
-    return _read_fields(Path("/proc/self/status"))["VmHWM"] * KIB
+    return read_fields(Path("/proc/self/status"))["VmHWM"] * KIB
 
 
 def children_bytes(process: str = "self") -> int:
@@ -64,7 +64,7 @@ def children_bytes(process: str = "self") -> int:
         for listing in Path(f"/proc/{process}/task").glob("*/children"):
             with contextlib.suppress(OSError):  # a thread or a child has
                 for child in listing.read_text().split():
-                    fields = _read_fields(Path(f"/proc/{child}/smaps_rollup"))
+                    fields = read_fields(Path(f"/proc/{child}/smaps_rollup"))
                     total_bytes += fields.get("Pss", 0) * KIB + children_bytes(child)
     return total_bytes
 
@@ -83,7 +83,7 @@ def _cgroup_limits(root: Path) -> Iterator[tuple[int, int]]:
         for name in limit_names:
             with contextlib.suppress(OSError, ValueError):  # no controller here, or "max"
                 limit_bytes = int((folder / name).read_text())
-                stat = _read_fields(folder / "memory.stat")
+                stat = read_fields(folder / "memory.stat")
                 cached = sum(stat.get(f"{prefix}{age}_file", 0) for age in ("active", "inactive"))
                 yield limit_bytes, int((folder / usage_name).read_text()) - cached
 
@@ -106,6 +106,6 @@ def _cgroup_folders(root: Path) -> Iterator[tuple[str, Path]]:
             yield mount.file_system, root / mount.point.relative_to("/") / level
 
 
-def _read_fields(path: Path) -> dict[str, int]:
+def read_fields(path: Path) -> dict[str, int]:
     rows = (line.split() for line in path.read_text(errors="replace").splitlines())
     return {row[0].rstrip(":"): int(row[1]) for row in rows if len(row) > 1 and row[1].isdecimal()}

@@ -8,6 +8,7 @@ from pathlib import Path
 from snugfit.system.credit import Account
 from snugfit.system.endurance import drive_of
 from snugfit.system.forks import at_fork
+from snugfit.system.limits import read_fields
 from snugfit.system.mounts import memory_under
 
 
@@ -70,8 +71,7 @@ at_fork(after_in_child=ledger.forget)
 def mapped_written_bytes() -> int:
     """About how much this process has written through mappings of files, which no call counts."""
     try:
-        lines = Path("/proc/self/io").read_text().splitlines()
+        counts = read_fields(Path("/proc/self/io"))
     except OSError:  # the kernel keeps no such accounts
         return 0
-    counts = {name: int(count) for name, count in (line.split(": ") for line in lines)}
     return counts["write_bytes"] - counts["wchar"]

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 import transformers
 
-from snugfit.errors import BudgetError, SnugfitError, warn
+from snugfit.errors import SnugfitError, warn
 from snugfit.integrations.frameworks.packing import load_part
 from snugfit.integrations.frameworks.pointers import OPTIMIZER, WEIGHTS, read_pointer
 from snugfit.integrations.frameworks.trainer_saving import OWN_FORMATS, SCHEDULER, STATE
@@ -80,8 +80,6 @@ def _load_renamed(folder: Path, model: Any, result: Any) -> Any:
                 output_loading_info=True,
             )
     except SnugfitError:
-        raise
-    except BudgetError:
         raise
     except (TypeError, ValueError, RuntimeError, OSError) as error:
         raise SnugfitError(
