@@ -6,7 +6,7 @@ BIN := $(VENV)/bin
 unexport PYTHONDONTWRITEBYTECODE
 
 OLDEST_PYTHON ?= python3.10
-OLDEST_TORCH := 2.9.0
+OLDEST_TORCH := 2.10.0
 NEWEST_TORCH := 2.14.1
 
 # What leans most on torch's internals, and the stored formats.

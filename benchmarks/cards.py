@@ -68,7 +68,7 @@ def record_trace(workload_name: str) -> Trace:
 
     def counting(tracer, operator):
         result = trace_operator(tracer, operator)
-        flops.append(_flops(operator.kernel, operator.args, result))
+        flops.append(_flops(operator.info, operator.args, result))
         return result
 
     Tracer._trace, Tiler.squeeze = counting, lambda *_: 0  # a GPU has no zero pages
@@ -84,20 +84,20 @@ def record_trace(workload_name: str) -> Trace:
     for operator, count in zip(trace.operators, flops, strict=True):
         touched_bytes = sum(trace.storages[i].size_bytes for i in operator.reads + operator.writes)
         seconds = max(count / FLOPS, touched_bytes / MEMORY_BYTES_PER_SECOND, LAUNCH_SECONDS)
-        changes = {"seconds": seconds, "tileable": False, "shortcut_seconds": None}
+        changes = {"seconds": seconds, "tileable": False, "kernel_seconds": None}
         operators.append(dataclasses.replace(operator, **changes))
     return Trace(tuple(operators), trace.storages, 2 / MEMORY_BYTES_PER_SECOND)
 
 
-def _flops(kernel, args, result) -> float:
+def _flops(info, args, result) -> float:
     import torch
     from torch.utils.flop_counter import flop_registry
 
-    if "flash_attention" in kernel.name:  # two products forward, and five backward
+    if "flash_attention" in info.name:  # two products forward, and five backward
         *_, length, _ = args[0].shape
-        return (10 if "backward" in kernel.name else 4) * args[0].numel() * length
-    count = flop_registry.get(getattr(torch.ops.aten, kernel.name))
-    return count(*kernel.complete(args), out_val=result) if count else 0
+        return (10 if "backward" in info.name else 4) * args[0].numel() * length
+    count = flop_registry.get(getattr(torch.ops.aten, info.name))
+    return count(*info.complete(args), out_val=result) if count else 0
 
 
 def _seconds(trace: Trace, plan: Plan, machine: Machine) -> float | None:
@@ -114,7 +114,7 @@ def _offload(trace: Trace, machine: Machine) -> Plan:
         if stretch.start <= turn < stretch.stop < len(trace.operators)
         and stretch.needed_again
         and stretch.size_bytes >= _SMALLEST_BYTES
-        and trace.storages[stretch.storage].first_layer is not None
+        and trace.storages[stretch.storage].first_index is not None
     ]
     saved.sort(key=lambda stretch: stretch.stop)
     totals = [0]

@@ -59,14 +59,6 @@ def drive_path():
         yield Path(folder)
 
 
-def pytest_runtest_setup(item):
-    if item.get_closest_marker("recomputes"):
-        import torch
-
-        if torch.__version__ < (2, 10):
-            pytest.skip("recomputing needs torch 2.10, which shows what autograd has saved")
-
-
 @pytest.hookimpl(tryfirst=True)
 def pytest_pyfunc_call(pyfuncitem):
     """Runs each test that uses torch in a forked process, with a peak of its own.

@@ -1,4 +1,4 @@
-// The C interface that `snugfit/memory/core.py` loads.
+// The C interface that `snugfit/memory/cpu/core.py` loads.
 #include <unistd.h>
 
 #include "core.h"
@@ -21,13 +21,13 @@ int64_t status_of(Call call) {
   try {
     call();
     return 0;
-  } catch (const Refusal& refusal) {
-    return refusal.error ? -refusal.error : refusal.needed_bytes;
+  } catch (const OutOfMemory& failure) {
+    return failure.error ? -failure.error : failure.needed_bytes;
   }
 }
 
-// The status of an operator that a fence is in the way of. No refusal needs so few bytes.
-constexpr int64_t kFenced = 1;
+// The status of an operator that a protection is in the way of. No failure needs so few bytes.
+constexpr int64_t kProtected = 1;
 
 void* alarm_callback = nullptr;
 std::atomic<bool> alarm_pending{false};
@@ -69,7 +69,7 @@ EXPORT int64_t sf_hook_allocator(void* no_room, void* no_drive) {
 }
 EXPORT int64_t sf_hooked_allocations() { return hooked_allocations(); }
 EXPORT int64_t sf_hooked_frees() { return hooked_frees(); }
-EXPORT void sf_refuse_next_allocation(int64_t refuses) { refuse_next_allocation(refuses); }
+EXPORT void sf_fail_next_allocation(int64_t refuses) { fail_next_allocation(refuses); }
 
 EXPORT int64_t sf_hook_mutexes() { return hook_torch_mutexes(); }
 EXPORT void sf_reserve_generator(int64_t slot, char* generator, double patience_seconds) {
@@ -84,7 +84,7 @@ EXPORT int64_t sf_start(const Settings* settings, const char* swap_directory) {
 EXPORT void sf_stop() { core().stop(); }
 EXPORT void sf_counters(Counters* counters) { *counters = core().counters(); }
 EXPORT void sf_set_slack(int64_t bytes) { core().set_slack(bytes); }
-EXPORT void sf_set_thrift(int64_t thrifty) { core().set_thrift(thrifty); }
+EXPORT void sf_avoid_writes(int64_t avoids_writes) { core().avoid_writes(avoids_writes); }
 EXPORT void sf_set_limit(int64_t bytes) { core().set_limit(bytes); }
 EXPORT void sf_set_uncounted(int64_t bytes) { core().set_uncounted(bytes); }
 EXPORT void sf_hold_allocations(int64_t held) { core().hold_allocations(held); }
@@ -110,7 +110,7 @@ EXPORT void sf_set_source(int64_t id, int64_t fd, int64_t offset) {
   core().set_source(id, static_cast<int>(fd), offset);
 }
 EXPORT void sf_disown_at(char* data, size_t bytes) { core().disown_at(data, bytes); }
-EXPORT int64_t sf_lend(char* data, size_t bytes) { return core().lend(data, bytes); }
+EXPORT int64_t sf_export_block(char* data, size_t bytes) { return core().export_block(data, bytes); }
 EXPORT int64_t sf_wire(char* data, size_t bytes, int64_t* id) {
   return status_of([&] { *id = core().wire(data, bytes); });
 }
@@ -121,7 +121,7 @@ EXPORT void sf_watch_file(char* begin, size_t bytes) { core().watch_file({begin,
 
 // These are the callbacks of weak references, which pass themselves last.
 EXPORT void sf_disown(int64_t id, void*) { core().disown(id); }
-EXPORT void sf_end_loan(int64_t id, void*) { core().end_loan(id); }
+EXPORT void sf_end_export(int64_t id, void*) { core().end_export(id); }
 EXPORT void sf_unwatch_file(char* begin, void*) { core().unwatch_file(begin); }
 
 EXPORT void sf_hold(int64_t ticket, char* begin, size_t bytes, Range* held) {
@@ -132,20 +132,20 @@ EXPORT int64_t sf_copy_out(char* to, char* from, size_t bytes, int64_t ticket) {
   return core().copy_out(to, {from, bytes}, ticket);
 }
 
-EXPORT int64_t sf_squeeze(char* begin, size_t bytes) { return core().squeeze({begin, bytes}); }
-EXPORT void sf_allocate_blank(int64_t blank) { Core::allocate_blank(blank); }
+EXPORT int64_t sf_release_zero_pages(char* begin, size_t bytes) { return core().release_zero_pages({begin, bytes}); }
+EXPORT void sf_allocate_unbacked(int64_t unbacked) { Core::allocate_unbacked(unbacked); }
 EXPORT void sf_allocate_zeroed(int64_t zeroed) { Core::allocate_zeroed(zeroed); }
 
-EXPORT int64_t sf_seal(int64_t id) { return core().seal(id); }
-EXPORT void sf_unseal(int64_t id) { core().unseal(id); }
+EXPORT int64_t sf_protect(int64_t id) { return core().protect(id); }
+EXPORT void sf_unprotect(int64_t id) { core().unprotect(id); }
 EXPORT int64_t sf_drop(int64_t id) { return core().drop(id); }
-EXPORT int64_t sf_refill(int64_t id, char* from) {
-  return status_of([&] { core().refill(id, from); });
+EXPORT int64_t sf_restore(int64_t id, char* from) {
+  return status_of([&] { core().restore(id, from); });
 }
-EXPORT int64_t sf_next_summons(int64_t answered) { return core().next_summons(answered); }
-EXPORT int64_t sf_is_summoning(pthread_t thread) { return core().is_summoning(thread); }
+EXPORT int64_t sf_next_pending_fault(int64_t answered) { return core().next_pending_fault(answered); }
+EXPORT int64_t sf_is_faulting(pthread_t thread) { return core().is_faulting(thread); }
 EXPORT int64_t sf_pause_main_thread(int64_t paused) { return pause_main_thread(paused); }
-EXPORT void sf_dismiss_keeper() { core().dismiss_keeper(); }
+EXPORT void sf_stop_fault_server() { core().stop_fault_server(); }
 
 EXPORT int64_t sf_read_through(char* to, char* from, size_t bytes) {
   return status_of([&] { core().read_through(to, {from, bytes}); });
@@ -165,8 +165,8 @@ EXPORT int64_t sf_begin_operator(const Operand* operands, size_t count, int64_t 
   bool begun = true;
   const int64_t status =
       status_of([&] { begun = core().begin_operator(operands, count, headroom_bytes, ids); });
-  return begun ? status : kFenced;
+  return begun ? status : kProtected;
 }
-EXPORT void sf_end_operator(Outcome* outcome, Created* created, size_t capacity, int64_t is_layer) {
-  *outcome = core().end_operator(created, capacity, is_layer);
+EXPORT void sf_end_operator(Outcome* outcome, Created* created, size_t capacity, int64_t is_counted) {
+  *outcome = core().end_operator(created, capacity, is_counted);
 }

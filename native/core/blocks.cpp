@@ -1,4 +1,4 @@
-// The life of a block: allocated from the pool or adopted in place, lent out, freed.
+// The life of a block: allocated from the pool or adopted in place, exported out, freed.
 #include <algorithm>
 #include <chrono>
 #include <cstring>
@@ -39,8 +39,8 @@ void* Core::allocate(size_t bytes) {
   }
 
   const size_t size = pooled_size(bytes, static_cast<size_t>(settings_.page_bytes));
-  if (allocates_blank()) return add_blank_block(size);
-  const bool crowded = parts_ + static_cast<int64_t>(pool_.ranges()) >= settings_.most_mappings;
+  if (allocates_unbacked()) return add_unbacked_block(size);
+  const bool crowded = parts_ + static_cast<int64_t>(pool_.ranges()) >= settings_.max_mappings;
   if (crowded && size <= kFrameBytes / 2 && !wiring_new_blocks_ && !allocates_zeroed()) {
     return allocate_in_slab(lock, size);
   }
@@ -78,9 +78,9 @@ char* Core::assemble_patiently(Lock& lock, size_t bytes) {
       char* data = assemble(lock, bytes);
       finish();
       return data;
-    } catch (const Refusal& refusal) {
+    } catch (const OutOfMemory& failure) {
       const int64_t alone = fixed_bytes(gauge_.read()) + static_cast<int64_t>(bytes);
-      const bool hopeless = refusal.error || alone > settings_.limit_bytes;
+      const bool hopeless = failure.error || alone > settings_.limit_bytes;
       const bool contended = outside ? operator_.open : outside_allocations_ > 0;
       if (hopeless || !contended || now_seconds() > deadline) {
         finish();
@@ -101,7 +101,7 @@ char* Core::assemble(Lock& lock, size_t bytes) {
   if (bytes <= kFrameBytes) return salloc(lock, bytes, 0);
 
   const Range range{pages::reserve(bytes), bytes};
-  if (!range.begin) throw Refusal{ENOMEM, 0};
+  if (!range.begin) throw OutOfMemory{ENOMEM, 0};
   size_t done = 0;
   try {
     while (done < bytes) {
@@ -109,12 +109,12 @@ char* Core::assemble(Lock& lock, size_t bytes) {
       const Range frame{salloc(lock, length, bytes - done - length), length};
       if (!pages::move(frame, range.begin + done)) {
         pages::destroy(frame);
-        throw Refusal{ENOMEM, 0};
+        throw OutOfMemory{ENOMEM, 0};
       }
       done += length;
       held_bytes_ += static_cast<int64_t>(length);
     }
-  } catch (const Refusal&) {
+  } catch (const OutOfMemory&) {
     held_bytes_ -= static_cast<int64_t>(done);
     pages::destroy(range);
     throw;
@@ -141,7 +141,7 @@ bool Core::deallocate(void* data) {
 // Manages the whole pages inside memory that the core did not allocate. Returns 0 if it cannot.
 int64_t Core::adopt(char* data, size_t bytes, Origin origin) {
   Lock lock(mutex_);
-  if (!running_ || parts_ >= settings_.most_mappings) return 0;
+  if (!running_ || parts_ >= settings_.max_mappings) return 0;
   const size_t page = static_cast<size_t>(settings_.page_bytes);
   const uintptr_t first = round_up(number(data), page),
                   last = round_down(number(data) + bytes, page);
@@ -152,7 +152,7 @@ int64_t Core::adopt(char* data, size_t bytes, Origin origin) {
   ++adoption_count(data);
   Block& block = add_block(data, interior, origin);
   block.changed_in_step = 0;
-  if (origin == Origin::Foreign) block.loans = 1;
+  if (origin == Origin::Foreign) block.exports = 1;
   // Its pages may be in `mapped_floor_`, as if they could not go.
   if (origin == Origin::File) drop_unwritten_pages(block);
   return block.id;
@@ -166,20 +166,20 @@ void Core::disown(int64_t id) {
 // Hands an adopted storage back, whole, because its owner may be about to free it unseen.
 void Core::disown_at(char* data, size_t bytes) {
   Lock lock(mutex_);
-  summon(lock, data, bytes);
+  request_access(lock, data, bytes);
   Block* block = find(data, bytes);
   if (!block) return;
   // This caller is without the GIL. The one that frees the memory may not be.
   block->origin == Origin::Pool ? await_release(lock, *block) : remove_block(lock, *block, true);
 }
 
-int64_t Core::lend(char* data, size_t bytes) {
+int64_t Core::export_block(char* data, size_t bytes) {
   Lock lock(mutex_);
-  summon(lock, data, bytes);
+  request_access(lock, data, bytes);
   expect_faults({data, bytes});
   Block* block = find(data, bytes);
   if (!block) return 0;
-  ++block->loans;
+  ++block->exports;
   settle(lock, *block);
   for (VTensor& part : block->parts) mark_dirty(part);
   return block->id;
@@ -189,21 +189,21 @@ int64_t Core::lend(char* data, size_t bytes) {
 // resident, and readable while it leaves.
 void Core::expose(char* data, size_t bytes) {
   Lock lock(mutex_);
-  summon(lock, data, bytes);
+  request_access(lock, data, bytes);
   expect_faults({data, bytes});
   Block* block = find(data, bytes);
   if (!block) return;
   block->exposed = true;
   touch(*block);
-  ++block->loans;
+  ++block->exports;
   settle(lock, *block);
-  --block->loans;
+  --block->exports;
   for (VTensor& part : block->parts) mark_dirty(part);
 }
 
-void Core::end_loan(int64_t id) {
+void Core::end_export(int64_t id) {
   Lock lock(mutex_);
-  if (Block* block = find(id)) --block->loans;
+  if (Block* block = find(id)) --block->exports;
 }
 
 Block& Core::add_block(void* data, Range range, Origin origin) {
@@ -232,7 +232,7 @@ Block& Core::add_block(void* data, Range range, Origin origin) {
 
 void Core::remove_block(Lock& lock, Block& block, bool keep_contents) {
   // From here on nobody else starts a move, or finds the block in order to remove it.
-  ++block.loans;
+  ++block.exports;
   by_id_.erase(block.id);
   if (block.origin != Origin::Pool) --adoption_count(block.data);
   block.data = nullptr;
@@ -244,7 +244,7 @@ void Core::remove_block(Lock& lock, Block& block, bool keep_contents) {
   });
   for (VTensor& part : block.parts) part.pinned = true;
   settle(lock, block);
-  unseal(block);
+  unprotect(block);
 
   if (keep_contents && block.origin != Origin::File && running_) {
     std::vector<VTensor*> parts;
@@ -253,8 +253,8 @@ void Core::remove_block(Lock& lock, Block& block, bool keep_contents) {
     }
     try {
       fetch_now(lock, parts);
-    } catch (const Refusal& refusal) {  // what does not fit stays in the file
-      if (refusal.error) error_reported_ = refusal.repeated;
+    } catch (const OutOfMemory& failure) {  // what does not fit stays in the file
+      if (failure.error) error_reported_ = failure.repeated;
     }
     settle(lock, block);
   }
@@ -286,7 +286,7 @@ void Core::remove_block(Lock& lock, Block& block, bool keep_contents) {
   if (block.origin == Origin::Pool && whole) pool_.give(block.range);
 
   const int64_t bytes = static_cast<int64_t>(block.range.bytes);
-  if (step_.open) step_.freed.push_back(record_of(block, step_.layers));
+  if (step_.open) step_.freed.push_back(record_of(block, step_.operators));
   if (operator_.open && block.id >= operator_.first_id &&
       std::count(operator_.pinned.begin(), operator_.pinned.end(), block.id)) {
     operator_.pinned.erase(std::find(operator_.pinned.begin(), operator_.pinned.end(), block.id));

@@ -58,7 +58,7 @@ int Core::start(const Settings& settings, const std::string& swap_directory) {
   drive_error_ = 0;
   error_reported_ = false;
   slack_bytes_ = 0;
-  allocations_held_ = thrifty_ = keeper_dismissed_ = false;
+  allocations_held_ = avoids_writes_ = fault_server_stopped_ = false;
   first_step_ = steps_ + 1;
   drop_private_file_pages();  // of an earlier run's tensors
   mapped_floor_ = gauge_.read().mapped_bytes;
@@ -76,8 +76,8 @@ void Core::stop() {
   Lock lock(mutex_);
   if (!running_) return;
   unpin_all();
-  unseal_all();
-  keeper_dismissed_ = true;
+  unprotect_all();
+  fault_server_stopped_ = true;
   await_savers(lock, nullptr);
   // Let another thread's allocation get the room that it is waiting for.
   progress_.wait(lock, [this] { return waiting_for_room_ == 0; });
@@ -107,7 +107,7 @@ void Core::stop() {
   const std::vector<pthread_t> threads = std::move(threads_);
   threads_.clear();
   lock.unlock();
-  for (auto* condition : {&work_, &progress_, &stopping_, &summoned_}) condition->notify_all();
+  for (auto* condition : {&work_, &progress_, &stopping_, &fault_pending_}) condition->notify_all();
   for (pthread_t thread : threads) pthread_join(thread, nullptr);
 }
 
@@ -180,7 +180,7 @@ void Core::empty_retired_files(Lock& lock) {
     for (VTensor& part : block->parts) {
       if (!part.retired) continue;
       surviving_bytes += static_cast<int64_t>(part.range.bytes);
-      if (part.move == Move::None && !part.pinned && !block->loans) survivors.push_back(&part);
+      if (part.move == Move::None && !part.pinned && !block->exports) survivors.push_back(&part);
     }
   }
   if (drive_error_ || retired_bytes_ <= 2 * surviving_bytes) return;
@@ -208,7 +208,7 @@ void Core::before_fork() {
 
 // The child has none of the threads, so it gets a stopped core.
 void Core::after_fork_in_child() {
-  for (auto* condition : {&work_, &progress_, &stopping_, &summoned_}) {
+  for (auto* condition : {&work_, &progress_, &stopping_, &fault_pending_}) {
     new (condition) std::condition_variable;
   }
   running_ = false;
@@ -219,10 +219,10 @@ void Core::after_fork_in_child() {
   step_ = {};
   unpin_all();
   forget_holds();
-  summonses_.clear();
-  summoners_.clear();
-  keeper_dismissed_ = true;
-  unseal_all();
+  pending_faults_.clear();
+  faulting_threads_.clear();
+  fault_server_stopped_ = true;
+  unprotect_all();
   for (auto& [end, block] : blocks_) {
     for (VTensor& part : block->parts) mark_dirty(part);
   }

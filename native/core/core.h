@@ -25,13 +25,13 @@
 
 namespace snugfit {
 
-// These records cross into Python. `snugfit/memory/core.py` mirrors them.
+// These records cross into Python. `snugfit/memory/cpu/core.py` mirrors them.
 
 struct Settings {
   int64_t limit_bytes;             // no allocation takes resident memory past this
   int64_t page_bytes;              // a multiple of the kernel's
   int64_t smallest_bytes;          // smaller tensors stay on the heap, and never move
-  int64_t most_mappings;           // past this many, tensors of up to half a frame share slabs
+  int64_t max_mappings;           // past this many, tensors of up to half a frame share slabs
   int64_t drive_bytes_per_second;  // imitates a slower drive, if not 0
   int64_t jitter_microseconds;     // for tests: delays transfers at random, and poisons frames
   int64_t forgetful;               // for dry runs: what would be written is zeroed instead
@@ -59,7 +59,7 @@ struct Outcome {
   int64_t workspace_bytes;  // the peak of what the operator allocated, less what outlived it
   int64_t hidden_bytes;     // the peak of what it took without the allocator
   int64_t created;          // how many blocks outlived it
-  int64_t lent;             // whether code outside torch can write to an operand
+  int64_t exported;             // whether code outside torch can write to an operand
   double stall_seconds;
 };
 
@@ -70,13 +70,13 @@ struct Created {
 
 struct BlockRecord {
   int64_t id, bytes;
-  int64_t last_layer;  // how many of the step's operators ended before it was freed, or -1
+  int64_t last_index;  // how many of the step's operators ended before it was freed, or -1
   int64_t older;       // whether it was there before the step
   int64_t changing;    // whether it is new or rewritten every so many steps
 };
 
 // Thrown when there is no room. `error` is the drive's errno, or 0 if the budget is the cause.
-struct Refusal {
+struct OutOfMemory {
   int error;
   int64_t needed_bytes;
   bool repeated = false;  // the same drive error has been thrown before
@@ -99,8 +99,8 @@ class Core {
   int64_t adopt(char* data, size_t bytes, Origin origin);
   void disown(int64_t id);
   void disown_at(char* data, size_t bytes);
-  int64_t lend(char* data, size_t bytes);
-  void end_loan(int64_t id);
+  int64_t export_block(char* data, size_t bytes);
+  void end_export(int64_t id);
   void expose(char* data, size_t bytes);
 
   // wires.cpp
@@ -112,7 +112,7 @@ class Core {
   int64_t begin_step();  // returns the number of the newest block
   std::vector<BlockRecord> end_step();
   bool begin_operator(const Operand* operands, size_t count, int64_t headroom_bytes, int64_t* ids);
-  Outcome end_operator(Created* created, size_t capacity, bool is_layer);
+  Outcome end_operator(Created* created, size_t capacity, bool is_counted);
   bool is_calling_from_operator();
   void reserve(size_t bytes);
 
@@ -124,7 +124,7 @@ class Core {
 
   // room.cpp
   void set_slack(int64_t bytes);
-  void set_thrift(bool thrifty);  // whether to use up the slack before writing
+  void avoid_writes(bool avoids_writes);  // whether to use up the slack before writing
   void set_limit(int64_t bytes);
   void set_uncounted(int64_t bytes) { gauge_.set_uncounted(bytes); }
   void demote(Range range);  // its block is the first to go
@@ -142,20 +142,20 @@ class Core {
   void set_source(int64_t id, int fd, int64_t offset);  // of the storage's first byte
 
   // sparse.cpp
-  int64_t squeeze(Range range);
-  static void allocate_blank(bool blank);    // for the calling thread
+  int64_t release_zero_pages(Range range);
+  static void allocate_unbacked(bool unbacked);    // for the calling thread
   static void allocate_zeroed(bool zeroed);  // likewise
 
   // fences.cpp
-  bool seal(int64_t id);
-  void unseal(int64_t id);  // every block, if it is 0
+  bool protect(int64_t id);
+  void unprotect(int64_t id);  // every block, if it is 0
   bool drop(int64_t id);
-  void refill(int64_t id, char* from);
-  bool is_fenced(char* address);
-  bool summon(char* address);
-  int64_t next_summons(int64_t answered);
-  void dismiss_keeper();
-  bool is_summoning(pthread_t thread);  // any thread, if it is 0
+  void restore(int64_t id, char* from);
+  bool is_protected(char* address);
+  bool request_access(char* address);
+  int64_t next_pending_fault(int64_t answered);
+  void stop_fault_server();
+  bool is_faulting(pthread_t thread);  // any thread, if it is 0
 
   // holds.cpp. The caller chooses the tickets, which are not 0.
   Range hold(int64_t ticket, Range range);
@@ -195,7 +195,7 @@ class Core {
 
   // operators.cpp
   void unpin_all();
-  BlockRecord record_of(const Block& block, int64_t last_layer) const;
+  BlockRecord record_of(const Block& block, int64_t last_index) const;
 
   // transfers.cpp
   void evict(VTensor& part);
@@ -224,7 +224,7 @@ class Core {
   char* try_salloc(size_t bytes);
   void make_room(Lock& lock, size_t bytes);
   bool free_some(Lock& lock, int64_t wanted_bytes);
-  enum class Victims { Clean, Unlent, Settled, Lent };
+  enum class Victims { Clean, Unexported, Settled, Exported };
   bool evict_oldest(int64_t wanted_bytes, Victims victims);
   bool free_without_writing(Lock& lock, int64_t wanted_bytes);
   void await_room(Lock& lock, bool all_writes);
@@ -252,17 +252,17 @@ class Core {
   static bool map_source(const VTensor& part);
 
   // sparse.cpp
-  static bool allocates_blank();
+  static bool allocates_unbacked();
   static bool allocates_zeroed();
-  char* add_blank_block(size_t bytes);
-  bool squeeze(VTensor& part);
+  char* add_unbacked_block(size_t bytes);
+  bool release_zero_pages(VTensor& part);
   int forget(VTensor& part);
   void copy_sparse(const VTensor& part, Range frame) const;
 
   // fences.cpp
-  void unseal(Block& block);
-  void unseal_all();
-  void summon(Lock& lock, char* data, size_t bytes);
+  void unprotect(Block& block);
+  void unprotect_all();
+  void request_access(Lock& lock, char* data, size_t bytes);
 
   // holds.cpp
   void release(Lock& lock, int64_t ticket);
@@ -277,7 +277,7 @@ class Core {
   std::condition_variable work_;      // wakes the I/O threads
   std::condition_variable progress_;  // a transfer has ended
   std::condition_variable stopping_;  // wakes the watchdog
-  std::condition_variable summoned_;  // wakes the tape's keeper
+  std::condition_variable fault_pending_;  // wakes the tape's fault_server
   std::vector<pthread_t> threads_;
 
   // Read without the lock, on the path of small tensors.
@@ -314,14 +314,14 @@ class Core {
   bool error_reported_ = false;
 
   int64_t slack_bytes_ = 0;  // kept free below the limit, for what cannot be gated
-  bool thrifty_ = false;
+  bool avoids_writes_ = false;
   int64_t mapped_floor_ = 0;     // mapped pages that could not be dropped: libraries, mostly
   bool swap_is_cached_ = false;  // an I/O thread is to drop it from the page cache
   int64_t fixed_after_trim_ = 0;
   double heap_trimmed_at_ = 0;
   std::map<char*, size_t> watched_files_;
   Alarm alarm_ = nullptr;
-  uint64_t protections_ = 0;  // counts changes, to tell a passing fault from a real one
+  uint64_t protection_changes_ = 0;  // counts changes, to tell a passing fault from a real one
 
   std::unordered_map<int64_t, std::vector<VTensor*>> holds_;  // by ticket
   double copied_out_at_ = 0;                                  // a saver's last sign of life
@@ -329,22 +329,22 @@ class Core {
   int wiring_new_blocks_ = 0;
   std::vector<int64_t> wired_new_blocks_;
 
-  std::set<int64_t> summonses_;  // fenced blocks that a thread is waiting for
-  std::multiset<pthread_t> summoners_;
-  bool keeper_dismissed_ = false;
+  std::set<int64_t> pending_faults_;  // is_blocked blocks that a thread is waiting for
+  std::multiset<pthread_t> faulting_threads_;
+  bool fault_server_stopped_ = false;
 
   int64_t steps_ = 0;       // begun, in this process
   int64_t first_step_ = 1;  // of this run
   struct {
     bool open = false;
-    int64_t layers = 0;
+    int64_t operators = 0;
     int64_t first_id = 0;
     std::vector<BlockRecord> freed;
   } step_;
 
   struct {
     bool open = false;
-    bool lent = false;
+    bool exported = false;
     bool fetching = false;  // `begin_operator` holds pointers into the pinned blocks
     pthread_t thread{};
     std::vector<int64_t> pinned;  // operands first, then what it allocated
@@ -352,7 +352,7 @@ class Core {
     int64_t first_id = 0;
     int64_t operand_bytes = 0, allocated_bytes = 0, peak_allocated_bytes = 0;
     int64_t headroom_bytes = 0, reserved_bytes = 0, fixed_at_start = 0, peak_fixed_bytes = 0;
-    int64_t unsqueezed_bytes = 0;  // of the operands that it writes
+    int64_t rebacked_bytes = 0;  // of the operands that it writes
     double stalled_before = 0;
   } operator_;
 };
@@ -361,11 +361,11 @@ class Core {
 template <typename Map>
 int Core::replace_frame(VTensor& part, Place place, Map map) {
   claim_faults();
-  ++protections_;
+  ++protection_changes_;
   // Saving the frame closes the range for a moment, which a system call would fail on. A saver
   // would be taken for a writer, and wait for itself.
   const bool save_frame =
-      part.reusable && !part.block->loans && !part.block->exposed && !part.holds;
+      part.reusable && !part.block->exports && !part.block->exposed && !part.holds;
   const Range frame{save_frame ? pages::detach(part.range) : nullptr, part.range.bytes};
   if (!map()) {
     const int error = errno;

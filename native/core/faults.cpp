@@ -12,8 +12,8 @@ namespace snugfit {
 namespace {
 
 // The handlers that ours has displaced, oldest first.
-constexpr int kMostHandlers = 16;
-struct sigaction displaced[kMostHandlers];
+constexpr int kMaxHandlers = 16;
+struct sigaction displaced[kMaxHandlers];
 std::atomic<int> displaced_count{0};
 
 // A displaced handler may pass the signal back to ours. Each round goes one further back.
@@ -40,9 +40,9 @@ void pass_on(int signal, siginfo_t* info, void* context) {
 // Whether the access is worth another try.
 bool resolve(char* address) {
   Core& core = Core::instance();
-  if (!core.is_fenced(address)) return core.resolve_fault(address);
+  if (!core.is_protected(address)) return core.resolve_fault(address);
   bool lifted = false;
-  python::without_gil([&] { lifted = core.summon(address); });  // the keeper is Python
+  python::without_gil([&] { lifted = core.request_access(address); });  // the fault_server is Python
   return lifted;
 }
 
@@ -66,7 +66,7 @@ void claim_faults() {
   };
   int count =
       static_cast<int>(std::remove_if(displaced, displaced + displaced_count, same) - displaced);
-  count = std::min(count, kMostHandlers - 1);
+  count = std::min(count, kMaxHandlers - 1);
   displaced[count] = current;
   displaced_count = count + 1;
 

@@ -27,8 +27,8 @@ Range Core::hold(int64_t ticket, Range range) {
   Lock lock(mutex_);
   Block* block = find(range.begin, range.bytes);
   // Where others have the address, a system call might write, and would fail instead of waiting.
-  if (!running_ || !block || block->loans || block->exposed) return {};
-  if (block->fence == Fence::Dropped) return {};
+  if (!running_ || !block || block->exports || block->exposed) return {};
+  if (block->protection == Protection::NoAccess) return {};
   std::vector<VTensor*> parts;
   for (VTensor& part : block->parts) {
     if (part.range.end() <= range.begin || part.range.begin >= range.end()) continue;
@@ -36,7 +36,7 @@ Range Core::hold(int64_t ticket, Range range) {
     parts.push_back(&part);
   }
   claim_faults();
-  ++protections_;
+  ++protection_changes_;
   bool closed = true;
   for (VTensor* part : parts) {
     ++part->holds;
@@ -143,7 +143,7 @@ void Core::leave_copy(Lock& lock, VTensor& part) {
     lock.lock();
     add_block(copy.begin, copy, Origin::Pool);
     part.copy = copy.begin;
-  } catch (const Refusal&) {  // the save fails, and training goes on
+  } catch (const OutOfMemory&) {  // the save fails, and training goes on
   }
   progress_.wait(lock, [&] { return part.readers == 0; });
   part.guard = Guard::Open;

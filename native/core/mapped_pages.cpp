@@ -59,8 +59,8 @@ void Core::drop_swap_pages() {
 void Core::drop_unwritten_pages(Block& block) {
   for (VTensor& part : block.parts) {
     if (part.place != Place::File || part.move == Move::Running) continue;
-    if (part.retired || block.loans) pages::reclaim(part.range);
-    if (block.loans || !drop_unwritten_pages(part.range, !part.closed())) continue;
+    if (part.retired || block.exports) pages::reclaim(part.range);
+    if (block.exports || !drop_unwritten_pages(part.range, !part.closed())) continue;
     // Only memory holds what was written, so from now on it leaves through the swap file.
     cancel(part);
     part.reusable = part.in_source = false;
@@ -70,7 +70,7 @@ void Core::drop_unwritten_pages(Block& block) {
 
 bool Core::drop_unwritten_pages(Range range, bool writable) {
   claim_faults();
-  ++protections_;
+  ++protection_changes_;
   return gauge_.drop_unwritten_pages(range, writable);
 }
 

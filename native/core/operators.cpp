@@ -34,18 +34,18 @@ std::vector<BlockRecord> Core::end_step() {
   return records;
 }
 
-BlockRecord Core::record_of(const Block& block, int64_t last_layer) const {
+BlockRecord Core::record_of(const Block& block, int64_t last_index) const {
   // A change is expected again for twice as long as the last one took to come.
   const int64_t patience = std::max<int64_t>(2 * block.steps_between_changes, 2);
   const bool changing =
       block.changed_in_step >= first_step_ && steps_ - block.changed_in_step <= patience;
   // A mapped file is adopted at its first use, and was there before.
   const bool older = block.id < step_.first_id || block.origin == Origin::File;
-  const int64_t bytes = static_cast<int64_t>(block.range.bytes) - block.squeezed_bytes;
-  return {block.id, std::max<int64_t>(bytes, 1), last_layer, older, changing};
+  const int64_t bytes = static_cast<int64_t>(block.range.bytes) - block.zero_bytes;
+  return {block.id, std::max<int64_t>(bytes, 1), last_index, older, changing};
 }
 
-// Stores each operand's block in `ids`, or 0 where the core does not manage it. If a fence is in
+// Stores each operand's block in `ids`, or 0 where the core does not manage it. If a protection is in
 // the way it returns false and pins nothing, and only the blocks that are in the way are stored.
 bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroom_bytes,
                           int64_t* ids) {
@@ -57,19 +57,19 @@ bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
   if (!running_) return true;
   claim_faults();
 
-  bool fenced = false;
+  bool is_blocked = false;
   for (size_t i = 0; i < count; ++i) {
     const Block* block = find(operands[i].begin, static_cast<size_t>(operands[i].bytes));
-    if (!block || block->fence == Fence::None) continue;
-    if (block->fence == Fence::Sealed && !operands[i].written) continue;
+    if (!block || block->protection == Protection::None) continue;
+    if (block->protection == Protection::ReadOnly && !operands[i].written) continue;
     ids[i] = block->id;
-    fenced = true;
+    is_blocked = true;
   }
-  if (fenced) return false;
+  if (is_blocked) return false;
 
   std::vector<VTensor*> absent, written;
-  operator_.operand_bytes = operator_.unsqueezed_bytes = 0;
-  operator_.lent = false;
+  operator_.operand_bytes = operator_.rebacked_bytes = 0;
+  operator_.exported = false;
   for (size_t i = 0; i < count; ++i) {
     const Operand& operand = operands[i];
     Block* block = find(operand.begin, static_cast<size_t>(operand.bytes));
@@ -78,7 +78,7 @@ bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
     operator_.pinned.push_back(block->id);
     touch(*block);
     block->exposed = false;
-    operator_.lent |= block->loans > 0;
+    operator_.exported |= block->exports > 0;
     if (operand.written && block->changed_in_step != steps_) {
       block->steps_between_changes = steps_ - std::max(block->changed_in_step, first_step_ - 1);
       block->changed_in_step = steps_;
@@ -88,10 +88,10 @@ bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
         continue;
       }
       // Zeros are read where they are. In a dry run they stand for data, and take its room.
-      const bool in_place = !operand.written && (!settings_.forgetful || block->squeezed_bytes);
+      const bool in_place = !operand.written && (!settings_.forgetful || block->zero_bytes);
       if (part.place == Place::Sparse && in_place) continue;
-      if (part.place == Place::Sparse && block->squeezed_bytes && !part.pinned) {
-        operator_.unsqueezed_bytes += static_cast<int64_t>(part.range.bytes);
+      if (part.place == Place::Sparse && block->zero_bytes && !part.pinned) {
+        operator_.rebacked_bytes += static_cast<int64_t>(part.range.bytes);
       }
       if (operand.written) written.push_back(&part);
       if (!part.pinned && (part.place != Place::Memory || part.move != Move::None)) {
@@ -119,9 +119,9 @@ bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
   try {
     if (!absent.empty()) fetch_now(lock, absent);
     if (headroom_bytes) make_room(lock, 0);
-  } catch (const Refusal& refusal) {
+  } catch (const OutOfMemory& failure) {
     // Once the failure is known, tensors must stay readable: their mappings serve them.
-    if (!refusal.repeated) {
+    if (!failure.repeated) {
       done_fetching();
       unpin_all();
       throw;
@@ -132,10 +132,10 @@ bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
   return true;
 }
 
-// Replays and tiles are operators too, but not layers of the step.
-Outcome Core::end_operator(Created* created, size_t capacity, bool is_layer) {
+// Replays and tiles are operators too, but not operators of the step.
+Outcome Core::end_operator(Created* created, size_t capacity, bool is_counted) {
   Lock lock(mutex_);
-  step_.layers += is_layer;
+  step_.operators += is_counted;
   if (!operator_.open) return {};
   int64_t count = 0;
   for (size_t i = operator_.operands; i < operator_.pinned.size() && capacity; ++i, --capacity) {
@@ -148,9 +148,9 @@ Outcome Core::end_operator(Created* created, size_t capacity, bool is_layer) {
   }
   hidden_bytes -= operator_.reserved_bytes;  // it is known, and will be reserved again
   const int64_t workspace_bytes =
-      operator_.peak_allocated_bytes - operator_.allocated_bytes + operator_.unsqueezed_bytes;
+      operator_.peak_allocated_bytes - operator_.allocated_bytes + operator_.rebacked_bytes;
   const Outcome outcome{workspace_bytes + operator_.reserved_bytes,
-                        std::max<int64_t>(hidden_bytes, 0), count, operator_.lent,
+                        std::max<int64_t>(hidden_bytes, 0), count, operator_.exported,
                         counters_.stall_seconds - operator_.stalled_before};
   counters_.largest_operator_bytes =
       std::max(counters_.largest_operator_bytes,

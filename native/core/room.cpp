@@ -35,9 +35,9 @@ void Core::set_slack(int64_t bytes) {
   work_.notify_one();
 }
 
-void Core::set_thrift(bool thrifty) {
+void Core::avoid_writes(bool avoids_writes) {
   Lock lock(mutex_);
-  thrifty_ = thrifty;
+  avoids_writes_ = avoids_writes;
 }
 
 void Core::set_limit(int64_t bytes) {
@@ -82,7 +82,7 @@ char* Core::salloc(Lock& lock, size_t bytes, size_t still_to_come) {
   }
   require_room_below_limit(bytes, still_to_come);
   char* frame = pages::create(bytes);
-  if (!frame) throw Refusal{ENOMEM, 0};
+  if (!frame) throw OutOfMemory{ENOMEM, 0};
   return frame;
 }
 
@@ -109,19 +109,19 @@ char* Core::try_salloc(size_t bytes) {
 bool Core::free_some(Lock& lock, int64_t wanted_bytes) {
   if (!running_) return false;
   if (drop_mapped_pages()) return true;
-  if (thrifty_) {
+  if (avoids_writes_) {
     if (free_without_writing(lock, wanted_bytes)) return true;
     if (wanted_bytes <= slack_bytes_ * 3 / 4) return false;
   }
-  if (evict_oldest(wanted_bytes, Victims::Unlent)) return true;
+  if (evict_oldest(wanted_bytes, Victims::Unexported)) return true;
 
   const auto in_flight = [this] { return leaving_bytes_ > 0 || running_reads_ > 0; };
   const bool last_resort = !in_flight();
-  if (last_resort && (trim_heap() || evict_oldest(wanted_bytes, Victims::Lent))) {
+  if (last_resort && (trim_heap() || evict_oldest(wanted_bytes, Victims::Exported))) {
     if (leaving_bytes_ == 0) return true;
   }
   if (!in_flight()) return false;
-  // Lent memory must be writable again before this thread goes on to use it.
+  // Exported memory must be writable again before this thread goes on to use it.
   await_room(lock, last_resort);
   return true;
 }
@@ -154,7 +154,7 @@ bool Core::evict_oldest(int64_t wanted_bytes, Victims victims) {
   };
   for (auto next = recency_.begin(); next != recency_.end() && !satisfied();) {
     Block& block = **next++;
-    if (block.wires || (block.loans > 0) != (victims == Victims::Lent)) continue;
+    if (block.wires || (block.exports > 0) != (victims == Victims::Exported)) continue;
     // The newest block may be filling from a file, by a system call that cannot wait.
     const bool newest = block.id == newest_id_ || block.id == open_slab_;
     if (victims == Victims::Settled && newest && block.origin == Origin::Pool) continue;
@@ -213,7 +213,7 @@ void Core::require_fit(size_t bytes) {
   pages::reclaim_data_files();
   mapped_floor_ = gauge_.read().mapped_bytes;
   trim_heap();
-  if (const int64_t total = needed(); total > settings_.limit_bytes) throw Refusal{0, total};
+  if (const int64_t total = needed(); total > settings_.limit_bytes) throw OutOfMemory{0, total};
 }
 
 // With nothing left to evict, the slack may be used. Past that there is no way.
@@ -222,11 +222,11 @@ void Core::require_room_below_limit(size_t bytes, size_t still_to_come) {
   const int64_t total = gauge_.read().resident_bytes + static_cast<int64_t>(bytes);
   if (!running_) return;
   if (drive_error_ && (!error_reported_ || total > settings_.limit_bytes)) report_drive_error();
-  if (total > settings_.limit_bytes) throw Refusal{0, total + static_cast<int64_t>(still_to_come)};
+  if (total > settings_.limit_bytes) throw OutOfMemory{0, total + static_cast<int64_t>(still_to_come)};
 }
 
 void Core::report_drive_error() {
-  throw Refusal{drive_error_, 0, std::exchange(error_reported_, true)};
+  throw OutOfMemory{drive_error_, 0, std::exchange(error_reported_, true)};
 }
 
 // How far resident memory is past the point where allocations stop. Negative if there is room.
@@ -266,7 +266,7 @@ void Core::watch() {
       pool_.shrink(
           static_cast<size_t>(std::max<int64_t>(gauge_.read().resident_bytes - target, 0)));
       const int64_t excess = gauge_.read().resident_bytes - target;
-      const bool spare = thrifty_ && excess <= slack_bytes_ * 7 / 8;
+      const bool spare = avoids_writes_ && excess <= slack_bytes_ * 7 / 8;
       if (excess > 0 && evict_oldest(excess, spare ? Victims::Clean : Victims::Settled)) {
         pool_.shrink(pool_.bytes());
       }

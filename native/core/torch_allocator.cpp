@@ -34,9 +34,9 @@ void* (*heap_alloc)(size_t) = nullptr;
 void (*heap_free)(void*) = nullptr;
 void *no_room_type = nullptr, *no_drive_type = nullptr;
 std::atomic<int64_t> allocations{0}, frees{0};
-thread_local bool refuses_next = false;
+thread_local bool fails_next = false;
 
-struct AllocationRefused : torch::PyTorchError {
+struct AllocatorError : torch::PyTorchError {
   void* python_type() override { return type; }
   void* type = nullptr;
 };
@@ -54,15 +54,15 @@ void* alloc_cpu(size_t bytes) {
   await_write_credit();
   allocations.fetch_add(1, std::memory_order_relaxed);
   try {
-    if (std::exchange(refuses_next, false)) throw Refusal{0, 0};
+    if (std::exchange(fails_next, false)) throw OutOfMemory{0, 0};
     // torch has its own error for a size that overflowed.
     void* data = static_cast<ptrdiff_t>(bytes) > 0 ? Core::instance().allocate(bytes) : nullptr;
     return data ? data : heap_alloc(bytes);
-  } catch (const Refusal& refusal) {
-    AllocationRefused error;
-    error.type = refusal.error && refusal.error != ENOMEM ? no_drive_type : no_room_type;
-    error.message = "snugfit has no room for a tensor: error " + std::to_string(refusal.error) +
-                    ", needs " + std::to_string(refusal.needed_bytes) + " bytes";
+  } catch (const OutOfMemory& failure) {
+    AllocatorError error;
+    error.type = failure.error && failure.error != ENOMEM ? no_drive_type : no_room_type;
+    error.message = "snugfit has no room for a tensor: error " + std::to_string(failure.error) +
+                    ", needs " + std::to_string(failure.needed_bytes) + " bytes";
     throw error;
   }
 }
@@ -91,6 +91,6 @@ bool hook_torch_allocator(void* no_room, void* no_drive) {
 
 int64_t hooked_allocations() { return allocations; }
 int64_t hooked_frees() { return frees; }
-void refuse_next_allocation(bool refuses) { refuses_next = refuses; }
+void fail_next_allocation(bool refuses) { fails_next = refuses; }
 
 }  // namespace snugfit

@@ -11,7 +11,7 @@ namespace snugfit {
 // offset table. This points both entries at the core, for good. False if they are not there.
 //
 // The arguments are the Python exception classes that torch raises when the core refuses. Each is
-// called with the refusal's error and needed bytes, as text.
+// called with the failure's error and needed bytes, as text.
 bool hook_torch_allocator(void* no_room, void* no_drive);
 
 // Counts calls that have come through the hook, so that Python can check that torch uses it.
@@ -19,6 +19,6 @@ int64_t hooked_allocations();
 int64_t hooked_frees();
 
 // On the calling thread, with `no_room`. It stops an operator once it has checked its arguments.
-void refuse_next_allocation(bool refuses);
+void fail_next_allocation(bool refuses);
 
 }  // namespace snugfit

@@ -1,7 +1,7 @@
 // Stands between torch and its mutexes, for two things that recomputing needs.
 //
-// No deadlock. A thread can fault on a fenced tensor while it holds a mutex, such as a generator's.
-// The keeper needs the GIL to let it go on, and torch's bindings wait for that mutex with the GIL.
+// No deadlock. A thread can fault on a is_blocked tensor while it holds a mutex, such as a generator's.
+// The fault_server needs the GIL to let it go on, and torch's bindings wait for that mutex with the GIL.
 // So a thread that waits for a mutex gives the GIL up after a few milliseconds.
 //
 // Repeatable draws. A replay needs the state that a generator had when an operator drew from it.

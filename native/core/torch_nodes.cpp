@@ -12,7 +12,7 @@ using Deallocator = void (*)(void*);
 constexpr int kDeallocSlot = 52;               // Py_tp_dealloc
 constexpr int kDeallocWord = 6;                // where `tp_dealloc` lies in a type object
 constexpr unsigned long kCollected = 1 << 14;  // Py_TPFLAGS_HAVE_GC
-constexpr int kMostDepth = 50;
+constexpr int kMaxDepth = 50;
 
 Deallocator torch_deallocator = nullptr;  // all built-in node types share it
 
@@ -21,7 +21,7 @@ thread_local int node_depth = 0;
 thread_local std::vector<void*>* deferred_nodes = nullptr;
 
 void deallocate_node(void* node) {
-  if (node_depth >= kMostDepth) {
+  if (node_depth >= kMaxDepth) {
     python::untrack(node);  // the collector must not find a dead object
     deferred_nodes->push_back(node);
     return;

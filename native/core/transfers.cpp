@@ -25,10 +25,10 @@ void sleep_seconds(double seconds) {
   nanosleep(&time, nullptr);
 }
 
-void sleep_at_random(int64_t most_microseconds) {
-  if (most_microseconds == 0) return;
+void sleep_at_random(int64_t max_microseconds) {
+  if (max_microseconds == 0) return;
   thread_local std::minstd_rand random(std::random_device{}());
-  sleep_seconds(static_cast<double>(random() % static_cast<uint64_t>(most_microseconds)) * 1e-6);
+  sleep_seconds(static_cast<double>(random() % static_cast<uint64_t>(max_microseconds)) * 1e-6);
 }
 
 // Whether the middle of a part lies between two fractions of its block.
@@ -44,7 +44,7 @@ bool lies_between(const VTensor& part, double from, double to) {
 void Core::split(int64_t id, double from, double to) {
   Lock lock(mutex_);
   Block* block = find(id);
-  if (!running_ || !block || block->loans) return;
+  if (!running_ || !block || block->exports) return;
   for (VTensor& part : block->parts) {
     if (!lies_between(part, from, to) || part.pinned) continue;
     part.place == Place::Memory ? evict(part) : cancel(part);
@@ -54,7 +54,7 @@ void Core::split(int64_t id, double from, double to) {
 void Core::merge(int64_t id, double from, double to) {
   Lock lock(mutex_);
   Block* block = find(id);
-  if (!running_ || !block || block->loans) return;
+  if (!running_ || !block || block->exports) return;
   touch(*block);
   for (VTensor& part : block->parts) {
     if (!lies_between(part, from, to)) continue;
@@ -74,7 +74,7 @@ bool Core::resolve_fault(char* address) {
 
   Lock lock(mutex_);
   while (VTensor* part = part_at(address)) {
-    if (part->block->fence != Fence::None) {
+    if (part->block->protection != Protection::None) {
       break;  // it has just been put up, and the next fault will deal with it
     } else if (part->guarded()) {
       await_guard(lock, *part);
@@ -86,8 +86,8 @@ bool Core::resolve_fault(char* address) {
     }
   }
   // The cause may have passed before the lock was free. Only a repeat with no change is real.
-  const bool repeated = last.address == address && last.protections == protections_;
-  last = {address, protections_};
+  const bool repeated = last.address == address && last.protections == protection_changes_;
+  last = {address, protection_changes_};
   return !repeated;
 }
 
@@ -139,7 +139,7 @@ void Core::evict(VTensor& part) {
   if (part.clean) {
     if (const int error = release_frame(part)) drive_error_ = error;
     if (!reads_.empty()) work_.notify_one();
-  } else if (settings_.forgetful && !part.block->loans) {
+  } else if (settings_.forgetful && !part.block->exports) {
     if (const int error = forget(part)) drive_error_ = error;
   } else if (!drive_error_) {
     enqueue(part, false);
@@ -177,7 +177,7 @@ void Core::fetch_now(Lock& lock, const std::vector<VTensor*>& parts) {
       held_bytes_ += static_cast<int64_t>(part->range.bytes);
       enqueue(*part, true);
     }
-  } catch (const Refusal&) {
+  } catch (const OutOfMemory&) {
     finish_moves();
     throw;
   }
@@ -213,7 +213,7 @@ void Core::cancel(VTensor& part) {
   progress_.notify_all();
 }
 
-// Returns when no part of a lent block is moving or guarded.
+// Returns when no part of a exported block is moving or guarded.
 void Core::settle(Lock& lock, Block& block) {
   const auto is_moving = [](const VTensor& part) { return part.move != Move::None; };
   for (;;) {
@@ -235,7 +235,7 @@ void Core::mark_dirty(VTensor& part) {
 // Allows writes again, unless there is another reason to forbid them.
 void Core::reopen(VTensor& part) {
   if (!part.clean && !part.closed()) pages::allow_writes(part.range);
-  ++protections_;
+  ++protection_changes_;
 }
 
 void Core::set_place(VTensor& part, Place place) {
@@ -279,14 +279,14 @@ void Core::serve_transfers() {
     claim_faults();
     const int error = writing ? write_out(lock, *part) : read_in(lock, *part);
     part->move = Move::None;
-    ++protections_;
+    ++protection_changes_;
     if (error) {
       reopen(*part);
       drive_error_ = error;
       while (!writes_.empty()) cancel(*writes_.front());
     }
     if (std::exchange(part->wanted_back, false) && running_ && part->place == Place::Swap &&
-        !part->block->loans) {
+        !part->block->exports) {
       enqueue(*part, false);
     }
     progress_.notify_all();
@@ -328,7 +328,7 @@ int Core::write_out(Lock& lock, VTensor& part) {
   part.clean = true;
   part.in_source = false;
   if (!part.pinned) return release_frame(part);
-  if (part.block->loans) mark_dirty(part);
+  if (part.block->exports) mark_dirty(part);
   return 0;
 }
 
@@ -348,7 +348,7 @@ int Core::read_in(Lock& lock, VTensor& part) {
     });
   }
   held_bytes_ -= static_cast<int64_t>(frame.bytes);
-  const bool clean = (from_swap || from_source) && !part.block->loans && !part.block->exposed;
+  const bool clean = (from_swap || from_source) && !part.block->exports && !part.block->exposed;
   const bool closed = clean || part.closed();
   if (!error &&
       ((closed && !pages::forbid_writes(frame)) || !pages::move(frame, part.range.begin))) {
@@ -362,7 +362,7 @@ int Core::read_in(Lock& lock, VTensor& part) {
   if (from_source) counters_.reread_bytes += static_cast<int64_t>(frame.bytes);
   part.clean = clean;
   part.in_source &= clean;
-  part.blank = false;
+  part.unbacked = false;
   part.reusable = true;
   part.retired = false;
   set_place(part, Place::Memory);

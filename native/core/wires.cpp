@@ -6,7 +6,7 @@ namespace snugfit {
 
 int64_t Core::wire(char* data, size_t bytes) {
   Lock lock(mutex_);
-  summon(lock, data, bytes);
+  request_access(lock, data, bytes);
   Block* block = find(data, bytes);
   if (!running_ || !block) return 0;
   add_wire(*block);
@@ -15,7 +15,7 @@ int64_t Core::wire(char* data, size_t bytes) {
   for (VTensor& part : block->parts) parts.push_back(&part);
   try {
     fetch_now(lock, parts);
-  } catch (const Refusal&) {
+  } catch (const OutOfMemory&) {
     remove_wire(block->id);
     throw;
   }
@@ -38,13 +38,13 @@ void Core::wire_new_blocks(bool on) {
 
 void Core::add_wire(Block& block) {
   ++block.wires;
-  ++block.loans;
+  ++block.exports;
 }
 
 void Core::remove_wire(int64_t id) {
   if (Block* block = find(id)) {
     --block->wires;
-    --block->loans;
+    --block->exports;
   }
 }
 

@@ -13,12 +13,12 @@ from snugfit.compute.engine import Compute
 from snugfit.errors import SnugfitError
 from snugfit.memory.alerts import Alerts
 from snugfit.memory.budget import Budget
-from snugfit.memory.core import Counters, load_core
-from snugfit.memory.gpu.device import Gpu
-from snugfit.memory.gpu.manager import GpuManager
+from snugfit.memory.cpu.core import Counters, load_core
+from snugfit.memory.cpu.saving import CoreAccess
+from snugfit.memory.cuda.device import Gpu
+from snugfit.memory.cuda.manager import GpuManager
 from snugfit.memory.manager import Manager, Tuning
-from snugfit.memory.saving import CoreAccess
-from snugfit.memory.write_limit import WriteLimit
+from snugfit.memory.wear.write_limit import WriteLimit
 from snugfit.report.files import write_text
 from snugfit.report.records import Training
 from snugfit.report.run import Run
@@ -174,7 +174,7 @@ class Runtime:
             swap_written_bytes=counters.written_bytes,
             swap_read_bytes=counters.read_bytes,
             stall_seconds=counters.stall_seconds,
-            plans=manager.playbook.plans_made if manager else 0,
+            plans=manager.plan_cache.plans_made if manager else 0,
             write_limit=str(manager.meter.limit) if manager else "",
             learning_written_bytes=manager.meter.learning_bytes if manager else 0,
             reread_bytes=counters.reread_bytes,
@@ -238,8 +238,8 @@ class Runtime:
             drive=manager.meter.limit.drive,
             snapshot_bytes=manager.meter.snapshot_bytes,
             steady_bytes_per_day=manager.meter.pace.bytes_per_day,
-            step=manager.playbook.showcase.step,
-            gpu_step=self._gpu.playbook.showcase.step if self._gpu else None,
+            step=manager.plan_cache.showcase.step,
+            gpu_step=self._gpu.plan_cache.showcase.step if self._gpu else None,
             shareable_flops=sharing.flops if sharing else 0,
             device_flops=sharing.device_flops if sharing else 0,
         )
@@ -278,7 +278,7 @@ def _with_gpu(stats: Stats, manager: GpuManager) -> Stats:
         swap_written_bytes=stats.swap_written_bytes + tiers.file.written_bytes,
         swap_read_bytes=stats.swap_read_bytes + tiers.file.read_bytes,
         stall_seconds=stats.stall_seconds + tiers.stall_seconds,
-        plans=stats.plans + manager.playbook.plans_made,
+        plans=stats.plans + manager.plan_cache.plans_made,
         recomputed_ops=stats.recomputed_ops + manager.tape.replays,
         gpu=manager.gpu.name,
         gpu_budget_bytes=budget.total_bytes,

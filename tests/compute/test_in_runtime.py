@@ -69,7 +69,6 @@ def test_swapping_changes_no_bit_of_a_fixed_share(probed):
     assert (stats.exact, stats.device_copied_bytes) == (False, 0)
 
 
-@pytest.mark.recomputes
 def test_a_replay_uses_the_original_share(probed, monkeypatch):
     """The share changes at every call, in the same way in both runs."""
     shares = itertools.cycle([0.2, 0.0, 0.7, 1.0, 0.45])

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.memory.gpu.device import Gpu
+from snugfit.memory.cuda.device import Gpu
 from snugfit.units import MIB
 from support.budgets import digest, kernel_peak_bytes, kernel_written_bytes
 from support.cards import call, train_narrow
@@ -198,7 +198,6 @@ def test_a_failed_read_is_tried_again(card, monkeypatch):
                 pytest.fail("it is not read again")
 
 
-@pytest.mark.recomputes
 @pytest.mark.parametrize("sharing", [True, False], ids=["counted", "uncounted"])
 def test_on_shared_memory_one_budget_covers_both_and_steady_steps_write_nothing(
     stand_in_card, sharing

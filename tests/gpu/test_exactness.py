@@ -55,7 +55,7 @@ def test_only_the_planned_part_moves(card):
             moved.append(runtime.stats().gpu_moved_bytes)
         [split] = [
             a
-            for actions in runtime._gpu.playbook.plays[0].actions.values()
+            for actions in runtime._gpu.plan_cache.plays[0].actions.values()
             for a in actions
             if a.leaves
         ]
@@ -79,7 +79,6 @@ def test_a_wrong_plan_costs_only_time(card):
     assert card.assert_same_as_plain(work, 48, planner=nonsense).stats().plans > 0
 
 
-@pytest.mark.recomputes
 def test_unusual_steps(card):
     def work(step, device):
         weight, digests = torch.nn.Parameter(card.pattern(1)), []
@@ -98,7 +97,6 @@ def test_unusual_steps(card):
     assert in_child(replays, planner=slow_link) > 0
 
 
-@pytest.mark.recomputes
 def test_backward_on_another_thread_is_part_of_the_plan(card):
     def work(step, device):
         weight = card.pattern(2).requires_grad_()
@@ -109,7 +107,7 @@ def test_backward_on_another_thread_is_part_of_the_plan(card):
         return digest(weight.grad)
 
     runtime = card.assert_same_as_plain(work, 48, planner=slow_link)
-    assert "cos" in runtime._gpu.playbook.plays[0].names
+    assert "cos" in runtime._gpu.plan_cache.plays[0].names
     assert runtime.stats().recomputed_ops > 0
 
 
@@ -135,7 +133,6 @@ def test_ctrl_c_anywhere_in_a_step(card):
         assert gradient() == expected
 
 
-@pytest.mark.recomputes
 def test_a_random_program(card):
     rng, count = random.Random(0), len(programs.OPERATORS)
     program = [(i, rng.randrange(99), rng.randrange(99)) for i in rng.sample(range(count), count)]

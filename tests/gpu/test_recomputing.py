@@ -39,14 +39,12 @@ LINKS = {
 }
 
 
-@pytest.mark.recomputes
 @pytest.mark.parametrize("link", LINKS)
 def test_links(card, link):
     links = 22 if link in ("in place", "views") else 14  # these save less
     assert_recomputed_as_plain(card, lambda weight: chain(weight, LINKS[link], links))
 
 
-@pytest.mark.recomputes
 def test_a_users_generator_and_running_statistics_end_as_they_would(card):
     own = {}
 
@@ -80,7 +78,6 @@ WRITERS = {
 }
 
 
-@pytest.mark.recomputes
 @pytest.mark.parametrize("writer", WRITERS)
 def test_an_input_changes_before_the_replay(card, writer):
     def between(weight, result):
@@ -89,7 +86,6 @@ def test_an_input_changes_before_the_replay(card, writer):
     assert_recomputed_as_plain(card, lambda weight: chain(weight * 1.1), between)
 
 
-@pytest.mark.recomputes
 def test_reaching_into_a_node(card):
     dropped = []
 
@@ -102,7 +98,6 @@ def test_reaching_into_a_node(card):
     assert any(dropped)
 
 
-@pytest.mark.recomputes
 def test_a_convolution_whose_algorithm_won_a_contest_is_not_replayed(card):
     def replays(is_contested):
         torch.backends.cudnn.benchmark = is_contested

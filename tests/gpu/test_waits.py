@@ -6,13 +6,13 @@ from pathlib import Path
 import pytest
 import torch
 
-import snugfit.memory.gpu
+import snugfit.memory.cuda
 from snugfit.torch_internals import bare_kernels
 from support.processes import in_child
 
 WAITS = [
     (path.name, node.lineno)
-    for path in sorted(Path(snugfit.memory.gpu.__file__).parent.glob("*.py"))
+    for path in sorted(Path(snugfit.memory.cuda.__file__).parent.glob("*.py"))
     if path.name != "device.py"  # which the stand-in replaces
     for node in ast.walk(ast.parse(path.read_text()))
     if isinstance(node, ast.Attribute) and node.attr in ("wait_event", "synchronize")

@@ -163,9 +163,8 @@ def test_training_on_a_thread_that_outlives_the_last_line(tmp_path):
     assert (result.fields["steps"], result.fields["optimizer_steps"]) == (3, 4)
 
 
-@pytest.mark.recomputes
 def test_a_step_that_never_ends_stops_being_traced(tmp_path, monkeypatch):
-    monkeypatch.setattr("snugfit.integrations.script_runtime._MOST_OPERATORS", 1000)
+    monkeypatch.setattr("snugfit.integrations.script_runtime._MAX_OPERATORS", 1000)
     loop = """
         import gc
         from snugfit.trace.recording import Event

@@ -5,7 +5,6 @@
 
 import contextlib
 
-import pytest
 import torch
 from torch import nn
 
@@ -35,7 +34,6 @@ def test_swapping_a_model_in_the_middle_of_each_step():
     assert assert_same_as_plain(work, 112).stats().swap_read_bytes > 0
 
 
-@pytest.mark.recomputes
 def test_recomputing():
     assert_recomputed_as_plain(
         lambda step: train_chain(step, lambda weight: chain(weight, torch.relu), steps=2)

@@ -141,8 +141,8 @@ def test_a_model_larger_than_the_budget_made_before_entry_is_moved_out():
 
 def test_older_tensors_give_their_room_back():
     """mimalloc, which torch uses on aarch64, keeps freed memory. Here glibc is told to as well."""
-    trim_threshold, most_mappings = -1, -4
-    for option, value in ((most_mappings, 0), (trim_threshold, 2**30)):
+    trim_threshold, max_mappings = -1, -4
+    for option, value in ((max_mappings, 0), (trim_threshold, 2**30)):
         ctypes.CDLL(None).mallopt(option, value)
     tensors = [torch.ones(MIB) for _ in range(16)]
     with snugfit.Runtime():

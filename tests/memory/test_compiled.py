@@ -63,7 +63,6 @@ def test_compiled_code_runs_eagerly_with_one_notice(way, is_before):
 
 
 @pytest.mark.filterwarnings("ignore:torch.compile is off")
-@pytest.mark.recomputes
 def test_a_compiled_model_keeps_the_budget_with_no_writes():
     expected = plain_bits(2**16)
     with runtime_with_room(64, write_limit=0) as runtime:

@@ -25,8 +25,6 @@ from support.chains import (
 )
 from support.processes import in_child
 
-pytestmark = pytest.mark.recomputes
-
 
 class Custom(torch.autograd.Function):
     @staticmethod

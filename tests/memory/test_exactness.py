@@ -80,19 +80,6 @@ def test_a_wrong_plan_costs_only_time():
     assert assert_same_as_plain(work, planner=nonsense, jitter_microseconds=200).stats().plans > 0
 
 
-def test_without_the_allocator():
-    """A new tensor can pass the budget for a moment, so only most of the saving is certain."""
-    expected, plain_peak_bytes = in_child(
-        lambda: (train(contextlib.nullcontext, "wide"), kernel_peak_bytes())
-    )
-    runtime = runtime_with_room(160, hook_allocator=False)
-    with pytest.warns(UserWarning, match="slower, and the budget is less strict"), runtime:
-        assert train(runtime.step, "wide") == expected
-    stats = runtime.stats()
-    assert stats.overrun_bytes == max(kernel_peak_bytes() - stats.budget_bytes, 0)
-    assert stats.overrun_bytes < (plain_peak_bytes - stats.budget_bytes) / 2
-
-
 def test_mkl_has_chosen_its_kernels_before_threads_can_race_for_the_choice():
     """The race is rare, so a variable of MKL's stands in for it: it picks the same rough kernel."""
     source = """
@@ -123,8 +110,7 @@ def test_the_untouched_part_of_a_workspace_is_not_swapped():
 
     expected = in_child(work, contextlib.nullcontext)
     # A layer's workspace takes 47 MiB, so six of them would not fit.
-    # With torch 2.9 the largest operator takes 134 MiB, and not 71.
-    with runtime_with_room(360 if torch.__version__ < (2, 10) else 280) as runtime:
+    with runtime_with_room(280) as runtime:
         assert work(runtime.step) == expected
     assert kernel_written_bytes() - written_bytes[-1] < MIB
     assert kernel_peak_bytes() <= runtime.stats().budget_bytes

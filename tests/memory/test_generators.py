@@ -16,8 +16,6 @@ from support.budgets import digest, pattern, runtime_with_room
 from support.chains import ROOM_MIB, assert_recomputed_as_plain, chain, dropped_nodes, train_chain
 from support.processes import in_child
 
-pytestmark = pytest.mark.recomputes
-
 DRAWS = {
     "uniform": lambda like: torch.empty_like(like).uniform_(),
     "normal": lambda like: torch.empty_like(like).normal_(),

@@ -14,12 +14,10 @@ from torch.torch_version import TorchVersion
 
 import snugfit
 from snugfit.memory.budget import NoDriveError, NoRoomError
-from snugfit.memory.core import load_core
+from snugfit.memory.cpu.core import Core, load_core
 from snugfit.torch_internals import problem_with
 from snugfit.torch_internals.requirements import NAMES
 from support.budgets import crowd_out, runtime_with_room, tight
-from support.chains import ROOM_MIB, chain, train_chain
-from support.processes import in_child
 
 
 def remove(name):
@@ -44,10 +42,7 @@ def test_every_name_in_use_is_listed_and_exists():
     }
     assert len(used) > 30
     assert used <= {".".join(name.split(".")[:2]) for name in listed}
-    assert not any(
-        problem_with(feature) for feature in NAMES if feature not in ("CUDA", "recomputing")
-    )
-    assert bool(problem_with("recomputing")) == (torch.__version__ < (2, 10))
+    assert not any(problem_with(feature) for feature in NAMES if feature != "CUDA")
     assert bool(problem_with("CUDA")) != torch.backends.cuda.is_built()
 
 
@@ -67,13 +62,13 @@ def test_doctor_names_what_is_missing():
     forget_snugfits_imports()
     fields, rows = importlib.import_module("snugfit.cli.doctor")._software()
     assert not fields["fast_path"]
-    assert "lacks torch._C._has_storage" in rows["fast path"]
+    assert "lacks torch._C._has_storage" in rows["memory budget"]
 
 
 def test_an_old_torch():
-    torch.__version__ = TorchVersion("2.8.0+cpu")
+    torch.__version__ = TorchVersion("2.9.1+cpu")
     forget_snugfits_imports()
-    with pytest.raises(snugfit.SnugfitError, match=r"2\.8\.0\+cpu is too old"):
+    with pytest.raises(snugfit.SnugfitError, match=r"2\.9\.1\+cpu is too old"):
         snugfit.Runtime()
 
 
@@ -97,17 +92,18 @@ def test_a_name_that_has_changed_its_ways(name, changed, problem):
         assert torch.ones(3).sum() == 3
 
 
-def test_swapping_goes_on_without_recomputing():
-    def work(step):
-        return train_chain(step, chain, steps=1)
-
-    expected = in_child(work, contextlib.nullcontext)
-    remove("_C._storage_Use_Count")
-    refused = pytest.raises(snugfit.BudgetError, match=r"Nothing can be recomputed.*Use_Count")
-    with runtime_with_room(ROOM_MIB, write_limit=0) as runtime, refused:
-        train_chain(runtime.step, chain)
-    with tight(ROOM_MIB) as runtime:
-        assert work(runtime.step) == expected
+@pytest.mark.parametrize(
+    ("owner", "name", "changed", "problem"),
+    [
+        (Core, "hook_allocator", lambda *_: False, "allocate its tensors"),
+        (torch.Tensor, "_use_count", None, "who holds a tensor"),
+    ],
+    ids=["allocator", "saved-tensors"],
+)
+def test_a_torch_that_would_pass_the_budget_or_only_swap(owner, name, changed, problem):
+    setattr(owner, name, changed)
+    with pytest.raises(snugfit.SnugfitError, match=f"{problem}.* Install a"), snugfit.Runtime():
+        pass
 
 
 def test_the_cpu_goes_on_without_a_device():

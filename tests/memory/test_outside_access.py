@@ -17,7 +17,7 @@ import pytest
 import safetensors.torch
 import torch
 
-from snugfit.memory.core import load_core
+from snugfit.memory.cpu.core import load_core
 from snugfit.units import MIB
 from support.budgets import crowd_out, digest, is_swapped, pattern, swap_out, tight
 from support.processes import in_child
@@ -106,7 +106,7 @@ def test_a_save_in_the_background_while_the_tensor_is_evicted(tmp_path):
     with tight():
         tensor = pattern()
         block = core.lend(tensor.data_ptr(), 1)
-        core.end_loan(block, None)
+        core.end_export(block, None)
         with open(tmp_path / "out", "wb", buffering=0) as file:
             for _ in range(60):
                 tensor.mul_(1)

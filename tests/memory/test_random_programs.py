@@ -3,7 +3,6 @@
 import contextlib
 
 import numpy as np
-import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -51,7 +50,6 @@ def run_in_budget(write_limit, *arguments):
     return outcome, runtime.stats()
 
 
-@pytest.mark.recomputes
 def test_random_programs(tmp_path):
     frozen_path = tmp_path / "frozen"
     in_child(save_frozen, frozen_path)

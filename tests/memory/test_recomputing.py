@@ -18,8 +18,6 @@ from support.budgets import digest, kernel_written_bytes, pattern
 from support.chains import ROOM_MIB, assert_recomputed_as_plain, chain, train_chain
 from support.training import train
 
-pytestmark = pytest.mark.recomputes
-
 
 @pytest.mark.parametrize(
     ("name", "room_mib", "options"),

@@ -66,7 +66,7 @@ def mappings():
 
 def test_more_tensors_than_mappings_are_swapped_and_freed():
     order = random.Random(0)
-    with tight(64, most_mappings=200) as runtime:
+    with tight(64, max_mappings=200) as runtime:
         before, live_bytes = mappings(), runtime._manager.counters().live_bytes
         sizes = [order.randrange(8 * KIB, 40 * KIB) for _ in range(2000)]
         tensors = {value: torch.full((size,), float(value)) for value, size in enumerate(sizes)}
@@ -86,7 +86,6 @@ def test_more_tensors_than_mappings_are_swapped_and_freed():
         assert runtime._manager.counters().live_bytes == live_bytes
 
 
-@pytest.mark.recomputes
 def test_recomputing_beside_tensors_that_share_a_frame():
     def link(value):
         rows = value.view(16, -1)
@@ -95,4 +94,4 @@ def test_recomputing_beside_tensors_that_share_a_frame():
     def work(step):
         return train_chain(step, lambda weight: chain(chain(weight, link, 4)))
 
-    assert_recomputed_as_plain(work, 96, write_limit="auto", most_mappings=1)
+    assert_recomputed_as_plain(work, 96, write_limit="auto", max_mappings=1)

@@ -96,14 +96,13 @@ def test_a_write_that_the_schema_does_not_mark():
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("hook_allocator", [True, False])
 @pytest.mark.parametrize("made_before", [True, False])
-def test_replacing_a_storage(made_before, hook_allocator):
+def test_replacing_a_storage(made_before):
     def make():
         return [pattern(4) for _ in range(6)]
 
     tensors = make() if made_before else None
-    with tight(hook_allocator=hook_allocator) as runtime:
+    with tight() as runtime:
         grown, pointed, assigned, emptied, shared, result = tensors = tensors or make()
         swap_out(runtime, *tensors)
         with ThreadPoolExecutor(1) as thread:  # whose operators are not traced

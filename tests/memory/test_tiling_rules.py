@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import snugfit
-from snugfit.memory.core import RefusedError
+from snugfit.memory.cpu.core import CoreOutOfMemory
 from snugfit.memory.operands import tensors_in
 from snugfit.memory.tiling.elementwise import elementwise
 from snugfit.memory.tiling.rules import rule_for
@@ -52,19 +52,19 @@ def is_close(actual, expected):
     return torch.allclose(actual, expected, share, share * scale, equal_nan=True)
 
 
-def compare(tiler, name, kernel, seed):
+def compare(tiler, name, info, seed):
     """What became of one call, and the fault if there is one."""
     try:
         args, kwargs, tiles = call_for(name, seed)
     except RuntimeError:  # there is no forward pass for this type
         return "not made", None
-    expected = outcome(lambda: kernel.run(*args, **kwargs), args)
+    expected = outcome(lambda: info.run(*args, **kwargs), args)
     args, kwargs, tiles = call_for(name, seed)
     tiler.exact = True
     try:
-        work = TiledWork(tiler, kernel, args, kwargs, tiles * 2**28, 2**30)
+        work = TiledWork(tiler, info, args, kwargs, tiles * 2**28, 2**30)
         actual = outcome(work.finish, args)
-    except RefusedError:
+    except CoreOutOfMemory:
         return "out of memory", None
     if isinstance(expected, Exception) or isinstance(actual, Exception):
         is_same = type(actual) is type(expected) or {type(actual), type(expected)} == RUNTIME_ERRORS
@@ -83,19 +83,19 @@ def compare(tiler, name, kernel, seed):
 
 @pytest.mark.parametrize("family", ["element-wise", "in place", "others"])
 def test_tiles_do_what_the_whole_operator_does(family):
-    def family_of(kernel):
-        if rule_for(kernel) is not elementwise:
+    def family_of(info):
+        if rule_for(info) is not elementwise:
             return "others"
-        return "in place" if any(written for _, written in kernel.positional) else "element-wise"
+        return "in place" if any(written for _, written in info.positional) else "element-wise"
 
     warnings.simplefilter("ignore")
     kernels = {name: k for name, k in kernels_with_rules().items() if family_of(k) == family}
     seeds = range(ROUNDS * (80 if family == "others" else 8))
     faults, endings, tiled = [], collections.Counter(), set()
     with snugfit.Runtime() as runtime, bare_kernels():
-        for name, kernel in kernels.items():
+        for name, info in kernels.items():
             for seed in seeds:
-                ending, fault = compare(runtime._manager.tiler, name, kernel, seed)
+                ending, fault = compare(runtime._manager.tiler, name, info, seed)
                 endings[ending] += 1
                 if ending in ("exact", "close"):
                     tiled.add(name)

@@ -64,7 +64,6 @@ def test_auto_warns_once_with_the_drives_life():
     assert "for 5 years of a" in str(runtime.stats())
 
 
-@pytest.mark.recomputes
 def test_a_rate_is_kept():
     bytes_per_second = 20 * MIB
     with runtime_with_room(ROOM_MIB, write_limit=f"{bytes_per_second}B/s") as runtime:
@@ -80,7 +79,6 @@ def test_a_rate_is_kept():
     assert runtime.stats().recomputed_ops > 0
 
 
-@pytest.mark.recomputes
 def test_batches_of_many_lengths_write_only_at_a_new_record():
     rng = random.Random(0)
     lengths = [rng.randrange(700_000, MIB) for _ in range(24)]
@@ -94,7 +92,6 @@ def test_batches_of_many_lengths_write_only_at_a_new_record():
     assert {index for index, size_bytes in enumerate(written) if size_bytes} <= set(records)
 
 
-@pytest.mark.recomputes
 def test_state_that_rests_during_accumulation_is_not_written():
     with runtime_with_room(112, write_limit=0) as runtime:
         weight, state = pattern(4).requires_grad_(), [pattern(4) for _ in range(8)]
@@ -108,7 +105,6 @@ def test_state_that_rests_during_accumulation_is_not_written():
         assert sum(writes_of_steps(runtime, 24, work)[16:]) == 0
 
 
-@pytest.mark.recomputes
 def test_a_small_step_in_between_does_not_cost_the_next_its_plan():
     with runtime_with_room(ROOM_MIB, write_limit=0) as runtime:
         weight = pattern(4).requires_grad_()
@@ -172,7 +168,6 @@ def test_snapshots_count_against_a_rate_and_not_against_zero(tmp_path):
         assert 0 < allowed_after_saves("9TB/s") < 9e12 - 1000
 
 
-@pytest.mark.recomputes
 def test_training_does_not_follow_an_evaluation_with_the_same_operators():
     """The evaluations, of many sizes, must not use up the planning either."""
 

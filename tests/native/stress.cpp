@@ -17,7 +17,7 @@ namespace {
 
 constexpr size_t kStrideBytes = 2048;
 Core& core = Core::instance();
-std::atomic<int64_t> refills{0}, squeezed_bytes{0};
+std::atomic<int64_t> refills{0}, zero_bytes{0};
 
 void check(bool condition, const char* what) {
   if (condition) return;
@@ -90,23 +90,23 @@ void save_while_writing(Tensor& tensor, int64_t id, int64_t ticket) {
 
 // As the tape does: the bytes are dropped, and come back from a donor, wherever either may be.
 void drop_and_refill(Tensor& tensor, int64_t id, double cut) {
-  check(core.seal(id), "seal");
+  check(core.protect(id), "protect");
   core.split(id, 0, cut);
   if (core.drop(id)) {
-    Core::allocate_blank(cut < 0.3);
+    Core::allocate_unbacked(cut < 0.3);
     Tensor donor{static_cast<char*>(core.allocate(tensor.bytes)), tensor.bytes, tensor.value - 1};
-    Core::allocate_blank(false);
+    Core::allocate_unbacked(false);
     donor.fill();
-    const int64_t donor_id = core.lend(donor.data, 1);
-    core.end_loan(donor_id);
+    const int64_t donor_id = core.export_block(donor.data, 1);
+    core.end_export(donor_id);
     core.split(donor_id, cut, 1);
-    core.refill(id, donor.data);
+    core.restore(id, donor.data);
     core.deallocate(donor.data);
     ++refills;
   }
   tensor.verify();
-  if (cut < 0.5) core.unseal(id);
-  if (cut >= 0.5) tensor.fill();  // which waits for the keeper
+  if (cut < 0.5) core.unprotect(id);
+  if (cut >= 0.5) tensor.fill();  // which waits for the fault_server
 }
 
 [[gnu::no_sanitize_thread]] void fill_sparsely(volatile char* data, size_t bytes, size_t at) {
@@ -118,7 +118,7 @@ void squeeze_and_read(std::mt19937& random) {
   const size_t bytes = 3 * MiB, at = random() % (bytes - 8);
   char* data = static_cast<char*>(core.allocate(bytes));
   fill_sparsely(data, bytes, at);
-  squeezed_bytes += core.squeeze({data, bytes});
+  zero_bytes += core.release_zero_pages({data, bytes});
   char around[8];
   core.read_through(around, {data + at, sizeof around});
   check(around[0] == 7 && around[7] == 0, "sparse contents");
@@ -145,9 +145,9 @@ void work(unsigned seed, const char* directory, std::vector<Tensor>* tensors) {
   for (int i = 0; i < 12; ++i) tensors->push_back(make_tensor(random, directory));
   for (int round = 0; round < 240; ++round) {
     Tensor& tensor = (*tensors)[random() % tensors->size()];
-    const int64_t id = core.lend(tensor.data, tensor.bytes);
-    const bool lent = random() % 8 == 0;
-    if (!lent) core.end_loan(id);
+    const int64_t id = core.export_block(tensor.data, tensor.bytes);
+    const bool exported = random() % 8 == 0;
+    if (!exported) core.end_export(id);
     const double cut = static_cast<double>(random() % 100) / 100;
     switch (random() % 9) {
       case 0:
@@ -172,10 +172,10 @@ void work(unsigned seed, const char* directory, std::vector<Tensor>* tensors) {
         }
         break;
       case 4:
-        if (!lent) save_while_writing(tensor, id, 1 + seed * 1000 + round);
+        if (!exported) save_while_writing(tensor, id, 1 + seed * 1000 + round);
         break;
       case 5:
-        if (!lent) drop_and_refill(tensor, id, cut);
+        if (!exported) drop_and_refill(tensor, id, cut);
         break;
       case 6:
         if (round % 4 == 0) squeeze_and_read(random);
@@ -190,7 +190,7 @@ void work(unsigned seed, const char* directory, std::vector<Tensor>* tensors) {
     std::this_thread::sleep_for(std::chrono::microseconds(random() % 300));
     tensor.verify();
     if (random() % 2) tensor.fill();
-    if (lent) core.end_loan(id);
+    if (exported) core.end_export(id);
   }
 }
 
@@ -207,8 +207,8 @@ int main(int, char** arguments) {
   core.set_slack(slack);
   core.begin_step();
 
-  std::thread keeper([] {
-    for (int64_t id = 0; (id = core.next_summons(id));) core.unseal(id);
+  std::thread fault_server([] {
+    for (int64_t id = 0; (id = core.next_pending_fault(id));) core.unprotect(id);
   });
   std::vector<Tensor> tensors[3];
   std::vector<std::thread> threads;
@@ -219,15 +219,15 @@ int main(int, char** arguments) {
   bool refused = false;
   try {
     core.allocate(size_t{1} << 40);
-  } catch (const Refusal& refusal) {
-    refused = refusal.error == 0 && refusal.needed_bytes > int64_t{1} << 40;
+  } catch (const OutOfMemory& failure) {
+    refused = failure.error == 0 && failure.needed_bytes > int64_t{1} << 40;
   }
-  check(refused, "refusal");
+  check(refused, "failure");
   check(core.end_step().size() > 100, "records");
   check(core.counters().written_bytes > 0 && core.counters().read_bytes > 0, "swapping");
-  check(refills > 0 && squeezed_bytes > 0, "dropping and squeezing");
+  check(refills > 0 && zero_bytes > 0, "dropping and squeezing");
   core.stop();
-  keeper.join();
+  fault_server.join();
   for (auto& own : tensors) {
     for (Tensor& tensor : own) free_tensor(tensor);
   }

@@ -34,7 +34,7 @@ def curves(out):
 @pytest.mark.parametrize("most_held_bytes", [0, 2**30], ids=["written", "held"])
 def test_the_best_model_is_kept_and_not_the_last(tiny, tmp_path, most_held_bytes):
     """The validation labels are wrong, so training makes things worse."""
-    best._MOST_HELD_BYTES = most_held_bytes
+    best._MAX_HELD_BYTES = most_held_bytes
     (data := tmp_path / "data").mkdir()
     text = write_table(data / "train.csv").read_text()
     (data / "val.csv").write_text(

@@ -47,8 +47,8 @@ def assert_every_byte_is_somewhere(step):
         live_bytes = sum(
             storage.size_bytes
             for storage in trace.storages
-            if (storage.first_layer or 0) <= moment.layer
-            and (storage.last_layer is None or moment.layer <= storage.last_layer)
+            if (storage.first_index or 0) <= moment.layer
+            and (storage.last_index is None or moment.layer <= storage.last_index)
         )
         placed_bytes = sum(moment.holdings) - moment.holdings.workspace_bytes
         assert moment.is_replay or live_bytes <= placed_bytes <= live_bytes + 9 * MIB
@@ -87,7 +87,6 @@ def test_a_swapping_step_is_shown_and_not_a_larger_evaluation(tmp_path, parse):
     assert_every_byte_is_somewhere(step)
 
 
-@pytest.mark.recomputes
 @forked
 def test_replays_are_shown_after_the_block(tmp_path, parse):
     with runtime_with_room(ROOM_MIB, write_limit="1MB/day") as runtime:

@@ -18,7 +18,7 @@ from snugfit import SnapshotError, Snapshots
 from snugfit.snapshots import files
 from snugfit.snapshots.bases import Bases
 from snugfit.snapshots.exporting import export
-from snugfit.snapshots.records import MOST_DELTAS, chain
+from snugfit.snapshots.records import MAX_DELTAS, chain
 from snugfit.snapshots.survey import survey
 from snugfit.snapshots.verifying import verify
 from support.states import bits, drifting, file_of, folder_bytes
@@ -64,7 +64,7 @@ def test_any_history_keeps_what_it_should(keep, saves):
             assert snapshots.steps() == sorted(expected)
             assert {s: bits(snapshots.load(s)) for s in expected} == expected
             assert bits(snapshots.load()) == expected[step]
-            assert longest_chain(folder) <= 1 + MOST_DELTAS
+            assert longest_chain(folder) <= 1 + MAX_DELTAS
         assert verify(folder, Bases(folder, None)).whole
 
 

@@ -49,8 +49,7 @@ def tight(room_mib=96, swap_dir=None, **tuning):
     with runtime_with_room(room_mib, swap_dir, **tuning) as runtime:
         yield runtime
     assert runtime.stats().swap_written_bytes > 0
-    if tuning.get("hook_allocator", True):  # without it, a new tensor can pass the budget
-        assert kernel_peak_bytes() <= runtime.stats().budget_bytes
+    assert kernel_peak_bytes() <= runtime.stats().budget_bytes
 
 
 def crowd_out(runtime):

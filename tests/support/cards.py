@@ -29,7 +29,7 @@ class Card:
         return "cpu" if self.library else "cuda"
 
     def open(self, **stand_in):
-        from snugfit.memory.gpu.device import Gpu
+        from snugfit.memory.cuda.device import Gpu
         from support.stand_in_cuda import StandIn
 
         if not self.gpu:
@@ -145,10 +145,10 @@ def train_narrow(step, **options):
 
 def call(name, run, *args, written=False, random=False):
     """As if torch had such a kernel."""
-    from snugfit.torch_internals import Kernel, interceptor
+    from snugfit.torch_internals import OperatorInfo, interceptor
 
     with interceptor().paused():
-        kernel = Kernel(name, run, ((0, written),), (), resizes=False, random=random)
+        kernel = OperatorInfo(name, run, ((0, written),), (), resizes=False, random=random)
         return interceptor().gate(kernel, args, {})
 
 

@@ -4,16 +4,15 @@ import collections
 
 import torch
 
-from snugfit.memory.core import RefusedError
+from snugfit.memory.cpu.core import CoreOutOfMemory
 from snugfit.memory.operands import are_ordinary
 from snugfit.memory.recompute.calls import Call, produced
-from snugfit.memory.recompute.replayable import is_replayable
 from snugfit.memory.tiling.rules import rule_for
 from snugfit.memory.tiling.work import TiledWork
 from snugfit.torch_internals import bare_kernels
 from support.budgets import digest
 
-MOST_SHAPES = 20  # for each operator
+MAX_SHAPES = 20  # for each operator
 
 
 class SecondRuns:
@@ -25,40 +24,40 @@ class SecondRuns:
         self._tiler = tiler
         self._seen = collections.defaultdict(set)
 
-    def __call__(self, kernel, args, kwargs):
-        ways = [self._replayed] * is_replayable(kernel) + [self._tiled] * bool(rule_for(kernel))
-        if not ways or "empty" in kernel.name or not are_ordinary((*args, *kwargs.values())):
-            return kernel.run(*args, **kwargs)
+    def __call__(self, info, args, kwargs):
+        ways = [self._replayed] * info.is_recomputable("cpu") + [self._tiled] * bool(rule_for(info))
+        if not ways or "empty" in info.name or not are_ordinary((*args, *kwargs.values())):
+            return info.run(*args, **kwargs)
         shapes = str([getattr(argument, "shape", argument) for argument in args])
-        seen = self._seen[kernel]
-        if shapes in seen or len(seen) >= MOST_SHAPES:
-            return kernel.run(*args, **kwargs)
+        seen = self._seen[info]
+        if shapes in seen or len(seen) >= MAX_SHAPES:
+            return info.run(*args, **kwargs)
         seen.add(shapes)
-        call = Call(kernel, args, kwargs, {}, 0)
+        call = Call(info, args, kwargs, {}, 0)
         result = call.run_first(args, kwargs)
         with bare_kernels():
             for way in ways:
                 try:
-                    same = way(call, produced(kernel, args, result))
-                except RefusedError:  # there is nothing to cut
+                    same = way(call, produced(info, args, result))
+                except CoreOutOfMemory:  # there is nothing to cut
                     continue
                 except Exception as error:
-                    self.wrong.add((way.__name__, kernel.name, repr(error)[:200]))
+                    self.wrong.add((way.__name__, info.name, repr(error)[:200]))
                     continue
-                self.tried[way.__name__].add(kernel.name)
+                self.tried[way.__name__].add(info.name)
                 if not same:
-                    self.wrong.add((way.__name__, kernel.name, shapes))
+                    self.wrong.add((way.__name__, info.name, shapes))
         return result
 
     def _replayed(self, call, expected):
-        actual = call.run_again({}, lambda kernel, args, kwargs: kernel.run(*args, **kwargs))
+        actual = call.run_again({}, lambda info, args, kwargs: info.run(*args, **kwargs))
         return digest(*actual) == digest(*expected) and layouts(actual) == layouts(expected)
 
     def _tiled(self, call, expected):
-        def run(kernel, args, kwargs):
-            if kernel.shape_only:  # a replay passes a tensor that has only its layout
+        def run(info, args, kwargs):
+            if info.shape_only:  # a replay passes a tensor that has only its layout
                 args = torch.empty_like(args[0], device="cpu"), *args[1:]
-            return TiledWork(self._tiler, kernel, args, kwargs, 3 * 2**28, 2**30).finish()
+            return TiledWork(self._tiler, info, args, kwargs, 3 * 2**28, 2**30).finish()
 
         self._tiler.exact = True
         actual = call.run_again({}, run)

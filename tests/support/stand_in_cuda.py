@@ -23,8 +23,8 @@ import numpy as np
 import torch
 
 import snugfit.runtime
-from snugfit.memory.adoption import Adopter
-from snugfit.memory.gpu.device import Gpu, Span, Usage
+from snugfit.memory.cpu.adoption import Adopter
+from snugfit.memory.cuda.device import Gpu, Span, Usage
 from snugfit.torch_internals import storage_address, tensor_address
 from snugfit.units import MIB
 

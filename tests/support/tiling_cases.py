@@ -10,7 +10,7 @@ import torch
 
 from snugfit.memory.tiling.elementwise import elementwise
 from snugfit.memory.tiling.rules import rule_for
-from snugfit.torch_internals import kernel_named
+from snugfit.torch_internals import operator_named
 from snugfit.torch_internals.dispatch import touches_memory
 
 aten = torch.ops.aten
@@ -85,15 +85,15 @@ def kernels_with_rules():
     """By their full name."""
     names = sorted(filter(touches_memory, torch._C._dispatch_get_all_op_names()))
     known = (name for name in names if hasattr(aten, name[len("aten::") :].partition(".")[0]))
-    return {name: kernel for name in known if rule_for(kernel := kernel_named(name))}
+    return {name: info for name in known if rule_for(info := operator_named(name))}
 
 
 def arguments_for(name, make):
     """Positional and by keyword."""
-    kernel = kernel_named(name)
-    if rule_for(kernel) is elementwise:
+    info = operator_named(name)
+    if rule_for(info) is elementwise:
         return _elementwise(name, make)
-    made = CASES[kernel.name](make, name)
+    made = CASES[info.name](make, name)
     return made if isinstance(made[-1], dict) else (made, {})
 
 

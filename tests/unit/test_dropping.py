@@ -26,14 +26,14 @@ def training_step(layers):
             operators.append(Operator("change", seconds, (), (index,), 0, results))
             last_uses[index] += 1
     firsts = [layer for layer, operator in enumerate(operators) if operator.name == "forward"]
-    loose_from = {index: layer + 1 for index, layer in last_uses.items()}
+    saved_only_from = {index: layer + 1 for index, layer in last_uses.items()}
     for (_, seconds, _, kind), reads in zip(reversed(layers), reversed(inputs), strict=True):
         reads = () if kind == "saves nothing" else reads
         saved.update(reads)
         last_uses |= dict.fromkeys(reads, len(operators))
         operators.append(Operator("backward", 2 * seconds, reads))
     storages = [
-        Storage(mib * MIB, firsts[i], last_uses[i], loose_from[i] if i in saved else None)
+        Storage(mib * MIB, firsts[i], last_uses[i], saved_only_from[i] if i in saved else None)
         for i, (mib, *_) in enumerate(layers)
     ]
     return Trace(tuple(operators), tuple(storages))
@@ -70,7 +70,7 @@ def follow(trace, rewritten):
         present |= {(storage, running) for storage in operator.writes}
         for storage, maker in () if replay else list(present):
             is_root = not trace.operators[maker].results or maker not in rewritten.recorded
-            if trace.storages[storage].last_layer == layer and not is_root:
+            if trace.storages[storage].last_index == layer and not is_root:
                 present.remove((storage, maker))
 
 
@@ -91,7 +91,7 @@ def test_every_operand_is_there_and_the_limit_is_kept(trace, share, allowed):
 @given(steps)
 def test_the_least_room_needs_no_write(trace):
     planner = Planner(trace)
-    machine = machine_with(planner.least_room_bytes(machine_with(0)))
+    machine = machine_with(planner.min_room_bytes(machine_with(0)))
     outcome = simulate(trace, make_plan(trace, machine), machine)
     assert outcome.written_bytes == 0
     assert outcome.peak_bytes <= machine.room_bytes

@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from snugfit.memory.write_limit import WriteLimit, WriteMeter
+from snugfit.memory.wear.write_limit import WriteLimit, WriteMeter
 from snugfit.system.endurance import Endurance, drive_of, endurance_of
 
 

@@ -3,9 +3,9 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from snugfit.memory.gpu.device import Span, requested_bytes
-from snugfit.memory.gpu.extents import Extents
-from snugfit.memory.gpu.fragments import cheapest_to_clear
+from snugfit.memory.cuda.device import Span, requested_bytes
+from snugfit.memory.cuda.extents import Extents
+from snugfit.memory.cuda.fragments import cheapest_to_clear
 from snugfit.units import MIB
 
 

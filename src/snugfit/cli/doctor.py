@@ -38,31 +38,23 @@ def _software() -> _Section:
     import torch
 
     try:  # the imports too, since they check torch
-        from snugfit.memory.manager import hook_allocator
-        from snugfit.memory.recompute.holders import problem_with_recomputing
-        from snugfit.torch_internals import rehearse
+        from snugfit.memory.manager import hook_torch
 
         require_kernel()
-        rehearse()
-        fast = hook_allocator()
-        replays = "off: it needs torch 2.10 to 2.14" if problem_with_recomputing() else "on"
-        path = (
-            "on: snugfit allocates torch's tensors"
-            if fast
-            else "off: this torch keeps its own allocator, so runs are slower and less strict"
-        )
+        hook_torch()
+        works, verdict = True, "works"
     except SnugfitError as error:
-        fast, path, replays = False, f"off: {error}", "off"
+        works, verdict = False, f"cannot run: {error}"
     fields = {
         "kernel": platform.release(),
         "machine": platform.machine(),
         "python": platform.python_version(),
         "torch": str(torch.__version__),
-        "fast_path": fast,
-        "recomputing": replays == "on",
+        "fast_path": works,
+        "recomputing": works,
     }
     system = "Linux {kernel} on {machine}, Python {python}, torch {torch}".format_map(fields)
-    return fields, {"system": system, "fast path": path, "recomputing": replays}
+    return fields, {"system": system, "memory budget": verdict}
 
 
 def _memory() -> _Section:
@@ -71,7 +63,7 @@ def _memory() -> _Section:
         "auto_budget_bytes": limits.automatic_budget_bytes(),
         "page_bytes": mmap.PAGESIZE,
         "huge_pages": huge_pages.policy(),
-        "max_map_count": limits.most_mappings(),
+        "max_map_count": limits.max_mappings(),
     }
     container = format_size(memory.container_bytes) if memory.container_bytes else "none"
     return fields, {
@@ -106,7 +98,7 @@ def _drive(requested: Path | None) -> _Section:
 
 
 def _cuda() -> _Section:
-    from snugfit.memory.gpu.device import Gpu, cuda_problem
+    from snugfit.memory.cuda.device import Gpu, cuda_problem
 
     caution = "snugfit's CUDA path has not been run on hardware"
     try:

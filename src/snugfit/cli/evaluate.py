@@ -13,7 +13,7 @@ from snugfit.cli.hosting import hosting, memory_rows
 from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, show
 from snugfit.recipes.scores import Score, Scores, score_fields
 
-_MOST_MISTAKES = 3
+_MAX_MISTAKES = 3
 
 
 @options.grouped
@@ -68,5 +68,5 @@ def _commonest_mistakes(score: Score, classes: Sequence[str]) -> str:
     counts = collections.Counter({(t, said): n for t, said, n in score.confusion if t != said})
     return "; ".join(
         f"{count} of {classes[true]} as {classes[said]}"
-        for (true, said), count in counts.most_common(_MOST_MISTAKES)
+        for (true, said), count in counts.most_common(_MAX_MISTAKES)
     )

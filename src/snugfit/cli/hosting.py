@@ -44,7 +44,7 @@ def hosting(
 
 
 def choose_device(budget: BudgetOptions) -> str:
-    from snugfit.memory.gpu.device import cuda_problem
+    from snugfit.memory.cuda.device import cuda_problem
 
     if budget.device is Device.CPU:
         if budget.gpu_memory:

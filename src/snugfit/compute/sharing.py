@@ -20,7 +20,7 @@ from snugfit.torch_internals import bare_kernels, overriding
 from snugfit.trace.choices import current_choices
 
 # Below this, a launch costs more than it saves.
-LEAST_FLOPS = 2 * 256**3
+MIN_FLOPS = 2 * 256**3
 
 
 class Host(Protocol):
@@ -49,7 +49,7 @@ class _ThreadState(threading.local):
 
 class Sharing:
     def __init__(
-        self, device: Device, host: Host, share: float | None = None, least_flops: int = LEAST_FLOPS
+        self, device: Device, host: Host, share: float | None = None, least_flops: int = MIN_FLOPS
     ) -> None:
         """With no `share`, each shape's is tuned."""
         self.device: Device | None = device  # None once it has failed
@@ -76,7 +76,7 @@ class Sharing:
             thread.is_busy = True
             with bare_kernels():
                 job = JOBS[name](*args, **kwargs)
-            if not job or job.flops < self._least_flops or job.largest_bytes > device.most_bytes:
+            if not job or job.flops < self._least_flops or job.largest_bytes > device.max_bytes:
                 return alone()
             try:
                 return self._run(job, device, alone)

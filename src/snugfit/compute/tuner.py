@@ -10,7 +10,7 @@ from typing import NamedTuple
 _CURIOSITY = 0.01
 
 # A look is charged at least this share of a call, so that close rivals do not take turns for ever.
-_LEAST_CHARGE = 0.05
+_MIN_CHARGE = 0.05
 
 # The device must win by this much. Noise should not cost the last bits.
 _MARGIN = 1.03
@@ -18,7 +18,7 @@ _MARGIN = 1.03
 _REMEMBERED = 3  # costs of each way
 _FIRST_SHARE = 0.25  # low, since a device may be very slow at a shape
 
-_MOST_SHAPES = 4096
+_MAX_SHAPES = 4096
 
 
 class Way(enum.Enum):
@@ -45,7 +45,7 @@ class Contest:
         best = min(costs, key=lambda way: costs[way])
         for way in [way for way in costs if way is not best]:
             self._credits[way] += _CURIOSITY * costs[best] / (len(costs) - 1)
-            charge = max(costs[way] - costs[best], _LEAST_CHARGE * costs[best])
+            charge = max(costs[way] - costs[best], _MIN_CHARGE * costs[best])
             if self._credits[way] >= charge:
                 self._credits[way] = 0
                 self._stale.add(way)
@@ -85,7 +85,7 @@ class Tuner:
         self._shapes: dict[Hashable, _Shape] = {}
 
     def share(self, key: Hashable, *, can_split: bool) -> float:
-        if key not in self._shapes and len(self._shapes) >= _MOST_SHAPES:
+        if key not in self._shapes and len(self._shapes) >= _MAX_SHAPES:
             del self._shapes[next(iter(self._shapes))]
         shape = self._shapes.get(key) or self._shapes.setdefault(key, _Shape())
         balance = shape.balance or _FIRST_SHARE

@@ -15,7 +15,7 @@ from PIL import Image
 
 _ABI_VERSION = 0x0200  # a library with another major version refuses it
 _MODE_RGBA = 1
-_MOST_CHUNKS = 64  # a still image has about six
+_MAX_CHUNKS = 64  # a still image has about six
 
 
 class Header(NamedTuple):
@@ -120,7 +120,7 @@ def is_opaque_lossy(file: BinaryIO) -> bool:
 def _chunks(file: BinaryIO) -> Iterator[tuple[bytes, int]]:
     """Each one's name and size, with the file at its content."""
     at = 12
-    for _ in range(_MOST_CHUNKS):
+    for _ in range(_MAX_CHUNKS):
         file.seek(at)
         if len(start := file.read(8)) < 8:
             return

@@ -13,13 +13,13 @@ from snugfit.system.patching import wrapped
 from snugfit.units import format_size
 
 # A step that was guessed may never end. A trace of this many operators takes about 25 MiB.
-_MOST_OPERATORS = 50_000
+_MAX_OPERATORS = 50_000
 
 
 @contextlib.contextmanager
 def around_script(runtime: Runtime) -> Iterator[StepFinder]:
     """Enters the runtime, and marks its steps."""
-    runtime._tuning = dataclasses.replace(runtime._tuning, most_operators=_MOST_OPERATORS)
+    runtime._tuning = dataclasses.replace(runtime._tuning, max_operators=_MAX_OPERATORS)
     finder = StepFinder(runtime.step)
     with runtime, finder.finding(), _joining(runtime, finder):
         yield finder

@@ -4,9 +4,8 @@ import math
 import time
 
 from snugfit.errors import BudgetError, warn
-from snugfit.memory.gpu.device import is_sharing_memory
+from snugfit.memory.cuda.device import is_sharing_memory
 from snugfit.memory.manager import Manager
-from snugfit.memory.recompute.holders import problem_with_recomputing
 from snugfit.system import limits
 from snugfit.units import MIB, SECONDS_PER_DAY, format_size
 
@@ -52,11 +51,6 @@ class Alerts:
                 f"The budget is {format_size(budget_bytes)}, but only {format_size(usable_bytes)} "
                 "is available. The kernel may kill this process before it reaches the budget."
             )
-        if not self._manager.owns_allocator:
-            warn(
-                "This build of torch does not let snugfit allocate its tensors. Training is "
-                "correct, but slower, and the budget is less strict: a new tensor can pass it."
-            )
 
     def _check_memory(self) -> None:
         self._checked_at = now = time.monotonic()
@@ -82,8 +76,7 @@ class Alerts:
                 f"This step needs {format_size(minimum_bytes)} to keep to its write limit "
                 f"({limit}), but the budget is {format_size(self._budget.total_bytes)}, where "
                 f"swapping writes {format_size(verdict.bytes_per_day)} a day. The step itself has "
-                "finished. Raise memory or write_limit, or use a smaller batch."
-                f"{_without_replays()}",
+                "finished. Raise memory or write_limit, or use a smaller batch.",
                 minimum_bytes,
             )
 
@@ -105,7 +98,7 @@ class Alerts:
         self._reported_writes = True
         warn(
             f"Swapping writes {limit.describe_wear(bytes_per_day)}. The swap folder is "
-            f"{self._budget.swap_directory}. {outlook} or shrink the batch.{_without_replays()}"
+            f"{self._budget.swap_directory}. {outlook} or shrink the batch."
         )
 
     def _check_snapshots(self) -> None:
@@ -118,10 +111,3 @@ class Alerts:
                 f"Snapshots alone write {format_size(bytes_per_day)} a day at this pace, over the "
                 f"write limit ({limit}). Save less often."
             )
-
-
-def _without_replays() -> str:
-    """A sentence on why so much is written, if this torch is the reason."""
-    if not (problem := problem_with_recomputing()):
-        return ""
-    return f" Nothing can be recomputed, since {problem}. With torch 2.10 to 2.14 it can."

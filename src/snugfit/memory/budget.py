@@ -12,7 +12,7 @@ from typing import ClassVar
 import torch
 
 from snugfit.errors import BudgetError, SnugfitError, StorageError
-from snugfit.memory.core import RefusedError
+from snugfit.memory.cpu.core import CoreOutOfMemory
 from snugfit.units import MIB, format_size, round_up
 
 # Small allocations are checked in batches, and the kernel's count lags by some pages per CPU.
@@ -61,18 +61,18 @@ class Budget:
         """A budget that leaves a traced step this much room, and a little for the heap to grow."""
         return round_up(fixed_bytes + room_bytes + _TRACED_SLACK_BYTES + 3 * _GUARD_BYTES, MIB)
 
-    def explain(self, refusal: RefusedError, subject: str, advice: str = "") -> SnugfitError:
+    def explain(self, failure: CoreOutOfMemory, subject: str, advice: str = "") -> SnugfitError:
         """The error for the user. `subject` completes the sentence "... needs at least"."""
-        if refusal.errno == errno.ENOMEM:
+        if failure.errno == errno.ENOMEM:
             return OutOfMemoryError(
                 f"{subject} is out of memory. The kernel gave it none, although the budget of "
                 f"{format_size(self.total_bytes)} has room. "
                 "Check `ulimit -v` and vm.max_map_count.",
                 self.total_bytes,
             )
-        if refusal.errno:
-            return StorageError(self._drive_problem(refusal.errno))
-        minimum_bytes = round_up(refusal.needed_bytes + _GUARD_BYTES, MIB)
+        if failure.errno:
+            return StorageError(self._drive_problem(failure.errno))
+        minimum_bytes = round_up(failure.needed_bytes + _GUARD_BYTES, MIB)
         return OutOfMemoryError(
             f"{subject} needs at least {format_size(minimum_bytes)}, but the budget is "
             f"{format_size(self.total_bytes)}, so it is out of memory. Raise memory{advice}.",
@@ -86,7 +86,7 @@ class Budget:
         return f"{problem}. No tensor is lost. Free some space, set swap_dir, or raise memory."
 
 
-class AllocationRefusedError(SnugfitError):
+class AllocatorError(SnugfitError):
     """torch raises a subclass of this, with the core's text, when an allocation is refused.
 
     So the user gets a `BudgetError` or a `StorageError` on any thread and from any call, traced or
@@ -94,24 +94,26 @@ class AllocationRefusedError(SnugfitError):
     """
 
     budget: ClassVar[Budget]
-    refusal: RefusedError
+    failure: CoreOutOfMemory
 
-    def __new__(cls, text: str) -> "AllocationRefusedError":
+    def __new__(cls, text: str) -> "AllocatorError":
         numbers = re.search(r"error (\d+), needs (\d+) bytes", text)
-        refusal = RefusedError(int(numbers[1]), int(numbers[2])) if numbers else RefusedError(0, 0)
-        explained = cls.budget.explain(refusal, "A new tensor", " or use a smaller batch")
+        failure = (
+            CoreOutOfMemory(int(numbers[1]), int(numbers[2])) if numbers else CoreOutOfMemory(0, 0)
+        )
+        explained = cls.budget.explain(failure, "A new tensor", " or use a smaller batch")
         error = Exception.__new__(cls, *explained.args)
-        vars(error).update(vars(explained), refusal=refusal)
+        vars(error).update(vars(explained), failure=failure)
         return error
 
     def __init__(self, text: str) -> None:
         """`__new__` has done everything."""
 
 
-class NoRoomError(AllocationRefusedError, OutOfMemoryError):
+class NoRoomError(AllocatorError, OutOfMemoryError):
     pass
 
 
-class NoDriveError(AllocationRefusedError, StorageError):
+class NoDriveError(AllocatorError, StorageError):
     def __reduce__(self) -> tuple[type[StorageError], tuple[str]]:
         return StorageError, (str(self),)

@@ -17,7 +17,7 @@ class Backend(Protocol):
 
     def split(self, block: int, start: float, stop: float, /) -> None: ...
     def merge(self, block: int, start: float, stop: float, /) -> None: ...
-    def set_thrift(self, thrifty: bool, /) -> None: ...
+    def avoid_writes(self, avoids_writes: bool, /) -> None: ...
 
 
 class Replayer(Protocol):
@@ -40,7 +40,7 @@ class Executor:
         self._candidates = candidates  # those that match so far, the one being followed first
         self._previous = previous
         self._following: Play | None = None
-        backend.set_thrift(False)
+        backend.avoid_writes(False)
         self._issue()
 
     def prepare(self, name: str, loose: Container[int]) -> bool:
@@ -80,7 +80,7 @@ class Executor:
         play = self._candidates[0] if self._candidates else None
         if play is not self._following:
             self._following = play
-            self._backend.set_thrift(play is not None and play.is_thrifty)
+            self._backend.avoid_writes(play is not None and play.avoids_writes)
         if play:
             for action in play.actions.get(len(self.events), ()):
                 self._move(action, play)

@@ -11,29 +11,29 @@ from dataclasses import dataclass
 
 import torch
 
-from snugfit.memory.adoption import Adopter
-from snugfit.memory.budget import AllocationRefusedError, Budget, NoDriveError, NoRoomError
-from snugfit.memory.collectives import Collectives
-from snugfit.memory.core import Counters, RefusedError, Settings, load_core
+from snugfit.memory.budget import AllocatorError, Budget, NoDriveError, NoRoomError
+from snugfit.memory.cpu.adoption import Adopter
+from snugfit.memory.cpu.backend import CpuBackend
+from snugfit.memory.cpu.collectives import Collectives
+from snugfit.memory.cpu.core import CoreOutOfMemory, Counters, Settings, load_core
+from snugfit.memory.cpu.device_host import DeviceHost
+from snugfit.memory.cpu.fault_server import FaultServer
+from snugfit.memory.cpu.patches import patches
+from snugfit.memory.cpu.pinning import Pinner
 from snugfit.memory.executor import Executor
-from snugfit.memory.lending import DeviceHost
-from snugfit.memory.pinning import Pinner
-from snugfit.memory.playbook import Playbook
-from snugfit.memory.recompute.holders import Holders, problem_with_recomputing
-from snugfit.memory.recompute.host_ground import HostGround
-from snugfit.memory.recompute.keeper import Keeper
+from snugfit.memory.plan_cache import PlanCache
+from snugfit.memory.recompute.saved import SavedTensors, problem_with_recomputing
 from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.review import Reviewer, Spill
-from snugfit.memory.throttle import Throttle
 from snugfit.memory.tiling.tiler import Tiler
 from snugfit.memory.tracer import Tracer
-from snugfit.memory.tripwires import tripwires
 from snugfit.memory.uncompiled import Uncompiled
-from snugfit.memory.write_limit import WriteLimit, WriteMeter
+from snugfit.memory.wear.throttle import Throttle
+from snugfit.memory.wear.write_limit import WriteLimit, WriteMeter
 from snugfit.plan.planner import make_plan
 from snugfit.plan.records import Machine, Plan
 from snugfit.system import huge_pages
-from snugfit.system.limits import most_mappings
+from snugfit.system.limits import max_mappings
 from snugfit.system.wear import ledger
 from snugfit.torch_internals import (
     existing_tensors,
@@ -41,6 +41,7 @@ from snugfit.torch_internals import (
     plain_tensors,
     rehearse,
     settle_vector_maths,
+    unsupported,
 )
 from snugfit.trace.recording import Event, Recording
 from snugfit.trace.records import Trace
@@ -57,35 +58,37 @@ class Tuning:
     planner: Callable[[Trace, Machine], Plan] = make_plan
     page_bytes: int = mmap.PAGESIZE
     smallest_bytes: int = 32 * KIB  # smaller tensors stay on the heap and never move
-    most_mappings: int | None = None
+    max_mappings: int | None = None
     drive_bytes_per_second: int = 0  # throttles the drive, if not 0
     jitter_microseconds: int = 0  # delays transfers at random and poisons frames, if not 0
-    hook_allocator: bool = True
     recompute: bool = True
-    most_operators: int = sys.maxsize  # a step that reaches this many goes on with no trace
+    max_operators: int = sys.maxsize  # a step that reaches this many goes on with no trace
     # Gets each step's trace. Nothing is planned, and all but the running operator's is zeroed.
     dry_run: Callable[[Trace], None] | None = None
 
 
 @functools.cache
-def hook_allocator() -> bool:
-    """Makes the core torch's CPU allocator, if this build of torch allows it."""
-    return load_core().hook_allocator(
+def hook_torch() -> None:
+    """Makes the core torch's CPU allocator. Raises `SnugfitError` for a torch that will not do."""
+    rehearse()
+    if not load_core().hook_allocator(
         NoRoomError, NoDriveError, lambda: torch.UntypedStorage(1, device="cpu")
-    )
+    ):
+        raise unsupported("memory", "this build of torch does not let snugfit allocate its tensors")
+    if problem := problem_with_recomputing():
+        raise unsupported("memory", problem)
 
 
 class Manager:
     """Traces and plans while memory is short. While it is ample, only the allocator is at work."""
 
     def __init__(self, budget: Budget, write_limit: WriteLimit, tuning: Tuning) -> None:
-        rehearse()
+        hook_torch()
         settle_vector_maths()
         self.budget = budget
         self.meter = WriteMeter(write_limit)
         self.spill = Spill()
-        self.owns_allocator = tuning.hook_allocator and hook_allocator()
-        self.playbook = Playbook(tuning.planner)
+        self.plan_cache = PlanCache(tuning.planner)
         self.uncompiled = Uncompiled()
         self._tuning = tuning
         self._core = core = load_core()
@@ -93,21 +96,15 @@ class Manager:
         self._adopter = Adopter(self._core, max(tuning.smallest_bytes, tuning.page_bytes))
         self._pinner = Pinner(core, self._adopter)
         self.device_host = DeviceHost(core, self._pinner)
-        self.tiler = Tiler(
-            core, self._pinner, budget.limit_bytes, owns_allocator=self.owns_allocator
-        )
-        self._ground = HostGround(core, self.tiler, tuning.page_bytes)
-        self.tape = Tape(self._ground)
-        self._keeper = Keeper(core, self.tape, self._pinner, budget.limit_bytes)
+        self.tiler = Tiler(core, self._pinner, budget.limit_bytes)
+        self._backend = CpuBackend(core, self.tiler, tuning.page_bytes)
+        self.tape = Tape(self._backend)
+        self._fault_server = FaultServer(core, self.tape, self._pinner, budget.limit_bytes)
         self._collectives = Collectives(core, budget, self._adopter)
         parts = self._adopter, self._pinner, self.tiler, self.tape, self._collectives
-        self._tracer = Tracer(core, budget, *parts, owns_allocator=self.owns_allocator)
-        self._recomputes = (
-            tuning.recompute and self.owns_allocator and not problem_with_recomputing()
-        )
-        self.reviewer = Reviewer(
-            budget, self.meter, self.playbook, owns_allocator=self.owns_allocator
-        )
+        self._tracer = Tracer(core, budget, *parts)
+        self._recomputes = tuning.recompute
+        self.reviewer = Reviewer(budget, self.meter, self.plan_cache)
         self.throttle: Throttle | None = None
         if write_limit.automatic and not tuning.dry_run:
             self.throttle = self._tracer.throttle = Throttle(core, budget, self.reviewer)
@@ -118,13 +115,13 @@ class Manager:
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         core, tuning = self._core, self._tuning
-        AllocationRefusedError.budget = self.budget
+        AllocatorError.budget = self.budget
         settings = Settings(
             limit_bytes=self.budget.limit_bytes,
             page_bytes=tuning.page_bytes,
-            smallest_bytes=self._adopter.smallest_bytes if self.owns_allocator else 2**62,
+            smallest_bytes=self._adopter.smallest_bytes,
             # A mapping splits in up to three where it is replaced in part; libraries need some too.
-            most_mappings=tuning.most_mappings or most_mappings() // 3,
+            max_mappings=tuning.max_mappings or max_mappings() // 3,
             drive_bytes_per_second=tuning.drive_bytes_per_second,
             jitter_microseconds=tuning.jitter_microseconds,
             forgetful=bool(tuning.dry_run),
@@ -140,14 +137,14 @@ class Manager:
                 self._adopter.adopt(p for t in existing_tensors() for p in plain_tensors(t))
                 self._set_slack(traced=False)
                 core.make_room()
-            except RefusedError as refusal:
-                raise self.budget.explain(refusal, "Before any training, this process") from None
-            stack.enter_context(tripwires(core, self._adopter, sees_frees=self.owns_allocator))
+            except CoreOutOfMemory as failure:
+                raise self.budget.explain(failure, "Before any training, this process") from None
+            stack.enter_context(patches(core, self._adopter))
             stack.enter_context(self._interceptor.restoring_overrides_for_hooks())
             stack.enter_context(self._collectives.watching())
             stack.enter_context(self.uncompiled.running())
             stack.callback(self._stop_intercepting)
-            stack.enter_context(self._keeper.keeping())
+            stack.enter_context(self._fault_server.keeping())
             if self.throttle:
                 stack.enter_context(self.throttle.running())
             self._interceptor.handler = self._tracer
@@ -161,25 +158,25 @@ class Manager:
             return
         core, tracer, pinner = self._core, self._tracer, self._pinner
         home_thread, pinner.thread = pinner.thread, threading.get_ident()
-        executor = holders = None
+        executor = saved = None
         try:
             self.restore_dropped()
             before = core.counters()
             core.begin_step()
             if not self._ample:
                 self._set_slack(traced=True)
-                candidates = self.playbook.candidates()
+                candidates = self.plan_cache.candidates()
                 if any(play.recorded for play in candidates):
-                    self._keeper.wake()
+                    self._fault_server.wake()
                 executor = Executor(core, self.tape, candidates, self._previous_events)
-                holders = Holders(self._ground) if self._recomputes else None
-                tracer.report_to(executor, holders, self._tuning.most_operators)
+                saved = SavedTensors(self._backend) if self._recomputes else None
+                tracer.report_to(executor, saved, self._tuning.max_operators)
             else:
                 core.end_step()  # it would keep a record of every block that the step frees
             self._interceptor.turn(not self._ample)
             try:
                 yield
-                self._keeper.restore_all()
+                self._fault_server.restore_all()
             finally:
                 tracer.report_to(None, None)
                 self._collectives.end_step()
@@ -194,8 +191,8 @@ class Manager:
             pinner.thread = home_thread
 
         recording = None
-        if executor and 0 < len(executor.events) < self._tuning.most_operators:
-            recording = Recording(executor.events, blocks, holders.loose_from if holders else {})
+        if executor and 0 < len(executor.events) < self._tuning.max_operators:
+            recording = Recording(executor.events, blocks, saved.saved_only_from if saved else {})
             if self._ample:
                 self.reviewer.note_ample(recording, counters)
                 recording = None
@@ -212,8 +209,8 @@ class Manager:
         """Returns when the process may grow by this much. `purpose` is the error's subject."""
         try:
             self._core.make_room(size_bytes)
-        except RefusedError as refusal:
-            raise self.budget.explain(refusal, purpose) from None
+        except CoreOutOfMemory as failure:
+            raise self.budget.explain(failure, purpose) from None
 
     def await_credit(self) -> None:
         """Before a step."""
@@ -223,7 +220,7 @@ class Manager:
     def restore_dropped(self) -> None:
         """What an exception in a step has left dropped."""
         if os.getpid() == self._process:
-            self._keeper.restore_all()
+            self._fault_server.restore_all()
 
     def counters(self) -> Counters:
         return self._core.counters()
@@ -239,8 +236,8 @@ class Manager:
         )
         needed_bytes = counters.fixed_bytes + counters.peak_live_bytes
         # An untraced step has no plan. After an evaluation, the next training step would swap.
-        is_on_call = any(play.is_limited and play.recorded for play in self.playbook.plays)
-        may_rest = self.owns_allocator and not (is_on_call or self._tuning.dry_run)
+        is_on_call = any(play.is_limited and play.recorded for play in self.plan_cache.plays)
+        may_rest = not (is_on_call or self._tuning.dry_run)
         return may_rest and needed_bytes <= _AMPLE_SHARE * usable_bytes
 
     def _set_ample(self, ample: bool) -> None:
@@ -254,8 +251,6 @@ class Manager:
             self._interceptor.turn(True)
 
     def _set_slack(self, *, traced: bool) -> None:
-        # Without the allocator every new tensor is a surprise.
-        traced = traced and self.owns_allocator
         counters = self.counters()
         slack_bytes = self.budget.slack_bytes(counters.fixed_bytes, traced=traced)
         if self._tuning.dry_run:  # it keeps the frames that its largest operator needs, and no more

@@ -7,7 +7,7 @@ import torch
 
 from snugfit.torch_internals import (
     COMMON_TYPES,
-    Kernel,
+    OperatorInfo,
     is_ordinary,
     plain_tensors,
     tensor_address,
@@ -15,12 +15,12 @@ from snugfit.torch_internals import (
 
 
 def find_operands(
-    kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+    info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[list[torch.Tensor], list[int]]:
     """The dense CPU tensors among the arguments, and for each its address, bytes and write flag."""
-    pending = [(args[index], written) for index, written in kernel.positional if index < len(args)]
+    pending = [(args[index], written) for index, written in info.positional if index < len(args)]
     if kwargs:
-        pending += [(kwargs.get(name), written) for name, written in kernel.keywords]
+        pending += [(kwargs.get(name), written) for name, written in info.keywords]
 
     tensors: list[torch.Tensor] = []
     extents: list[int] = []
@@ -42,13 +42,13 @@ def find_operands(
     return tensors, extents
 
 
-def describe(kernel: Kernel, args: tuple[Any, ...], operands: list[torch.Tensor]) -> str:
+def describe(info: OperatorInfo, args: tuple[Any, ...], operands: list[torch.Tensor]) -> str:
     """Such as "The operator log_softmax on 1024 x 49152"."""
     shape = args[0] if args else ()
     if operands := [tensor for tensor in operands if not tensor.is_nested]:
         shape = max(operands, key=lambda tensor: tensor.numel() * tensor.element_size()).shape
     sizes = " x ".join(map(str, shape)) if isinstance(shape, list | tuple) else ""
-    return f"The operator {kernel.name.lstrip('_')}" + (f" on {sizes}" if sizes else "")
+    return f"The operator {info.name.lstrip('_')}" + (f" on {sizes}" if sizes else "")
 
 
 def tensors_in(result: Any) -> list[torch.Tensor]:

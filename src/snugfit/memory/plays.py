@@ -70,7 +70,7 @@ class Play:
         return bool(self.find_room_bytes and (self.served or self.is_second_look))
 
     @property
-    def is_thrifty(self) -> bool:
+    def avoids_writes(self) -> bool:
         """Whether the core should go to some lengths to write nothing, as the plan does."""
         return self.is_limited and not self.predicted.written_bytes
 

@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from snugfit.memory.budget import Budget
-from snugfit.memory.core import Counters
-from snugfit.memory.playbook import Playbook
-from snugfit.memory.write_limit import WriteMeter
+from snugfit.memory.cpu.core import Counters
+from snugfit.memory.plan_cache import PlanCache
+from snugfit.memory.wear.write_limit import WriteMeter
 from snugfit.plan.records import Machine
 from snugfit.trace.recording import Recording
 from snugfit.units import MIB, SECONDS_PER_DAY, round_up
@@ -50,11 +50,9 @@ def machine_for(
 
 
 class Reviewer:
-    def __init__(
-        self, budget: Budget, meter: WriteMeter, playbook: Playbook, *, owns_allocator: bool
-    ) -> None:
+    def __init__(self, budget: Budget, meter: WriteMeter, plan_cache: PlanCache) -> None:
         self.meter, self.verdict = meter, Verdict()  # on the last step
-        self._budget, self._playbook, self._owns_allocator = budget, playbook, owns_allocator
+        self._budget, self._plan_cache = budget, plan_cache
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), 0
         self._find_budget_bytes: Callable[[float], int] | None = None  # for the last that wrote
 
@@ -70,8 +68,8 @@ class Reviewer:
         if recording:
             allowed_bytes = meter.allowed_bytes_per_second * seconds
             wrote_too_much = after.written_bytes - before.written_bytes > allowed_bytes
-            self._playbook.showcase.fixed_bytes = after.most_fixed_bytes
-            play = self._playbook.learn(recording, self._machine(after), wrote_too_much)
+            self._plan_cache.showcase.fixed_bytes = after.max_fixed_bytes
+            play = self._plan_cache.learn(recording, self._machine(after), wrote_too_much)
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), total_bytes
 
         is_over_limit = bool(play and play.is_surely_over_limit)
@@ -109,22 +107,22 @@ class Reviewer:
     def _budget_for(self, counters: Counters, room_bytes: int, spill: Spill) -> int:
         """Always more than the present budget, which has not been enough."""
         present_bytes = self._budget.total_bytes
-        total_bytes = self._budget.total_for(counters.most_fixed_bytes, room_bytes)
+        total_bytes = self._budget.total_for(counters.max_fixed_bytes, room_bytes)
         if spill.peak_bytes:  # the host keeps a quarter of its room for itself
             total_bytes = max(total_bytes, present_bytes) + spill.peak_bytes * 4 // 3
         return round_up(max(total_bytes, present_bytes + 16 * MIB), MIB)
 
     def note_ample(self, recording: Recording, counters: Counters) -> None:
         """A traced step that needs no plan is still one for the report."""
-        self._playbook.showcase.fixed_bytes = counters.most_fixed_bytes
-        self._playbook.showcase.offer(recording, None, self._machine(counters))
+        self._plan_cache.showcase.fixed_bytes = counters.max_fixed_bytes
+        self._plan_cache.showcase.offer(recording, None, self._machine(counters))
 
     def _machine(self, counters: Counters) -> Machine:
         def speed(size_bytes: int, seconds: float) -> float:
             return size_bytes / seconds if size_bytes and seconds else _UNTIMED_BYTES_PER_SECOND
 
         return machine_for(
-            self._budget.room_bytes(counters.most_fixed_bytes, traced=self._owns_allocator),
+            self._budget.room_bytes(counters.max_fixed_bytes, traced=True),
             speed(counters.written_bytes, counters.write_seconds),
             speed(counters.read_bytes + counters.reread_bytes, counters.read_seconds),
             self.meter.allowed_bytes_per_second,

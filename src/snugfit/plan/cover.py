@@ -16,8 +16,8 @@ class Offer(NamedTuple):
     """Each byte taken from an offer is freed in all of its windows."""
 
     windows: Sequence[Window]
-    most_bytes: int
-    unit_bytes: int  # amounts are multiples of this, or else `most_bytes`
+    max_bytes: int
+    unit_bytes: int  # amounts are multiples of this, or else `max_bytes`
 
 
 def freed_bytes(offers: Sequence[Offer], amounts: Sequence[int], layers: int) -> NDArray[np.int64]:
@@ -44,11 +44,11 @@ def cover(
     amounts = [0] * len(offers)
     opening: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
     for index, offer in enumerate(offers):
-        for start, stop in offer.windows if offer.most_bytes else ():
+        for start, stop in offer.windows if offer.max_bytes else ():
             reach = stop
             if stop == layers:  # it may go on in the next step
                 reach += next((last for first, last in offer.windows if first == 0), 0)
-            opening[start].append((-reach, -offer.most_bytes, index, stop))
+            opening[start].append((-reach, -offer.max_bytes, index, stop))
 
     open_now: list[tuple[int, int, int, int]] = []
     change = [0] * (layers + 1)
@@ -62,10 +62,10 @@ def cover(
         while open_now and (short := deficit + reservation_bytes - freed) > 0:
             _, _, index, closes = open_now[0]
             offer = offers[index]
-            if closes <= layer or amounts[index] == offer.most_bytes:
+            if closes <= layer or amounts[index] == offer.max_bytes:
                 heapq.heappop(open_now)
                 continue
-            amount = min(offer.most_bytes, round_up(amounts[index] + short, offer.unit_bytes))
+            amount = min(offer.max_bytes, round_up(amounts[index] + short, offer.unit_bytes))
             added, amounts[index] = amount - amounts[index], amount
             freed += added
             for start, stop in offer.windows:

@@ -18,7 +18,7 @@ from snugfit.plan.lineage import Lineage, Value
 from snugfit.trace.records import Trace
 
 # A plan that replays for longer than this many steps is thrashing.
-_MOST_STEPS_OF_REPLAY = 3
+_MAX_STEPS_OF_REPLAY = 3
 
 # A price counts at most this many absent values on each side, which keeps planning time in bounds.
 _HORIZON_VALUES = 100
@@ -68,11 +68,11 @@ def measure_loads(trace: Trace, lineage: Lineage) -> Loads:
     change, born = np.zeros((2, layers + 2), dtype=np.int64)
     for index, storage in enumerate(trace.storages):
         if index not in unchanging:
-            last_layer = layers if storage.last_layer is None else storage.last_layer
-            change[storage.first_layer or 0] += storage.size_bytes
-            change[max(last_layer, kept_until.get(index, -1)) + 1] -= storage.size_bytes
-            if storage.first_layer is not None:
-                born[storage.first_layer] += storage.size_bytes
+            last_index = layers if storage.last_index is None else storage.last_index
+            change[storage.first_index or 0] += storage.size_bytes
+            change[max(last_index, kept_until.get(index, -1)) + 1] -= storage.size_bytes
+            if storage.first_index is not None:
+                born[storage.first_index] += storage.size_bytes
     live = np.cumsum(change)
     during = [
         int(live[layer])
@@ -97,7 +97,7 @@ class _Rehearsal:
     ) -> None:
         self._trace, self._lineage, self._loads = trace, lineage, loads
         self._room_bytes, self._caution = room_bytes, caution
-        self._seconds = [operator.replay_seconds for operator in trace.operators]
+        self._seconds = [operator.recompute_seconds for operator in trace.operators]
         self._replay_seconds = 0.0
         self._layer = 0
         self._dropped: set[Value] = set()  # the program has them, without their bytes
@@ -117,11 +117,11 @@ class _Rehearsal:
     def play(self) -> Script | None:
         loosening, ending = defaultdict(list), defaultdict(list)
         for value in self._lineage.values:
-            if value.droppable_from is not None and value.droppable_from <= value.last_layer:
+            if value.droppable_from is not None and value.droppable_from <= value.last_index:
                 loosening[value.droppable_from].append(value)
-                ending[value.last_layer].append(value)
+                ending[value.last_index].append(value)
 
-        most_seconds = _MOST_STEPS_OF_REPLAY * sum(self._seconds)
+        max_seconds = _MAX_STEPS_OF_REPLAY * sum(self._seconds)
         for layer, inputs in enumerate(self._lineage.inputs):
             self._layer = layer
             self._first_runs.append(len(self._runs))
@@ -129,7 +129,7 @@ class _Rehearsal:
                 self._offer(value)
             if self._dropped and not self._dropped.isdisjoint(inputs):
                 self._restore(inputs)
-                if self._replay_seconds > most_seconds:
+                if self._replay_seconds > max_seconds:
                     return None
             self._make_room(self._loads.during[layer], set(inputs))
             self._run(Run(layer, layer))
@@ -141,7 +141,7 @@ class _Rehearsal:
         return Script(self._runs, dict(self._forgotten), self._overflow_bytes, self._replay_seconds)
 
     def _is_absent(self, value: Value) -> bool:
-        if value.last_layer >= self._layer:
+        if value.last_index >= self._layer:
             return value in self._dropped
         return value.replayable and value not in self._spare
 
@@ -166,7 +166,7 @@ class _Rehearsal:
                 + sum(v.size_bytes for v in inputs[maker] if v.storage in self._loads.unchanging)
                 - sum(value.size_bytes for value in consumed)
             )
-            if self._trace.refill_seconds_per_byte:
+            if self._trace.restore_seconds_per_byte:
                 needed_bytes += sum(value.size_bytes for value in made if value in self._dropped)
             self._make_room(self._loads.before[self._layer] + needed_bytes, waiting)
             self._run(Run(self._layer, maker, made, consumed))

@@ -63,12 +63,12 @@ def build_graph(trace: Trace) -> LayeredGraph:
     added = [operator.workspace_bytes for operator in trace.operators]
     stretches: list[Stretch] = []
     for index, storage in enumerate(trace.storages):
-        change[storage.first_layer or 0] += storage.size_bytes
-        change[layers if storage.last_layer is None else storage.last_layer + 1] -= (
+        change[storage.first_index or 0] += storage.size_bytes
+        change[layers if storage.last_index is None else storage.last_index + 1] -= (
             storage.size_bytes
         )
-        if storage.first_layer is not None:
-            added[storage.first_layer] += storage.size_bytes
+        if storage.first_index is not None:
+            added[storage.first_index] += storage.size_bytes
         found = _stretches(index, storage, uses[index], layers)
         stretches.extend(stretch for stretch in found if stretch.start < stretch.stop)
 
@@ -95,7 +95,7 @@ def _stretches(
         start = None
     else:
         current = version(-1)
-        start = storage.first_layer or 0
+        start = storage.first_index or 0
 
     for layer, is_write in uses.items():
         if start is not None:
@@ -107,5 +107,5 @@ def _stretches(
     if storage.persistent and uses:
         yield Stretch(index, storage.size_bytes, start or 0, layers + min(uses), True, current)
     else:
-        stop = layers if storage.last_layer is None else storage.last_layer + 1
+        stop = layers if storage.last_index is None else storage.last_index + 1
         yield Stretch(index, storage.size_bytes, start or 0, stop, False, current)

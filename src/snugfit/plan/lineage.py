@@ -13,7 +13,7 @@ class Value:
     storage: int
     size_bytes: int
     maker: int | None  # the layer that wrote it. None if the step did not
-    last_layer: int  # through which the storage holds it
+    last_index: int  # through which the storage holds it
     overwritten: bool = False
     uses: list[int] = field(default_factory=list)  # the layers that take it
     replayable: bool = False  # if not it is a root: a replay that needs it keeps it alive
@@ -39,8 +39,8 @@ def trace_lineage(trace: Trace) -> Lineage:
 
     def begin(index: int, maker: int | None) -> Value:
         storage = trace.storages[index]
-        last_layer = layers if storage.last_layer is None else storage.last_layer
-        values.append(Value(len(values), index, storage.size_bytes, maker, last_layer))
+        last_index = layers if storage.last_index is None else storage.last_index
+        values.append(Value(len(values), index, storage.size_bytes, maker, last_index))
         current[index] = values[-1]
         return values[-1]
 
@@ -48,7 +48,7 @@ def trace_lineage(trace: Trace) -> Lineage:
         changed = [
             index
             for index in operator.writes
-            if index in current or trace.storages[index].first_layer != layer
+            if index in current or trace.storages[index].first_index != layer
         ]
         taken = [
             current.get(i) or begin(i, None) for i in dict.fromkeys((*operator.reads, *changed))
@@ -56,15 +56,15 @@ def trace_lineage(trace: Trace) -> Lineage:
         for value in taken:
             value.uses.append(layer)
             if value.storage in changed:
-                value.last_layer, value.overwritten = layer, True
+                value.last_index, value.overwritten = layer, True
         made = [begin(index, layer) for index in dict.fromkeys(operator.writes)]
         inputs.append(taken)
         outputs.append([value for value in made if value.storage in operator.results])
 
     for value in current.values():
         storage = trace.storages[value.storage]
-        if storage.last_layer is not None and storage.loose_from is not None:
-            value.droppable_from = max(storage.loose_from, (value.maker or 0) + 1)
+        if storage.last_index is not None and storage.saved_only_from is not None:
+            value.droppable_from = max(storage.saved_only_from, (value.maker or 0) + 1)
 
     _spread_needs(inputs, outputs)
     for taken, made in zip(inputs, outputs, strict=True):
@@ -85,7 +85,7 @@ def trace_lineage(trace: Trace) -> Lineage:
 def _is_worth_recording(taken: list[Value], made: list[Value]) -> bool:
     """Its roots must stay as they are while a replay may need them, and take less than it gives."""
     until = max((value.needed_until for value in made), default=-1)
-    ending = [value for value in taken if not value.replayable and value.last_layer < until]
+    ending = [value for value in taken if not value.replayable and value.last_index < until]
     if until < 0 or any(value.overwritten for value in ending):
         return False
     return sum(value.size_bytes for value in ending) < sum(value.size_bytes for value in made)
@@ -96,7 +96,7 @@ def _spread_needs(inputs: list[list[Value]], outputs: list[list[Value]]) -> None
         until = -1
         for value in made:
             if value.droppable_from is not None:
-                value.needed_until = max(value.needed_until, value.last_layer)
+                value.needed_until = max(value.needed_until, value.last_index)
             until = max(until, value.needed_until)
         for value in taken:
             value.needed_until = max(value.needed_until, until)

@@ -50,7 +50,7 @@ class Choice(NamedTuple):
 
 def make_plan(trace: Trace, machine: Machine, *, whole_tensors: bool = False) -> Plan:
     """Where no plan is within the limit, the one that writes least."""
-    if all(storage.loose_from is None for storage in trace.storages):
+    if all(storage.saved_only_from is None for storage in trace.storages):
         return plan_moves(trace, machine, whole_tensors=whole_tensors)
     return Planner(trace, whole_tensors=whole_tensors).choose(machine).plan
 
@@ -69,8 +69,8 @@ def best_of(choices: list[Choice], machine: Machine) -> Choice:
         writing_seconds = wearing_bytes / machine.write_bytes_per_second
         return choice.simulation.step_seconds + _WRITING_PENALTY * writing_seconds
 
-    most_bytes = _WRITES_TOLERANCE * min(choice.simulation.written_bytes for choice in choices)
-    frugal = [choice for choice in choices if choice.simulation.written_bytes <= most_bytes]
+    max_bytes = _WRITES_TOLERANCE * min(choice.simulation.written_bytes for choice in choices)
+    frugal = [choice for choice in choices if choice.simulation.written_bytes <= max_bytes]
     return min([choice for choice in choices if choice.within_limit] or frugal, key=seconds)
 
 
@@ -96,7 +96,7 @@ class Planner:
                 break
         return best
 
-    def least_room_bytes(self, machine: Machine, unit_bytes: int = 4 * MIB) -> int:
+    def min_room_bytes(self, machine: Machine, unit_bytes: int = 4 * MIB) -> int:
         """About the least room in which a plan is within the machine's limit. One is, there."""
 
         def will_do(units: int) -> bool:

@@ -20,13 +20,13 @@ def rewrite(trace: Trace, lineage: Lineage, script: Script) -> Recomputation:
     }
 
     def ending(index: int) -> int | None:
-        last_layer = trace.storages[index].last_layer
-        return None if last_layer is None else places[max(last_layer, kept_until.get(index, 0))]
+        last_index = trace.storages[index].last_index
+        return None if last_index is None else places[max(last_index, kept_until.get(index, 0))]
 
     # For each life of a storage's bytes: the step's storage, and its first and last layers.
     sources = list(range(len(trace.storages)))
     firsts = [
-        s.first_layer if s.first_layer is None else places[s.first_layer] for s in trace.storages
+        s.first_index if s.first_index is None else places[s.first_index] for s in trace.storages
     ]
     lasts = [ending(index) for index in sources]
     homes: list[int | None] = list(sources)
@@ -58,19 +58,19 @@ def rewrite(trace: Trace, lineage: Lineage, script: Script) -> Recomputation:
                 firsts.append(layer)
                 lasts.append(None)
                 homes.append(None)
-            if value.last_layer >= run.layer:
+            if value.last_index >= run.layer:
                 lasts[life], homes[life] = ending(value.storage), value.storage
             else:
                 lasts[life] = len(runs) - 1
         unused = set(operator.writes) - {value.storage for value in run.made}
         workspace_bytes = sum(trace.storages[index].size_bytes for index in unused)
-        refilled_bytes = sum(v.size_bytes for v in run.made if v.last_layer >= run.layer)
-        if trace.refill_seconds_per_byte:
-            workspace_bytes += refilled_bytes
+        restored_bytes = sum(v.size_bytes for v in run.made if v.last_index >= run.layer)
+        if trace.restore_seconds_per_byte:
+            workspace_bytes += restored_bytes
         operators.append(
             Operator(
                 operator.name,
-                operator.replay_seconds + refilled_bytes * trace.refill_seconds_per_byte,
+                operator.recompute_seconds + restored_bytes * trace.restore_seconds_per_byte,
                 tuple(taken.values()),
                 tuple(lives[value] for value in run.made),
                 operator.workspace_bytes + workspace_bytes,

@@ -63,9 +63,9 @@ class _State:
         for index, storage in enumerate(trace.storages):
             if not storage.persistent:
                 last = (
-                    len(trace.operators) - 1 if storage.last_layer is None else storage.last_layer
+                    len(trace.operators) - 1 if storage.last_index is None else storage.last_index
                 )
-                self._born[storage.first_layer or 0].append(index)
+                self._born[storage.first_index or 0].append(index)
                 self._dying[last].append(index)
 
         count = len(trace.storages)

@@ -49,7 +49,7 @@ def plan_moves(trace: Trace, machine: Machine, *, whole_tensors: bool = False) -
             on_drive[index] = amount
 
     backed = [
-        offer._replace(most_bytes=amount) for offer, amount in zip(stretches, on_drive, strict=True)
+        offer._replace(max_bytes=amount) for offer, amount in zip(stretches, on_drive, strict=True)
     ]
     return schedule(graph, machine, choose(deficit, backed))
 

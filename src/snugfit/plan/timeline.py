@@ -125,8 +125,8 @@ class _Log:
 
 
 def _span(storage: Storage, count: int) -> _Span:
-    last = count - 1 if storage.last_layer is None else storage.last_layer
-    return _Span(storage.first_layer or 0, last, storage.size_bytes)
+    last = count - 1 if storage.last_index is None else storage.last_index
+    return _Span(storage.first_index or 0, last, storage.size_bytes)
 
 
 def _gaps(own: Trace, rewritten: Recomputation) -> Iterator[_Span]:

@@ -13,7 +13,7 @@ from snugfit.recipes.saving import finish_saving, save_model
 from snugfit.recipes.scores import Score
 from snugfit.units import MIB
 
-_MOST_HELD_BYTES = 16 * MIB
+_MAX_HELD_BYTES = 16 * MIB
 
 
 class Best:
@@ -33,7 +33,7 @@ class Best:
         ranks: Ranks,
     ) -> None:
         self._model, self._seen, self._folder, self._ranks = model, seen, folder, ranks
-        is_little = sum(tensor.nbytes for tensor in changing.values()) <= _MOST_HELD_BYTES
+        is_little = sum(tensor.nbytes for tensor in changing.values()) <= _MAX_HELD_BYTES
         self._changing = changing if is_little and ranks.is_first and not model.has_adapter else {}
         self._copies = {name: torch.zeros_like(tensor) for name, tensor in self._changing.items()}
         self.state: dict[str, Any] = {"copies": self._copies, "unwritten": None}

@@ -16,7 +16,7 @@ PRETRAINED = "microsoft/resnet-50"
 PLAIN_STEPS = 3  # the peak comes once the optimizer has its state
 
 _BATCH_SIZE, _STEPS = 184, 27  # eight full batches make an epoch
-_PLANNED_SECONDS, _MOST_SECONDS = 130, 160
+_PLANNED_SECONDS, _MAX_SECONDS = 130, 160
 
 
 @dataclasses.dataclass(frozen=True)
@@ -53,7 +53,7 @@ def fit_to_time(job: Job, plain: PlainRun | None) -> Job:
     steps = job.max_steps
     if plain and steps:
         steps = min(max(int(_PLANNED_SECONDS / plain.step_seconds), PLAIN_STEPS), steps)
-    return dataclasses.replace(job, max_steps=steps, eval_steps=steps, max_seconds=_MOST_SECONDS)
+    return dataclasses.replace(job, max_steps=steps, eval_steps=steps, max_seconds=_MAX_SECONDS)
 
 
 def _fresh_process() -> ProcessPoolExecutor:

@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from snugfit.memory.budget import Budget
 from snugfit.memory.manager import Tuning
 from snugfit.memory.review import machine_for
-from snugfit.memory.write_limit import WriteLimit
+from snugfit.memory.wear.write_limit import WriteLimit
 from snugfit.plan.forecast import in_room, smallest_room_bytes, typical, untiled_room_bytes
 from snugfit.plan.planner import Planner
 from snugfit.plan.records import Machine
@@ -68,7 +68,7 @@ def forecast(job: Job, runtime: Runtime, on_start: Callable[[], None]) -> Foreca
         manager = runtime._manager
         assert manager
         steps = rehearse(job, Host(runtime), _DRY_STEPS, on_start)
-        fixed_bytes = manager.counters().most_fixed_bytes + _EXTRA_BYTES
+        fixed_bytes = manager.counters().max_fixed_bytes + _EXTRA_BYTES
     budget, limit = manager.budget, manager.meter.limit
     return _Forecaster(typical(traces[1:]), fixed_bytes, budget, limit).forecast(steps)
 
@@ -88,7 +88,7 @@ class _Forecaster:
             for room_bytes in (
                 smallest_room_bytes(trace),
                 untiled_room_bytes(trace),
-                self._planner.least_room_bytes(thrifty),
+                self._planner.min_room_bytes(thrifty),
                 self._planner.peak_bytes,
             )
         ]

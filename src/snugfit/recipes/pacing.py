@@ -4,8 +4,8 @@ import dataclasses
 import math
 from collections.abc import Callable
 
-from snugfit.memory.throttle import Throttle
-from snugfit.memory.write_limit import Pace
+from snugfit.memory.wear.throttle import Throttle
+from snugfit.memory.wear.write_limit import Pace
 from snugfit.recipes.batching import LEADING_BATCHES
 
 # A run that has come this far waits for credit, and is not refused.

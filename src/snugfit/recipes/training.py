@@ -42,8 +42,8 @@ from snugfit.system.limits import peak_bytes
 from snugfit.units import format_size
 
 _KEPT_SNAPSHOTS = 2
-_MOST_EVALUATIONS = 10  # each may save the model, which wears flash
-_MOST_AVERAGED_STEPS = 1000
+_MAX_EVALUATIONS = 10  # each may save the model, which wears flash
+_MAX_AVERAGED_STEPS = 1000
 
 
 class _DivergedError(SnugfitError):
@@ -106,7 +106,7 @@ class _Run:
     ) -> None:
         self._setup, self._job, self._observer, self._stack = setup, setup.job, observer, stack
         self._updater, self._ranks = Updater(setup), setup.host.ranks
-        self._losses: deque[float] = deque(maxlen=min(setup.steps_per_epoch, _MOST_AVERAGED_STEPS))
+        self._losses: deque[float] = deque(maxlen=min(setup.steps_per_epoch, _MAX_AVERAGED_STEPS))
         self._past: dict[str, Any] = {"seconds": 0.0, "initial_loss": None, "unjudged_row": None}
         self._best = Best(
             setup.model, setup.seen, self._updater.changing, self._job.model_directory, self._ranks
@@ -165,7 +165,7 @@ class _Run:
 
     def _make_steps(self, done: int, deadline: float) -> int:
         setup, examples, started = self._setup, 0, time.monotonic()
-        epochs_between = math.ceil(setup.steps / setup.steps_per_epoch / _MOST_EVALUATIONS)
+        epochs_between = math.ceil(setup.steps / setup.steps_per_epoch / _MAX_EVALUATIONS)
         steps_between = self._job.eval_steps or epochs_between * setup.steps_per_epoch
         with contextlib.closing(self._updater.updates(done)) as updates:
             for update in updates:

@@ -17,13 +17,13 @@ from snugfit.recipes.replicas import add_gradients
 from snugfit.units import MIB
 
 _WARM_UP_SHARE = 0.1
-_MOST_GRADIENT_NORM = 1.0
+_MAX_GRADIENT_NORM = 1.0
 
 # A fused update is several times as fast, but cannot be tiled. So it leaves out larger weights.
-_MOST_FUSED_BYTES = 16 * MIB
+_MAX_FUSED_BYTES = 16 * MIB
 
 # In a run of fewer steps, batch norm's running statistics trail far behind the weights.
-_LEAST_STEPS_TO_SETTLE, _MOST_SETTLING_BATCHES = 100, 4
+_MIN_STEPS_TO_SETTLE, _MAX_SETTLING_BATCHES = 100, 4
 
 
 class Update(NamedTuple):
@@ -95,7 +95,7 @@ class Updater:
             and layer.track_running_stats
             and not (setup.frozen and layer in setup.frozen.modules)
         ]
-        if done >= _LEAST_STEPS_TO_SETTLE or not layers:
+        if done >= _MIN_STEPS_TO_SETTLE or not layers:
             yield
             return
         self._network.eval()
@@ -107,7 +107,7 @@ class Updater:
                 layer.reset_running_stats()
                 layer.train().momentum = None  # a plain average
             chosen = itertools.chain.from_iterable(step.batches for step in self._steps(0))
-            for indexes in itertools.islice(chosen, min(done, _MOST_SETTLING_BATCHES)):
+            for indexes in itertools.islice(chosen, min(done, _MAX_SETTLING_BATCHES)):
                 batch = setup.train.batch(indexes)
                 with setup.host.step(), torch.no_grad():
                     setup.model.logits(batch.to(setup.host.device))
@@ -147,7 +147,7 @@ class Updater:
                 add_gradients(host.ranks, list(self.weights.values()))
                 for group in self.optimizer.param_groups:
                     group["lr"] = rate
-                nn.utils.clip_grad_norm_(self.weights.values(), _MOST_GRADIENT_NORM)
+                nn.utils.clip_grad_norm_(self.weights.values(), _MAX_GRADIENT_NORM)
                 self.optimizer.step()
                 self.optimizer.zero_grad()
         return loss
@@ -169,5 +169,5 @@ def _explaining_batch_norm() -> Iterator[None]:
 def _groups(weights: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
     groups: dict[bool, list[nn.Parameter]] = {}
     for weight in weights.values():
-        groups.setdefault(weight.is_cuda or weight.nbytes <= _MOST_FUSED_BYTES, []).append(weight)
+        groups.setdefault(weight.is_cuda or weight.nbytes <= _MAX_FUSED_BYTES, []).append(weight)
     return [{"params": group, "fused": is_fused} for is_fused, group in groups.items()]

@@ -28,7 +28,7 @@ _TASKS = {
     "ForCausalLM": Task.LANGUAGE,
     "LMHeadModel": Task.LANGUAGE,
 }
-_MOST_LISTED = 5
+_MAX_LISTED = 5
 
 
 def load_trained(source: Source, host: Host, *tasks: Task, max_tokens: int | None = None) -> Model:
@@ -57,7 +57,7 @@ def score_on(
     )
     items = model.index(dataset.test)
     unnamed = (
-        line for line in dataset.skipped[:_MOST_LISTED] if line not in " ".join(dataset.notes)
+        line for line in dataset.skipped[:_MAX_LISTED] if line not in " ".join(dataset.notes)
     )
     for note in (*dataset.notes, *unnamed, *items.notes):
         warn(note)

@@ -21,9 +21,9 @@ from snugfit.report.markup import (
 
 # The matrix shows counts up to the first size, and names up to the second. Past the third, a cell
 # stands for several classes.
-_MOST_COUNTED, _MOST_NAMED, _MOST_CELLS = 12, 100, 125
-_MOST_PAIRS, _MOST_LISTED = 10, 1000
-_MOST_HINTS = 2000  # cells with a tooltip, which takes ten times the bytes of the cell
+_MAX_COUNTED, _MAX_NAMED, _MAX_CELLS = 12, 100, 125
+_MAX_PAIRS, _MAX_LISTED = 10, 1000
+_MAX_HINTS = 2000  # cells with a tooltip, which takes ten times the bytes of the cell
 _CELL_PIXELS, _NAME_PIXELS, _NAME_CHARACTERS = 11, 200, 28
 _SHADES = 5
 
@@ -64,16 +64,16 @@ def confusion_section(
     summary = (
         f"{right:,} of {counted(total, f'{split} example')} are right: {percent(right / total)}."
     )
-    ranked = heapq.nsmallest(_MOST_LISTED, tally.examples, key=lambda i: (tally.recall(i), i))
+    ranked = heapq.nsmallest(_MAX_LISTED, tally.examples, key=lambda i: (tally.recall(i), i))
     everyone = Html()
-    if len(ranked) > _MOST_PAIRS:
+    if len(ranked) > _MAX_PAIRS:
         title = f"The {len(ranked):,} weakest classes"
         title = f"All {len(ranked):,} classes" if len(ranked) == len(tally.examples) else title
         everyone = tag("details", tag("summary", title), _classes(tally, ranked))
     return section(
         "Confusion between classes",
         tag("p", summary),
-        tag("div", _pairs(tally), _classes(tally, ranked[:_MOST_PAIRS]), class_="columns uneven"),
+        tag("div", _pairs(tally), _classes(tally, ranked[:_MAX_PAIRS]), class_="columns uneven"),
         everyone,
         _matrix(tally),
     )
@@ -81,7 +81,7 @@ def confusion_section(
 
 def _pairs(tally: _Tally) -> Html:
     mistakes = (cell for cell in tally.cells() if cell[0] != cell[1])
-    worst = heapq.nsmallest(_MOST_PAIRS, mistakes, key=lambda cell: (-cell[2], cell))
+    worst = heapq.nsmallest(_MAX_PAIRS, mistakes, key=lambda cell: (-cell[2], cell))
     rows = [
         (_name(tally, true), _name(tally, predicted), f"{count:,} of {tally.examples[true]:,}")
         for true, predicted, count in worst
@@ -106,14 +106,14 @@ def _name(tally: _Tally, index: int) -> Html:
 
 
 def _matrix(tally: _Tally) -> Html:
-    group = math.ceil(tally.size / _MOST_CELLS)
+    group = math.ceil(tally.size / _MAX_CELLS)
     reading = "A row is a true class and a column a prediction, in the same order."
     if group > 1:
         reading += (
             f" A cell stands for {group} by {group} classes, and shows the examples that were "
             "right, or else the mistakes, whichever are more."
         )
-    body = _counted_matrix(tally) if tally.size <= _MOST_COUNTED else _drawn_matrix(tally, group)
+    body = _counted_matrix(tally) if tally.size <= _MAX_COUNTED else _drawn_matrix(tally, group)
     return tag(
         "figure",
         tag("figcaption", "Matrix"),
@@ -152,10 +152,10 @@ def _counted_matrix(tally: _Tally) -> Html:
 
 
 def _drawn_matrix(tally: _Tally, group: int) -> Html:
-    cells, is_named = math.ceil(tally.size / group), tally.size <= _MOST_NAMED
+    cells, is_named = math.ceil(tally.size / group), tally.size <= _MAX_NAMED
     side, left, top = cells * _CELL_PIXELS, _NAME_PIXELS + 24, 16
     marks = [tag("rect", width=side, height=side, class_="frame")]
-    has_hints = is_named and sum(1 for _ in tally.cells()) <= _MOST_HINTS
+    has_hints = is_named and sum(1 for _ in tally.cells()) <= _MAX_HINTS
     marks += _hinted_cells(tally) if has_hints else _grouped_cells(tally, group, cells)
     for index in range(cells if is_named else 0):
         middle = index * _CELL_PIXELS + _CELL_PIXELS // 2

@@ -9,7 +9,7 @@ from snugfit.report.markup import Html, counted, percent, remark, section, tag
 from snugfit.report.metrics import COLUMNS, read_rows
 from snugfit.report.series import Series
 
-_MOST_DOTS = 40
+_MAX_DOTS = 40
 
 # Values that span more than this ratio get a logarithmic axis, if they are losses.
 _WIDEST_RATIO = 300
@@ -109,7 +109,7 @@ def _figure(panel: _Panel, series: Mapping[str, Series], steps: Axis) -> Html:
             highs = [(bucket.step, bucket.high) for bucket in one.buckets]
             chart.area(lows, highs, f"band {curve.colour}")
         chart.line(means, curve.colour)
-        if len(means) <= (_MOST_DOTS if curve.column.startswith("eval") else 1):
+        if len(means) <= (_MAX_DOTS if curve.column.startswith("eval") else 1):
             chart.dots(means, curve.colour)
     description = " ".join(
         f"The {curve.name} lies between {panel.show(one.low)} and {panel.show(one.high)}."

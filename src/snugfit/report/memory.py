@@ -139,10 +139,10 @@ def _figure(
         entries.append(("grey", f"code and other data, {format_size(fixed_bytes)}"))
     columns = list(_columns(timeline, seconds))
     for index, (colour, meaning) in enumerate(_BANDS):
-        if most_bytes := max(moment.holdings[index] for moment in timeline.moments):
+        if max_bytes := max(moment.holdings[index] for moment in timeline.moments):
             lower, upper = (_edge(columns, fixed_bytes, bands) for bands in (index, index + 1))
             chart.area(lower, upper, colour)
-            entries.append((colour, f"{meaning}, up to {format_size(most_bytes)}"))
+            entries.append((colour, f"{meaning}, up to {format_size(max_bytes)}"))
     title = f"Memory over a step, in {unit_name}"
     if is_budget_near:
         chart.rule(budget_bytes, "budget", "budget")

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-_MOST_BUCKETS = 400
+_MAX_BUCKETS = 400
 _LARGEST = 1e200  # no axis can be computed far past this
 
 
@@ -48,7 +48,7 @@ class Series:
                 self.first_undrawable_step = int(step)
             self.undrawable += 1
             return
-        if len(buckets) == _MOST_BUCKETS and buckets[-1].count == self.width:
+        if len(buckets) == _MAX_BUCKETS and buckets[-1].count == self.width:
             buckets[:] = map(Bucket.absorb, buckets[::2], buckets[1::2])
             self.width *= 2
         bucket = Bucket(1, step, value, value, value)

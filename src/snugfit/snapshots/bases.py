@@ -38,7 +38,7 @@ SAFETENSORS_TYPES = {
     "float8_e5m2": ("F8_E5M2", 1),
 }
 
-_MOST_HEADER_BYTES = 100_000_000  # safetensors' own limit
+_MAX_HEADER_BYTES = 100_000_000  # safetensors' own limit
 _SAMPLE_ITEMS = 64
 
 
@@ -199,7 +199,7 @@ def _read_tensors(base: Base) -> Iterator[tuple[tuple[int, ...], BaseTensor]]:
     types = {name: (dtype, size) for dtype, (name, size) in SAFETENSORS_TYPES.items()}
     with open(base.path, "rb", buffering=0) as file:
         header_bytes = int.from_bytes(file.read(8), "little")
-        if header_bytes > min(_MOST_HEADER_BYTES, base.size_bytes):
+        if header_bytes > min(_MAX_HEADER_BYTES, base.size_bytes):
             raise ValueError(header_bytes)
         for name, fields in json.loads(file.read(header_bytes)).items():
             if name == "__metadata__" or fields["dtype"] not in types:

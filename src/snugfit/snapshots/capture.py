@@ -11,7 +11,7 @@ from snugfit.errors import SnapshotError
 from snugfit.snapshots import tree
 from snugfit.snapshots.access import Access
 from snugfit.snapshots.arrays import View, describe_array, dtype_name, is_plain_dtype
-from snugfit.snapshots.manifest import MOST_DIMENSIONS, MOST_TEXT_BYTES, require_few_chunks
+from snugfit.snapshots.manifest import MAX_DIMENSIONS, MAX_TEXT_BYTES, require_few_chunks
 from snugfit.snapshots.optimizers import MOMENTS
 from snugfit.snapshots.records import Array
 from snugfit.snapshots.stateful import get_random_state, stateful
@@ -19,8 +19,8 @@ from snugfit.snapshots.tree import Keys, Special
 from snugfit.snapshots.writer import Draft
 from snugfit.units import KIB, format_size
 
-_MOST_INLINE_BYTES = KIB
-_MOST_PLAIN_BYTES = MOST_TEXT_BYTES // 4  # the rest is for the list of chunks
+_MAX_INLINE_BYTES = KIB
+_MAX_PLAIN_BYTES = MAX_TEXT_BYTES // 4  # the rest is for the list of chunks
 
 
 def capture(
@@ -29,9 +29,9 @@ def capture(
     converter = _Converter(access, round_moments)
     encoded = tree.encode(state, converter)
     random = tree.encode(get_random_state(), converter, ("<random>",))
-    if len(json.dumps(encoded)) > _MOST_PLAIN_BYTES:
+    if len(json.dumps(encoded)) > _MAX_PLAIN_BYTES:
         raise SnapshotError(
-            f"The state's plain values take over {format_size(_MOST_PLAIN_BYTES)} as text. "
+            f"The state's plain values take over {format_size(_MAX_PLAIN_BYTES)} as text. "
             "Keep long lists of numbers in tensors or arrays."
         )
     require_few_chunks(converter.arrays)
@@ -79,7 +79,7 @@ class _Converter:
             return self._tensor(value, keys)
         if isinstance(value, np.ndarray | np.generic):
             return self._numpy(value, keys)
-        if type(value) is bytes and len(value) > _MOST_INLINE_BYTES:
+        if type(value) is bytes and len(value) > _MAX_INLINE_BYTES:
             return self._array(value, keys)
         if isinstance(value, torch.Size):
             return Special("size", tuple(value))
@@ -100,7 +100,7 @@ class _Converter:
             return Special("sparse", (*parts, tuple(tensor.shape), tensor.is_coalesced()))
         if problem := tensor_problem(tensor):
             raise _refusal(keys, problem)
-        if tensor.ndim > MOST_DIMENSIONS:
+        if tensor.ndim > MAX_DIMENSIONS:
             raise _refusal(keys, f"a tensor of {tensor.ndim} dimensions")
         return self._array(tensor, keys)
 

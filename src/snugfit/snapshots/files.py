@@ -108,7 +108,7 @@ def manifest_in(file: StoredFile, entry: Entry) -> Manifest:
             raise DamagedError("it is cut off")
         found = file.read_bytes(end, trailer.SIZE_BYTES)
         manifest_bytes, version, magic = trailer.FIELDS.unpack_from(found)
-        if magic != trailer.MAGIC or manifest_bytes > min(end, manifests.MOST_TEXT_BYTES):
+        if magic != trailer.MAGIC or manifest_bytes > min(end, manifests.MAX_TEXT_BYTES):
             raise DamagedError("its end is cut off or overwritten")
         data = file.read_bytes(end - manifest_bytes, manifest_bytes)
         if trailer.make(data, version) != found:

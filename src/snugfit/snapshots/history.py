@@ -10,7 +10,7 @@ from snugfit.snapshots.catalog import Catalog
 from snugfit.snapshots.chunks import ChunkReader
 from snugfit.snapshots.files import Entry
 from snugfit.snapshots.records import (
-    MOST_DELTAS,
+    MAX_DELTAS,
     Array,
     Base,
     Chunk,
@@ -22,10 +22,10 @@ from snugfit.snapshots.records import (
 from snugfit.snapshots.stored import reading
 
 # A file that is two cycles old is let go once less of it than this is in use.
-_LEAST_USED_SHARE = 0.25
+_MIN_USED_SHARE = 0.25
 
 # A smaller chunk cannot gain what its reference takes in the manifest.
-_LEAST_DELTA_BYTES = 256
+_MIN_DELTA_BYTES = 256
 
 
 class History:
@@ -70,10 +70,10 @@ class History:
         """The parent's chunk in this place."""
         chunks = self._parents.get((array.name, array.stored_dtype), ())
         size_bytes = array.chunk_bytes(array.starts[index])
-        if index >= len(chunks) or not chunks[index].size_bytes == size_bytes >= _LEAST_DELTA_BYTES:
+        if index >= len(chunks) or not chunks[index].size_bytes == size_bytes >= _MIN_DELTA_BYTES:
             return None
         # An unchanged chunk is handed down with its chain, which may leave no room for a link.
-        reference = list(chain(chunks[index]))[-MOST_DELTAS:][0]
+        reference = list(chain(chunks[index]))[-MAX_DELTAS:][0]
         return reference if self._reader.can_build_on(reference) else None
 
     def _first_whole(self, entries: Iterable[Entry]) -> Manifest | None:
@@ -126,4 +126,4 @@ class History:
         if serial > self.serial - 2 * lineage.CYCLE:
             return True
         with reading(name):
-            return used_bytes >= _LEAST_USED_SHARE * (self._catalog.directory / name).stat().st_size
+            return used_bytes >= _MIN_USED_SHARE * (self._catalog.directory / name).stat().st_size

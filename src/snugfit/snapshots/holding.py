@@ -13,7 +13,7 @@ from snugfit.snapshots.records import Array
 from snugfit.units import KIB, MIB
 
 # What cannot be guarded is copied: small tensors, and the ragged ends of others.
-_MOST_COPY_BYTES, _MOST_COPIED_BYTES = 256 * KIB, 8 * MIB
+_MAX_COPY_BYTES, _MAX_COPIED_BYTES = 256 * KIB, 8 * MIB
 
 _tickets = itertools.count(1)
 
@@ -60,11 +60,11 @@ def hold(
         held = access.hold(ticket, view.address, array.size_bytes) if view.address else range(0)
         guarded[number] = ticket, held
 
-    waiting, left_bytes = {}, _MOST_COPIED_BYTES
+    waiting, left_bytes = {}, _MAX_COPIED_BYTES
     access.make_room(left_bytes)
     for number, (ticket, held) in guarded.items():
         copy_bytes = arrays[number].size_bytes - len(held)
-        if copy_bytes <= min(_MOST_COPY_BYTES, left_bytes):
+        if copy_bytes <= min(_MAX_COPY_BYTES, left_bytes):
             left_bytes -= copy_bytes
             waiting[number] = Held(views[number], arrays[number].size_bytes, access, ticket, held)
         else:

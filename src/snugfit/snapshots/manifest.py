@@ -12,7 +12,7 @@ from snugfit.snapshots.lineage import CYCLE
 from snugfit.snapshots.records import (
     CASTABLE_BYTES,
     CHUNK_BYTES,
-    MOST_DELTAS,
+    MAX_DELTAS,
     Array,
     Base,
     BaseChunk,
@@ -26,18 +26,18 @@ from snugfit.snapshots.records import (
 )
 from snugfit.units import MIB, format_size
 
-MOST_TEXT_BYTES = 64 * MIB
-MOST_CHUNKS = 2**16
-MOST_DIMENSIONS = 64
+MAX_TEXT_BYTES = 64 * MIB
+MAX_CHUNKS = 2**16
+MAX_DIMENSIONS = 64
 
 _LAST_SECOND = 2**37  # in the year 6325, so that any date can be shown
 
 
 def require_few_chunks(arrays: Iterable[Array]) -> None:
-    if (count := sum(len(array.starts) for array in arrays)) > MOST_CHUNKS:
+    if (count := sum(len(array.starts) for array in arrays)) > MAX_CHUNKS:
         raise SnapshotError(
             f"The state's arrays make {count} chunks of up to 1 MiB, and a snapshot holds "
-            f"{MOST_CHUNKS}."
+            f"{MAX_CHUNKS}."
         )
 
 
@@ -58,16 +58,16 @@ def dump(manifest: Manifest) -> bytes:
     if not manifest.other_ranks:
         del fields["other_ranks"]
     text = json.dumps(fields, separators=(",", ":"), allow_nan=False).encode()
-    if len(text) > MOST_TEXT_BYTES:
-        raise SnapshotError(f"The state's description is over {format_size(MOST_TEXT_BYTES)}.")
+    if len(text) > MAX_TEXT_BYTES:
+        raise SnapshotError(f"The state's description is over {format_size(MAX_TEXT_BYTES)}.")
     return zlib.compress(text)
 
 
 def parse(data: bytes) -> Manifest:
     try:
         inflater = zlib.decompressobj()
-        text = inflater.decompress(data, MOST_TEXT_BYTES + 1)
-        _require(inflater.eof and len(text) <= MOST_TEXT_BYTES, "its length")
+        text = inflater.decompress(data, MAX_TEXT_BYTES + 1)
+        _require(inflater.eof and len(text) <= MAX_TEXT_BYTES, "its length")
         return _manifest(json.loads(text))
     except (zlib.error, *tree.MALFORMED) as error:
         raise DamagedError(f"its manifest is malformed: {str(error)[:200]}") from None
@@ -101,7 +101,7 @@ def _manifest(fields: Any) -> Manifest:
         ),
     )
     _require(len(manifest.ancestors) == manifest.position.bit_count(), "its ancestors")
-    _require(sum(len(array.chunks) for array in manifest.arrays) <= MOST_CHUNKS, "its size")
+    _require(sum(len(array.chunks) for array in manifest.arrays) <= MAX_CHUNKS, "its size")
     first = manifest.state, manifest.random, manifest.arrays
     for *trees, arrays in (first, *manifest.other_ranks):
         for _, special in tree.specials(list(map(tree.decode, trees))):
@@ -124,7 +124,7 @@ def _chunk(row: Any, earlier: list[Chunk], bases: list[Base], serial: int) -> Ch
     holder, offset, stored_bytes, checksum, number = row[2:]
     reference = None if number is None else earlier[_number(number)]
     _require(not reference or reference.size_bytes == size_bytes, "a reference's size")
-    _require(len(list(chain(reference))) <= MOST_DELTAS, "a chain's length")
+    _require(len(list(chain(reference))) <= MAX_DELTAS, "a chain's length")
     return CodedChunk(
         digest,
         size_bytes,
@@ -138,7 +138,7 @@ def _chunk(row: Any, earlier: list[Chunk], bases: list[Base], serial: int) -> Ch
 
 def _array(row: Any, chunks: list[Chunk]) -> Array:
     name, kind, dtype, item_bytes, shape, order, rounded, numbers = row
-    _require(len(shape) <= MOST_DIMENSIONS, "a shape")
+    _require(len(shape) <= MAX_DIMENSIONS, "a shape")
     array = Array(
         _text(name, "(?s).*"),
         _text(kind, "torch|numpy|bytes"),

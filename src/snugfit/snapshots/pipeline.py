@@ -16,7 +16,7 @@ from snugfit.units import round_up
 _Result = TypeVar("_Result")
 
 # Each takes about 6 MiB. More would outrun any drive of a small machine.
-_MOST_THREADS = 4
+_MAX_THREADS = 4
 
 
 class Slot(NamedTuple):
@@ -41,7 +41,7 @@ class Pipeline:
     """
 
     def __init__(self, arrays: Iterable[Array], threads: int | None = None) -> None:
-        threads = threads or min(len(os.sched_getaffinity(0)), _MOST_THREADS)
+        threads = threads or min(len(os.sched_getaffinity(0)), _MAX_THREADS)
         size = round_up(max((array.span_bytes(0) for array in arrays), default=0) + 1, SPARE_BYTES)
         slots = threads + 2
         access.current().make_room((2 * slots + 4 * threads) * (size + SPARE_BYTES))

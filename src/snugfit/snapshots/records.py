@@ -11,7 +11,7 @@ from snugfit.units import MIB
 CHUNK_BYTES = MIB
 
 # Four within a cycle of saves, and one from its first save to a base.
-MOST_DELTAS = 5
+MAX_DELTAS = 5
 
 CASTABLE_BYTES = {"float32": 4, "float16": 2, "bfloat16": 2}
 

@@ -15,7 +15,7 @@ from typing import Any
 
 from snugfit.errors import SnapshotError
 
-MOST_DEPTH = 64
+MAX_DEPTH = 64
 
 Keys = tuple[Any, ...]  # from the top of a state to one of its values
 
@@ -45,9 +45,9 @@ def dotted(keys: Keys) -> str:
 
 def encode(value: Any, convert: Convert, keys: Keys = (), depth: int = 0) -> Any:
     """`convert` is asked first about all but the simplest values."""
-    if depth > MOST_DEPTH:
+    if depth > MAX_DEPTH:
         raise SnapshotError(
-            f"{describe(keys[:4])} is nested more than {MOST_DEPTH} deep, or contains itself."
+            f"{describe(keys[:4])} is nested more than {MAX_DEPTH} deep, or contains itself."
         )
 
     def inner(item: Any, *key: Any) -> Any:
@@ -108,7 +108,7 @@ def _constant(convert: Convert, value: Any, keys: Keys) -> Special | None:
 
 def decode(node: Any, depth: int = 0) -> Any:
     """Raises one of `MALFORMED` if `encode` cannot have made this."""
-    if depth > MOST_DEPTH:
+    if depth > MAX_DEPTH:
         raise ValueError("it is nested too deep")
     if type(node) is dict:
         raise TypeError("a value has no tag")

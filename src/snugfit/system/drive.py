@@ -44,8 +44,8 @@ def choose_swap_directory(requested: str | os.PathLike[str] | None) -> Path:
     raise StorageError("No default swap folder is usable.\n" + "\n".join(problems))
 
 
-def measure_speed(directory: Path, most_bytes: int = 32 * MIB) -> DriveSpeed:
-    """Writes up to `most_bytes` of noise four times and reads it back, in about a second each.
+def measure_speed(directory: Path, max_bytes: int = 32 * MIB) -> DriveSpeed:
+    """Writes up to `max_bytes` of noise four times and reads it back, in about a second each.
 
     It does as swapping does, since each difference can cost a drive most of its speed: whole frames
     in huge pages, from two threads, to blocks that the file has already, and with no flush.
@@ -69,7 +69,7 @@ def measure_speed(directory: Path, most_bytes: int = 32 * MIB) -> DriveSpeed:
                 fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
             direct_io = bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
             written_bytes, started = 0, time.perf_counter()
-            while written_bytes < most_bytes and time.perf_counter() < started + 1:
+            while written_bytes < max_bytes and time.perf_counter() < started + 1:
                 written_bytes += os.pwrite(fd, frame, written_bytes)
             os.fdatasync(fd)
             offsets = range(0, written_bytes, FRAME_BYTES)

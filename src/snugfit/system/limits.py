@@ -69,7 +69,7 @@ def children_bytes(process: str = "self") -> int:
     return total_bytes
 
 
-def most_mappings() -> int:
+def max_mappings() -> int:
     try:
         return int(Path("/proc/sys/vm/max_map_count").read_text())
     except OSError:

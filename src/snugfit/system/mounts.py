@@ -10,7 +10,7 @@ _ROOT = Path("/")
 
 _IN_MEMORY = {"tmpfs", "ramfs", "devtmpfs", "hugetlbfs"}
 
-_MOST_LAYERS = 8
+_MAX_LAYERS = 8
 
 
 @dataclass(frozen=True)
@@ -56,7 +56,7 @@ def disk_under(path: Path, root: Path = _ROOT) -> Path:
 
 def backing_folder(directory: Path) -> Path:
     """Where its writes end up, through overlays and loop devices, as far as those can be seen."""
-    for _ in range(_MOST_LAYERS):
+    for _ in range(_MAX_LAYERS):
         mount = mount_of(directory)
         uppers = [o for o in (mount.options if mount else ()) if o.startswith("upperdir=")]
         below = Path(_unescape(uppers[0].partition("=")[2])) if uppers else None

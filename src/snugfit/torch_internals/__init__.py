@@ -1,7 +1,7 @@
 """Every private interface of torch that snugfit uses is in this package."""
 
 # ruff: noqa: E402
-from snugfit.torch_internals.requirements import problem_with, require
+from snugfit.torch_internals.requirements import problem_with, require, unsupported
 
 require("memory")  # the other modules look names up as they are imported
 
@@ -22,11 +22,11 @@ from snugfit.torch_internals.compiler import (
 from snugfit.torch_internals.dispatch import (
     BelowAutograd,
     Handler,
-    Kernel,
+    OperatorInfo,
     bare_kernels,
     has_dispatch_modes,
     interceptor,
-    kernel_named,
+    operator_named,
 )
 from snugfit.torch_internals.gating import gating, in_transform, takes_lists
 from snugfit.torch_internals.overrides import gives_channels_last, overriding
@@ -46,7 +46,6 @@ from snugfit.torch_internals.tensors import (
     release_pinned_memory,
     resize_storage,
     storage_address,
-    storage_behind,
     storage_bytes,
     storages_in,
     tensor_address,
@@ -64,7 +63,7 @@ __all__ = [
     "BelowAutograd",
     "Collective",
     "Handler",
-    "Kernel",
+    "OperatorInfo",
     "bare_kernels",
     "existing_tensors",
     "gating",
@@ -77,7 +76,7 @@ __all__ = [
     "is_built_in",
     "is_ordinary",
     "is_pinned",
-    "kernel_named",
+    "operator_named",
     "overriding",
     "overriding_collectives",
     "plain_tensors",
@@ -94,12 +93,12 @@ __all__ = [
     "settle_vector_maths",
     "skipping_compiled_code",
     "storage_address",
-    "storage_behind",
     "storage_bytes",
     "storage_users",
     "storages_in",
     "switched",
     "takes_lists",
     "tensor_address",
+    "unsupported",
     "without_overrides",
 ]

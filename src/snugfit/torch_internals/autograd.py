@@ -8,8 +8,6 @@ from typing import Any
 
 import torch
 
-from snugfit.torch_internals.requirements import problem_with
-
 _C: Any = torch._C
 
 
@@ -18,10 +16,7 @@ def in_backward() -> bool:
 
 
 def saved_tensors(node: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:
-    """What a built-in node keeps as it is, with the base of each view. Nothing is unpacked.
-
-    There is none in a torch that cannot show them.
-    """
+    """What a built-in node keeps as it is, with the base of each view. Nothing is unpacked."""
     for name in _slot_names(node.__class__):
         slots = getattr(node, name)
         for slot in slots if type(slots) is tuple else (slots,):
@@ -56,6 +51,6 @@ def is_built_in(kind: type) -> bool:
 
 @functools.cache
 def _slot_names(kind: type) -> tuple[str, ...]:
-    if problem_with("recomputing") or not is_built_in(kind):
+    if not is_built_in(kind):
         return ()
     return tuple(name for name in dir(kind) if name.startswith("_raw_saved_"))

@@ -18,6 +18,8 @@ from typing import Any
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from snugfit.ops.table import Row, row_for
+
 _C: Any = torch._C
 
 # torch keeps this key for a mode that applies to every operator, and never sets it itself.
@@ -26,9 +28,6 @@ KEY_NAME = "TESTING_ONLY_GenericMode"
 # They look at their first argument's shape and type alone, or alias it without saying so.
 _SHAPE_ONLY_SUFFIX, _SHAPE_ONLY_PREFIX = "_like", "new_"
 _UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
-
-# An argument that is written, although the schema does not say so.
-_SCRATCH_ARGUMENTS = {"mkldnn_rnn_layer_backward": "workspace"}
 
 # TorchScript is deprecated, so whichever of its tracers a torch still has are looked for.
 _TORCHSCRIPT_TRACER = re.compile(r"_create_\w+_(from_trace(_with_dict)?|by_tracing)")
@@ -50,8 +49,8 @@ LOOPS_INSIDE = {
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
-    """An operator, as the handler sees it."""
+class OperatorInfo:
+    """An operator: what its schema says, and its row of the operator table."""
 
     name: str
     run: Callable[..., Any]
@@ -59,7 +58,7 @@ class Kernel:
     keywords: tuple[tuple[str, bool], ...]
     resizes: bool  # it may give a written argument new memory
     shape_only: bool = False  # it takes only the layout of its first argument
-    pointwise: bool = False
+    row: Row = Row()  # noqa: RUF009
     autocasts: tuple[str, ...] = ()  # the devices on which autocast converts its operands
     defaults: tuple[Any, ...] = ()  # of every positional argument; a call leaves out the last ones
     generator: int | str | None = None  # its place among the arguments
@@ -71,11 +70,16 @@ class Kernel:
     def given_generator(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         return dict([*enumerate(args), *kwargs.items()]).get(self.generator)
 
+    def is_recomputable(self, device_type: str) -> bool:
+        """On a GPU the device's generator is set back. The CPU's call needs one of its own."""
+        lacks_generator = self.row.draws and self.generator is None and device_type == "cpu"
+        return device_type in self.row.recomputable_on and not (self.resizes or lacks_generator)
+
     def is_autocast(self, device_type: str) -> bool:
         return device_type in self.autocasts and torch.is_autocast_enabled(device_type)
 
 
-Handler = Callable[[Kernel, tuple[Any, ...], dict[str, Any]], Any]
+Handler = Callable[[OperatorInfo, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class _ThreadState(threading.local):
@@ -129,7 +133,7 @@ class Interceptor:
         self._everything_else.fallback(fallback, KEY_NAME, with_keyset=True)
 
     def entry(self, name: str) -> Callable[..., Any]:
-        kernel: Kernel | None = None
+        info: OperatorInfo | None = None
         thread = self._thread
         keys, exclude, no_overrides = (
             self._keys,
@@ -138,29 +142,29 @@ class Interceptor:
         )
 
         def entry(*args: Any, **kwargs: Any) -> Any:
-            nonlocal kernel
+            nonlocal info
             # `__torch_function__` has had its turn, on the way here.
             guard, outer = no_overrides(), thread.guard
             try:
                 with exclude(keys), guard:
-                    thread.guard, kernel = guard, kernel or kernel_named(name)
-                    return (self.gate or self.pass_on)(kernel, args, kwargs)
+                    thread.guard, info = guard, info or operator_named(name)
+                    return (self.gate or self.pass_on)(info, args, kwargs)
             finally:
                 thread.guard = outer
 
         hide_from_compiler(entry)
         return entry
 
-    def pass_on(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def pass_on(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         handler = self.handler
         if handler is None or threading.get_ident() not in self._handled_threads:
-            return kernel.run(*args, **kwargs)
-        if kernel.name in LOOPS_INSIDE and all(tensor.is_cpu for tensor in args[0]):
+            return info.run(*args, **kwargs)
+        if info.name in LOOPS_INSIDE and all(tensor.is_cpu for tensor in args[0]):
             for index in range(len(args[0])):
                 one = (arg[index : index + 1] if type(arg) is list else arg for arg in args)
-                handler(kernel, tuple(one), kwargs)
+                handler(info, tuple(one), kwargs)
             return None
-        return handler(kernel, args, kwargs)
+        return handler(info, args, kwargs)
 
     def paused(self) -> contextlib.AbstractContextManager[None]:
         guard: contextlib.AbstractContextManager[None] = _C._ExcludeDispatchKeyGuard(self._keys)
@@ -276,7 +280,7 @@ class BelowAutograd(TorchDispatchMode):
     ) -> Any:
         if types or not touches_memory(operator.name()):
             return operator(*args, **kwargs or {})
-        return self._handler(kernel_named(operator.name()), args, kwargs or {})
+        return self._handler(operator_named(operator.name()), args, kwargs or {})
 
 
 def _schema(name: str) -> Any:
@@ -301,11 +305,13 @@ def touches_memory(name: str, backend: str = "CPU") -> bool:
 
 
 @functools.cache
-def kernel_named(name: str) -> Kernel:
+def operator_named(name: str) -> OperatorInfo:
     """Such as "aten::add.Tensor"."""
     base, _, overload = name.removeprefix("aten::").partition(".")
     operator = getattr(getattr(torch.ops.aten, base), overload or "default")
     shape_only = base.endswith(_SHAPE_ONLY_SUFFIX) or base.startswith(_SHAPE_ONLY_PREFIX)
+    random = torch.Tag.nondeterministic_seeded in operator.tags
+    row = row_for(base, pointwise=_is_pointwise(base, overload) and not random)
     positional, keywords = [], []
     arguments, generator = operator._schema.arguments, None
     for index, argument in enumerate(arguments):
@@ -314,7 +320,7 @@ def kernel_named(name: str) -> Kernel:
         if "Tensor" not in str(argument.type) or (shape_only and index == 0):
             continue
         written = bool(argument.alias_info and argument.alias_info.is_write)
-        written |= argument.name == _SCRATCH_ARGUMENTS.get(base)
+        written |= argument.name == row.scratch
         if argument.kwarg_only:
             keywords.append((argument.name, written))
         else:
@@ -323,14 +329,14 @@ def kernel_named(name: str) -> Kernel:
     run = operator._op
     if not _C._should_allow_numbers_as_tensors(base):
         run = functools.partial(_run_with_tensors, run, [index for index, _ in positional])
-    return Kernel(
+    return OperatorInfo(
         base,
         run,
         tuple(positional),
         tuple(keywords),
         resizes,
         shape_only=shape_only,
-        pointwise=_is_pointwise(base, overload),
+        row=row,
         autocasts=tuple(
             device
             for device in ("cpu", "cuda")
@@ -338,7 +344,7 @@ def kernel_named(name: str) -> Kernel:
         ),
         defaults=tuple(argument.default_value for argument in arguments if not argument.kwarg_only),
         generator=generator,
-        random=torch.Tag.nondeterministic_seeded in operator.tags,
+        random=random,
     )
 
 

@@ -14,10 +14,10 @@ from snugfit.torch_internals.dispatch import (
     LOOPS_INSIDE,
     LOOPS_OVER_OPERATORS,
     Handler,
-    Kernel,
+    OperatorInfo,
     hide_from_compiler,
     interceptor,
-    kernel_named,
+    operator_named,
     touches_memory,
 )
 
@@ -30,7 +30,7 @@ _OWN_NAMESPACES = ("aten", "prim", "profiler")
 class Gate(Protocol):
     device_type: str
 
-    def __call__(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:
+    def __call__(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], /) -> Any:
         """Runs one of torch's own kernels."""
 
     def run_foreign(self, run: Callable[[], Any], arguments: list[Any], /) -> Any:
@@ -74,9 +74,9 @@ def gating(gate: Gate) -> Iterator[None]:
         yield
 
 
-def takes_lists(kernel: Kernel) -> bool:
+def takes_lists(info: OperatorInfo) -> bool:
     """Whether it does the same to each of a model's tensors, and to each by itself."""
-    return kernel.name in LOOPS_INSIDE or f"aten::{kernel.name}".startswith(LOOPS_OVER_OPERATORS)
+    return info.name in LOOPS_INSIDE or f"aten::{info.name}".startswith(LOOPS_OVER_OPERATORS)
 
 
 def in_transform() -> bool:
@@ -93,20 +93,20 @@ def _after_autocast(gate: Gate) -> Handler:
         is_weight = isinstance(value, torch.Tensor) and value.requires_grad and value.is_leaf
         return is_weight and value.device.type == device_type
 
-    def entry(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if kernel.is_autocast(device_type) and any(map(is_cached, args)) and not in_transform():
+    def entry(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if info.is_autocast(device_type) and any(map(is_cached, args)) and not in_transform():
             with _C._SetExcludeDispatchKeyGuard(own_key, False):
-                return _overload(kernel).redispatch(keys, *args, **kwargs)
-        return gate(kernel, args, kwargs)
+                return _overload(info).redispatch(keys, *args, **kwargs)
+        return gate(info, args, kwargs)
 
     return entry
 
 
 @functools.cache
-def _overload(kernel: Kernel) -> Any:
-    packet = getattr(torch.ops.aten, kernel.name)
+def _overload(info: OperatorInfo) -> Any:
+    packet = getattr(torch.ops.aten, info.name)
     overloads = (getattr(packet, name) for name in packet.overloads())
-    return next(overload for overload in overloads if kernel_named(overload.name()) is kernel)
+    return next(overload for overload in overloads if operator_named(overload.name()) is info)
 
 
 def _foreign_entry(gate: Gate) -> Callable[..., Any]:

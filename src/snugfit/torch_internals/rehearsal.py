@@ -9,7 +9,7 @@ from snugfit.torch_internals.autograd import in_backward
 from snugfit.torch_internals.dispatch import (
     BelowAutograd,
     Interceptor,
-    Kernel,
+    OperatorInfo,
     bare_kernels,
     has_dispatch_modes,
     interceptor,
@@ -36,9 +36,9 @@ def rehearse() -> None:
 def _first_problem(hooks: Interceptor) -> str | None:
     seen = []
 
-    def handler(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        seen.append((kernel.name, kernel.positional))
-        return kernel.run(*args, **kwargs)
+    def handler(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        seen.append((info.name, info.positional))
+        return info.run(*args, **kwargs)
 
     # Only that these can be called. They are otherwise first used in the middle of a step.
     read_switches("cpu"), in_backward(), has_dispatch_modes()

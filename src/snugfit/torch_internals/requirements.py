@@ -9,7 +9,7 @@ import torch
 
 from snugfit.errors import SnugfitError
 
-_OLDEST = "2.9.0a0"  # torch compares its version as one, and not as text
+_OLDEST = "2.10.0a0"  # torch compares its version as one, and not as text
 
 # Names under `torch`, by what cannot do without them.
 NAMES = {
@@ -31,11 +31,8 @@ NAMES = {
         Tensor._base Tensor._is_zerotensor UntypedStorage._share_fd_cpu_
         UntypedStorage._share_filename_cpu_ autograd._engine_run_backward library.Library._destroy
         utils._python_dispatch.TorchDispatchMode _ops._higher_order_ops
-        _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS _C.StorageBase._fix_weakref
+        _ops._HIGHER_ORDER_OP_DEFAULT_FALLTHROUGH_DISPATCH_KEYS
         Generator._cdata _C._autograd._push_saved_tensors_default_hooks
-    """,
-    # torch 2.9 has no way to look at a saved tensor without unpacking it.
-    "recomputing": """
         _C._FunctionBase _C._storage_Use_Count _C._autograd.SavedTensor.data
         _C._autograd.SavedTensor.unpack_hook Tensor._fix_weakref Tensor._use_count
         UntypedStorage._cdata
@@ -81,7 +78,7 @@ def unsupported(feature: str, problem: str) -> SnugfitError:
     subject = "a GPU's budget" if feature in ("gpu_memory", "CUDA") else "a memory budget"
     return SnugfitError(
         f"snugfit cannot keep {subject}, since {problem}. "
-        "Install a torch from 2.9 to 2.14, or a newer snugfit."
+        "Install a torch from 2.10 to 2.14, or a newer snugfit."
     )
 
 

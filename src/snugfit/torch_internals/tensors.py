@@ -3,7 +3,6 @@
 import functools
 import gc
 import sys
-import weakref
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Any
@@ -31,13 +30,6 @@ resize_storage: Callable[[torch.UntypedStorage, int], Any] = _C.StorageBase.resi
 STORAGE_READERS = ("__getitem__", "_write_file", "clone", "to", "cuda")
 STORAGE_WRITERS = ("__setitem__", "copy_", "fill_", "_set_from_file", "_byteswap")
 STORAGE_TAKERS = ("resize_", "_share_cuda_")
-
-
-def storage_behind(reference: weakref.ref[torch.UntypedStorage]) -> torch.UntypedStorage | None:
-    """In torch 2.9, what a weak reference gives would otherwise die with its last tensor."""
-    if (storage := reference()) is not None:
-        _C.StorageBase._fix_weakref(storage)
-    return storage
 
 
 def generator_address(generator: Any) -> int:

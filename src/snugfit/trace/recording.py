@@ -22,7 +22,7 @@ class Event(NamedTuple):
     results: Sequence[int] = ()  # the blocks that a replay would give again
     tiled: bool = False
     tileable: bool = False
-    shortcut_seconds: float | None = None
+    kernel_seconds: float | None = None
     with_grad: bool = False  # tells training from an evaluation that runs the same operators
     in_backward: bool = False
 
@@ -50,8 +50,8 @@ class Anchor(NamedTuple):
 class Recording:
     events: Sequence[Event]
     blocks: Mapping[int, BlockRecord]
-    loose_from: Mapping[int, int] = field(default_factory=dict)  # by block, as in `Storage`
-    refill_seconds_per_byte: float = 0.0  # as in `Trace`
+    saved_only_from: Mapping[int, int] = field(default_factory=dict)  # by block, as in `Storage`
+    restore_seconds_per_byte: float = 0.0  # as in `Trace`
 
     def to_trace(self) -> tuple[Trace, tuple[Anchor, ...]]:
         """The trace, and an anchor for each storage that it uses. Those come first."""
@@ -82,20 +82,20 @@ class Recording:
                     tuple(indexes[block] for block in event.results if block in indexes),
                     event.tiled,
                     event.tileable,
-                    event.shortcut_seconds,
+                    event.kernel_seconds,
                 )
             )
 
         storages = []
         for block, index in indexes.items():
             size_bytes, ended, older, changing = self.blocks[block]
-            first_layer = None if older else anchors[index].layer
-            last_layer = (
+            first_index = None if older else anchors[index].layer
+            last_index = (
                 None if ended < 0 else max(min(ended, len(operators)) - 1, last_uses[index])
             )
-            loose_from = self.loose_from.get(block)
+            saved_only_from = self.saved_only_from.get(block)
             storages.append(
-                Storage(size_bytes, first_layer, last_layer, loose_from, bool(changing))
+                Storage(size_bytes, first_index, last_index, saved_only_from, bool(changing))
             )
 
         # What the step leaves alone goes to the drive once, unless other steps keep changing it.
@@ -106,5 +106,5 @@ class Recording:
         )
         if idle_bytes:
             storages.append(Storage(idle_bytes, changing=True))
-        trace = Trace(tuple(operators), tuple(storages), self.refill_seconds_per_byte)
+        trace = Trace(tuple(operators), tuple(storages), self.restore_seconds_per_byte)
         return trace, tuple(anchors)

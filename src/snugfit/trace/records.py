@@ -1,9 +1,34 @@
 """A trace: the operators of one step, and the storages that they use."""
 
+import enum
 from dataclasses import dataclass
+from typing import NamedTuple
 
-# What a replay costs besides its operator: rebuilding the arguments, and moving the frames.
-_REPLAY_SECONDS = 2e-4
+# What recomputing an operator costs besides its kernel: rebuilding arguments, and moving frames.
+_RECOMPUTE_SECONDS = 2e-4
+
+
+class Phase(enum.IntEnum):
+    EVALUATION = 0  # no graph has been started in this step
+    FORWARD = 1
+    BACKWARD = 2
+    UPDATE = 3  # after a backward pass, until another graph is started
+
+
+class Source(enum.IntEnum):
+    """Where a storage's bytes come from, which says what it costs to evict them."""
+
+    RESULT = 0  # an operator of this step
+    STATE = 1  # an earlier step, or the program's set-up
+    FILE = 2  # a model's file, which still has them as they are
+
+
+class Layout(NamedTuple):
+    """Of a tensor. Strides are in elements."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
 
 
 @dataclass(frozen=True, slots=True)
@@ -11,40 +36,50 @@ class Operator:
     """One call of a kernel. Storages are named by their index in the trace."""
 
     name: str
-    seconds: float
+    seconds: float  # with the program's own code before it
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()  # what it creates, and what it changes in place
     workspace_bytes: int = 0
-    results: tuple[int, ...] = ()  # the writes that a replay would give again
+    results: tuple[int, ...] = ()  # the writes that recomputing it would give again
     tiled: bool = False  # its operands did not fit, and were resident a part at a time
     tileable: bool = False
-    shortcut_seconds: float | None = None  # of a replay, if it has a quicker way
+    kernel_seconds: float | None = None  # of a second run, where that is known
+    phase: Phase = Phase.FORWARD
+    operand_layouts: tuple[Layout, ...] = ()
+    result_layouts: tuple[Layout, ...] = ()
 
     @property
-    def replay_seconds(self) -> float:
-        seconds = self.seconds if self.shortcut_seconds is None else self.shortcut_seconds
-        return seconds + _REPLAY_SECONDS
+    def recompute_seconds(self) -> float:
+        seconds = self.seconds if self.kernel_seconds is None else self.kernel_seconds
+        return seconds + _RECOMPUTE_SECONDS
 
 
 @dataclass(frozen=True, slots=True)
 class Storage:
-    """The memory behind a tensor and all of its views."""
+    """The memory behind a tensor and all of its views. Indexes are those of operators."""
 
     size_bytes: int
-    first_layer: int | None = None  # None if it is older than the step
-    last_layer: int | None = None  # None if it outlives the step
-    loose_from: int | None = None  # the layer from which only built-in autograd nodes hold it
+    first_index: int | None = None  # None if it is older than the step
+    last_index: int | None = None  # None if it outlives the step
+    saved_only_from: int | None = None  # from where only built-in autograd nodes hold it
     changing: bool = False  # it is new or rewritten every so many steps, if not in this one
+    in_file: bool = False
 
     @property
     def persistent(self) -> bool:
         """Whether it is carried from step to step, as weights and optimizer state are."""
-        return self.first_layer is None and self.last_layer is None
+        return self.first_index is None and self.last_index is None
+
+    @property
+    def source(self) -> Source:
+        if self.first_index is not None:
+            return Source.RESULT
+        return Source.FILE if self.in_file else Source.STATE
 
 
 @dataclass(frozen=True, slots=True)
 class Trace:
     operators: tuple[Operator, ...]
     storages: tuple[Storage, ...]
-    # Not 0 where a replay's result is copied into the dropped storage, as it is on a GPU.
-    refill_seconds_per_byte: float = 0.0
+    # Not 0 where a recomputed result is copied into the dropped storage, as it is on a GPU.
+    restore_seconds_per_byte: float = 0.0

@@ -20,7 +20,7 @@ from snugfit.system.forks import at_fork
 _UNWRITTEN = 0x7FA5C3D2
 
 # Kernels count floats in 32 bits, and add a few offsets before they check one.
-_MOST_BYTES = 2**29 * FLOAT_BYTES
+_MAX_BYTES = 2**29 * FLOAT_BYTES
 
 
 @dataclass(frozen=True)
@@ -52,7 +52,7 @@ class Device:
             timed = cl.command_queue_properties.PROFILING_ENABLE
             self._queue = cl.CommandQueue(context, properties=timed)
             # Of one tensor. Three may overlap, and so share a buffer of whole pages.
-            self.most_bytes = min(device.max_mem_alloc_size // 4, _MOST_BYTES)
+            self.max_bytes = min(device.max_mem_alloc_size // 4, _MAX_BYTES)
             self.offers_import = ARM_IMPORT in device.extensions.split()
             self._wide, self._thin = wide, thin
             self._kernels = {program: self._build(program) for program in {wide, thin}}
@@ -92,8 +92,8 @@ class Device:
         if any(mark.value == _UNWRITTEN for mark in marks):
             raise DeviceError("it reported success, but wrote no result")
         # Some drivers' clocks are wrong, so the host's sets the bounds.
-        most_seconds = time.perf_counter() - started
-        launch.seconds = min(enqueued - started + max(busy_seconds, 0), most_seconds)
+        max_seconds = time.perf_counter() - started
+        launch.seconds = min(enqueued - started + max(busy_seconds, 0), max_seconds)
         launch.moved_bytes = buffers.moved_bytes
 
     @contextlib.contextmanager

@@ -17,11 +17,10 @@ from snugfit.memory.recompute import masks
 from snugfit.memory.recompute.generators import Draw, drawing
 from snugfit.torch_internals import (
     Handler,
-    Kernel,
-    kernel_named,
+    OperatorInfo,
+    operator_named,
     read_switches,
     storage_address,
-    storage_behind,
     switched,
     tensor_address,
 )
@@ -46,14 +45,14 @@ class Value:
         self.home: weakref.ref[torch.UntypedStorage] | None = None  # the program's, while it has it
         self.dropped = False  # from its home
         self.held: torch.UntypedStorage | None = None  # a root's storage, or a replay's result
-        self.edges: Edges | None = None  # a root's ends, which no seal covers
+        self.edges: Edges | None = None  # a root's ends, which no protect covers
         self.strides: tuple[int, ...] = ()  # of the tensor that its call gave
 
     def storage(self) -> torch.UntypedStorage | None:
         """Where its bytes are now, if anywhere."""
         if self.held is not None or self.dropped or self.home is None:
             return self.held
-        return storage_behind(self.home)
+        return self.home()
 
 
 class _Operand(NamedTuple):
@@ -73,7 +72,7 @@ class Call:
         "_args",
         "_choices",
         "_device_type",
-        "_kernel",
+        "_info",
         "_kwargs",
         "_switches",
         "draw",
@@ -86,7 +85,7 @@ class Call:
 
     def __init__(
         self,
-        kernel: Kernel,
+        info: OperatorInfo,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         values: Mapping[int, Value],
@@ -94,13 +93,13 @@ class Call:
         device_type: str = "cpu",
     ) -> None:
         """Made before the operator runs. `values` has the large operands, by their `id`."""
-        self._kernel, self._device_type = kernel, device_type
+        self._info, self._device_type = info, device_type
         self._args = [
-            _layout_of(arg, None) if kernel.shape_only and index == 0 else self._keep(arg, values)
+            _layout_of(arg, None) if info.shape_only and index == 0 else self._keep(arg, values)
             for index, arg in enumerate(args)
         ]
         self._kwargs = {name: self._keep(argument, values) for name, argument in kwargs.items()}
-        if kernel.shape_only:
+        if info.shape_only:
             self._kwargs["device"] = kwargs.get("device") or args[0].device
         self._switches = read_switches(device_type)
         self._choices: Choices = {}
@@ -108,22 +107,22 @@ class Call:
         self.order = order
         self.keeps_original = False  # autograd has saved a copy of what it overwrites
         self.inputs = set(values.values())
-        self.written = {values[id(t)] for t in _written(kernel, args) if id(t) in values}
+        self.written = {values[id(t)] for t in _written(info, args) if id(t) in values}
         self.outputs: list[tuple[int, weakref.ref[Value]]] = []  # with their place in `produced`
 
     def run_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the program's own call. A mask is then packed, so that its replay draws nothing."""
-        kernel = self._kernel
-        if kernel.generator is None:
-            return run_with_choices(self._choices, lambda: kernel.run(*args, **kwargs))
-        if args and masks.is_mask(kernel, args[0]):
-            result = kernel.run(*args, **kwargs)
-            self._kernel, self._kwargs = masks.UNPACK, {}
+        info = self._info
+        if info.generator is None:
+            return run_with_choices(self._choices, lambda: info.run(*args, **kwargs))
+        if args and masks.is_mask(info, args[0]):
+            result = info.run(*args, **kwargs)
+            self._info, self._kwargs = masks.UNPACK, {}
             self._args = [self._args[0], masks.pack(result)]
             return result
-        generator = kernel.given_generator(args, kwargs) or torch.default_generator
-        with drawing(generator, kernel) as self.draw:
-            return kernel.run(*args, **kwargs)
+        generator = info.given_generator(args, kwargs) or torch.default_generator
+        with drawing(generator, info) as self.draw:
+            return info.run(*args, **kwargs)
 
     def run_again(
         self, storages: Mapping[Value, torch.UntypedStorage], run: Handler
@@ -133,14 +132,14 @@ class Call:
         kwargs = {name: _build(argument, storages) for name, argument in self._kwargs.items()}
         with switched(self._device_type, self._switches):
             original = (
-                run(kernel_named("aten::clone"), args[:1], {}) if self.keeps_original else None
+                run(operator_named("aten::clone"), args[:1], {}) if self.keeps_original else None
             )
-            return produced(self._kernel, args, self._repeat(args, kwargs, run), original)
+            return produced(self._info, args, self._repeat(args, kwargs, run), original)
 
     def _repeat(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: Handler) -> Any:
         if self.draw:
             args, kwargs = self._with_own_generator(args, kwargs, self.draw.state)
-        return run_with_choices(self._choices, lambda: run(self._kernel, args, kwargs))
+        return run_with_choices(self._choices, lambda: run(self._info, args, kwargs))
 
     def _keep(self, argument: Any, values: Mapping[int, Value]) -> Any:
         if type(argument) is list:
@@ -157,18 +156,18 @@ class Call:
     def _with_own_generator(
         self, args: tuple[Any, ...], kwargs: dict[str, Any], state: torch.Tensor
     ) -> tuple[tuple[Any, ...], dict[str, Any]]:
-        own, place = torch.Generator(self._device_type).set_state(state), self._kernel.generator
+        own, place = torch.Generator(self._device_type).set_state(state), self._info.generator
         if isinstance(place, int):
-            args = self._kernel.complete(args)
+            args = self._info.complete(args)
             return (*args[:place], own, *args[place + 1 :]), kwargs
         return args, kwargs | {str(place): own}
 
 
 def produced(
-    kernel: Kernel, args: tuple[Any, ...], result: Any, original: torch.Tensor | None = None
+    info: OperatorInfo, args: tuple[Any, ...], result: Any, original: torch.Tensor | None = None
 ) -> list[torch.Tensor]:
     """The tensors that a call has written or made."""
-    return _written(kernel, args) + tensors_in(result) + tensors_in(original)
+    return _written(info, args) + tensors_in(result) + tensors_in(original)
 
 
 def bytes_of(storage: torch.UntypedStorage) -> torch.Tensor:
@@ -214,5 +213,5 @@ def _build(argument: Any, storages: Mapping[Value, torch.UntypedStorage]) -> Any
     return tensor.requires_grad_() if requires_grad else tensor
 
 
-def _written(kernel: Kernel, args: tuple[Any, ...]) -> list[torch.Tensor]:
-    return [args[index] for index, written in kernel.positional if written]
+def _written(info: OperatorInfo, args: tuple[Any, ...]) -> list[torch.Tensor]:
+    return [args[index] for index, written in info.positional if written]

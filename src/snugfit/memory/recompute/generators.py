@@ -12,8 +12,8 @@ from dataclasses import dataclass
 
 import torch
 
-from snugfit.memory.core import load_core
-from snugfit.torch_internals import Kernel, bare_kernels, generator_address
+from snugfit.memory.cpu.core import load_core
+from snugfit.torch_internals import OperatorInfo, bare_kernels, generator_address
 
 # A hook or a signal handler may wait, in mid-draw, for a thread that wants to draw too.
 _PATIENCE_SECONDS = 1.0
@@ -46,7 +46,7 @@ def _count_locks(draw: Callable[..., object]) -> int:
 @contextlib.contextmanager
 def drawing(
     generator: torch.Generator,
-    kernel: Kernel,
+    info: OperatorInfo,
     *,
     on_gpu: bool = False,
     patience_seconds: float = _PATIENCE_SECONDS,
@@ -54,7 +54,7 @@ def drawing(
     """Around one run of a random operator. Other threads wait for at most `patience_seconds`."""
     core, is_hooked = load_core(), can_reserve()
     own_locks = 1
-    if is_hooked and not on_gpu and kernel.name.startswith("rrelu"):  # not every torch locks for it
+    if is_hooked and not on_gpu and info.name.startswith("rrelu"):  # not every torch locks for it
         own_locks = _count_locks(_rrelu)
     try:
         core.reserve_generator(on_gpu, generator_address(generator), patience_seconds)

@@ -8,7 +8,7 @@ import torch
 from numpy.typing import NDArray
 
 from snugfit.memory.operands import span_bytes
-from snugfit.torch_internals import Kernel, tensor_address
+from snugfit.torch_internals import OperatorInfo, tensor_address
 
 # Elements are packed so many at a time, which keeps NumPy's temporaries in the cache.
 _BATCH = 2**17
@@ -16,17 +16,17 @@ _BATCH = 2**17
 _UNPACKED_BYTES_PER_SECOND = 3e9
 
 
-def is_mask(kernel: Kernel, mask: Any) -> bool:
+def is_mask(info: OperatorInfo, mask: Any) -> bool:
     """Whether this operator fills a stretch of memory with zeros and ones."""
     return (
-        kernel.name == "bernoulli_"
+        info.name == "bernoulli_"
         and mask.element_size() in (2, 4, 8)
         and 0 < span_bytes(mask) == mask.nbytes
     )
 
 
-def unpacking_seconds(kernel: Kernel, result: Any) -> float | None:
-    return result.nbytes / _UNPACKED_BYTES_PER_SECOND if is_mask(kernel, result) else None
+def unpacking_seconds(info: OperatorInfo, result: Any) -> float | None:
+    return result.nbytes / _UNPACKED_BYTES_PER_SECOND if is_mask(info, result) else None
 
 
 def pack(mask: torch.Tensor) -> tuple[NDArray[np.uint8], ...]:
@@ -43,7 +43,7 @@ def _unpack(mask: torch.Tensor, batches: tuple[NDArray[np.uint8], ...]) -> torch
     return mask
 
 
-UNPACK = Kernel("unpack_mask", _unpack, ((0, True),), (), resizes=False)
+UNPACK = OperatorInfo("unpack_mask", _unpack, ((0, True),), (), resizes=False)
 
 
 def _words(tensor: torch.Tensor) -> NDArray[Any]:

@@ -3,10 +3,10 @@
 Invariants:
 - A dropped storage can always be made again: each of its ancestors is a call's output or a root.
 - A storage that stands for a value is sealed, so the tape hears of every write before it happens.
-- The ground knows what is dropped. `Value.dropped` may be set while the bytes are there, never the
+- The backend knows what is dropped. `Value.dropped` may be set while the bytes are there, never the
   other way round, so an interrupt at any line loses nothing.
 
-The step's thread and the keeper both come here, under one lock. The program's operators run
+The step's thread and the fault_server both come here, under one lock. The program's operators run
 without it.
 """
 
@@ -19,29 +19,28 @@ from typing import Any
 
 import torch
 
+from snugfit.memory.backend import Backend
 from snugfit.memory.recompute.calls import Call, Value
-from snugfit.memory.recompute.ground import Ground
-from snugfit.memory.recompute.replayable import UNMARKED_WRITES
-from snugfit.torch_internals import Kernel, bare_kernels, storage_behind
+from snugfit.torch_internals import OperatorInfo, bare_kernels
 
 
 class Tape:
-    def __init__(self, ground: Ground) -> None:
+    def __init__(self, backend: Backend) -> None:
         self.replays = 0
         self.lock = threading.RLock()
-        self._ground = ground
+        self._backend = backend
         self._order = itertools.count()
         self._cleared_at = -1  # in that order. Earlier calls have lost their roots
-        self._unsealings = 0
+        self._unprotections = 0
         # Values own their calls, and calls their inputs. So all goes with the last storage that
         # could need it.
         self._homes: dict[int, Value] = {}  # by block
         self._roots: dict[int, weakref.ref[Value]] = {}  # by block
-        self._calls: dict[int, weakref.ref[Call]] = {}  # by layer
+        self._calls: dict[int, weakref.ref[Call]] = {}  # by index
 
     def begin_call(
         self,
-        kernel: Kernel,
+        info: OperatorInfo,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         operands: Iterable[tuple[torch.Tensor, int, int]],
@@ -50,7 +49,7 @@ class Tape:
         """Before the operator runs. An operand is a tensor, its block and whether it is written."""
         with self.lock:
             values = {}
-            copied = [id(args[place]) for place in UNMARKED_WRITES.get(kernel.name, ())]
+            copied = [id(args[place]) for place in info.row.hidden_writes]
             for tensor, block, written in operands:
                 if not block or id(tensor) in copied:
                     continue
@@ -60,36 +59,36 @@ class Tape:
                 if value is None or (value.call and value.call.order < self._cleared_at):
                     return None
                 values[id(tensor)] = value
-            return self._ground.record(kernel, args, kwargs, values, next(self._order))
+            return self._backend.record(info, args, kwargs, values, next(self._order))
 
     def end_call(
         self,
         call: Call,
-        layer: int,
+        index: int,
         tensors: Sequence[torch.Tensor],
         blocks: Mapping[int, int],
     ) -> None:
         """After it has run. `tensors` is what it has produced, and `blocks` theirs by key."""
         with self.lock:
-            if call.order < self._cleared_at:  # by the keeper, while the operator ran
+            if call.order < self._cleared_at:  # by the fault_server, while the operator ran
                 return
             if call.draw and not call.draw.is_repeatable:
                 return
-            self._calls[layer] = weakref.ref(call)
+            self._calls[index] = weakref.ref(call)
             remaining = dict(blocks)
             for index, tensor in enumerate(tensors):
                 storage = tensor.untyped_storage()
-                block = remaining.pop(self._ground.key(tensor), 0)
-                if block and self._ground.seal(block):
+                block = remaining.pop(self._backend.key(tensor), 0)
+                if block and self._backend.protect(block):
                     value = self._homes[block] = Value(call, block)
                     value.home = weakref.ref(storage, functools.partial(self._homes.pop, block))
                     call.outputs.append((index, weakref.ref(value)))
                     value.strides = tensor.stride()
 
-    def forget(self, layer: int, block: int, *, may_drop: bool) -> None:
-        """Frees the bytes of what the call at this layer made in this block."""
+    def forget(self, index: int, block: int, *, may_drop: bool) -> None:
+        """Frees the bytes of what the call at this index made in this block."""
         with self.lock:
-            call = self._call_at(layer)
+            call = self._call_at(index)
             for _, reference in call.outputs if call else ():
                 value = reference()
                 if value is None or value.block != block:
@@ -97,18 +96,18 @@ class Tape:
                 value.held = None
                 if may_drop and value.storage() is not None:
                     value.dropped = True
-                    value.dropped = self._ground.drop(block)
+                    value.dropped = self._backend.drop(block)
 
-    def replay(self, layer: int, *, consumes: bool) -> None:
+    def replay(self, index: int, *, consumes: bool) -> None:
         """Makes a call again, if any of its outputs is missing."""
         with self.lock, bare_kernels():
-            call = self._call_at(layer)
+            call = self._call_at(index)
             if call and _missing_outputs(call):
                 self._make(call.inputs)
                 self._replay(call, call.written if consumes else set())
 
     def clear_way(self, block: int, *, to_write: bool) -> Value | None:
-        """Takes down a block's fence as far as an access needs. Returns the value that it ends."""
+        """Lifts a block's protection as far as an access needs. Returns the value that it ends."""
         with self.lock:
             value = self._homes.get(block)
             if value and value.dropped:
@@ -116,13 +115,13 @@ class Tape:
                     self._make([value])
             if not to_write:
                 return None
-            self._unsealings += 1
+            self._unprotections += 1
             if value:
                 value.home = None
                 self._homes.pop(block, None)
             elif root := self._root_at(block):
                 self._give_up(root)
-            self._ground.unseal(block)
+            self._backend.unprotect(block)
             return value
 
     def close(self) -> None:
@@ -138,15 +137,15 @@ class Tape:
         for value in self._homes.copy().values():
             value.home = None
         if self._calls or self._roots:
-            self._ground.unseal(0)
+            self._backend.unprotect(0)
         for table in (self._homes, self._roots, self._calls):
             table.clear()
 
     def _dropped(self) -> list[Value]:
         return [value for value in self._homes.copy().values() if value.dropped]
 
-    def _call_at(self, layer: int) -> Call | None:
-        reference = self._calls.get(layer)
+    def _call_at(self, index: int) -> Call | None:
+        reference = self._calls.get(index)
         return reference() if reference else None
 
     def _root_at(self, block: int) -> Value | None:
@@ -159,13 +158,13 @@ class Tape:
         if known and known.storage() is not storage:
             return None
         if known:
-            return known if not known.edges or known.edges == self._ground.edges(storage) else None
+            return known if not known.edges or known.edges == self._backend.edges(storage) else None
         root = Value(None, block)
         root.held = storage
         self._roots[block] = weakref.ref(root)
-        if not self._ground.seal(block):
+        if not self._backend.protect(block):
             return None
-        root.edges = self._ground.edges(storage)
+        root.edges = self._backend.edges(storage)
         return root
 
     def _give_up(self, root: Value) -> None:
@@ -178,7 +177,7 @@ class Tape:
 
     def _copy_root(self, root: Value) -> None:
         assert root.held is not None
-        root.held, root.edges = self._ground.duplicate(root.held, root.edges), None
+        root.held, root.edges = self._backend.duplicate(root.held, root.edges), None
         self._roots.pop(root.block, None)
 
     def _make(self, wanted: Iterable[Value]) -> None:
@@ -198,12 +197,12 @@ class Tape:
 
     def _replay(self, call: Call, consumed: set[Value]) -> Sequence[Value]:
         """Its inputs are present. Those that it writes are copied first, unless `consumed`."""
-        storages, unsealings = {}, self._unsealings
+        storages, unprotections = {}, self._unprotections
         for value in call.inputs:
             if (
                 value.edges
                 and value.held is not None
-                and value.edges != self._ground.edges(value.held)
+                and value.edges != self._backend.edges(value.held)
             ):
                 self._copy_root(value)
             storage = value.storage()
@@ -214,11 +213,11 @@ class Tape:
             if value in consumed:
                 value.held = None
             elif value in call.written:
-                storage = self._ground.duplicate(storage)
+                storage = self._backend.duplicate(storage)
             storages[value] = storage
-        with self._ground.holding(storages.values()):
-            tensors = call.run_again(storages, self._ground.run)
-        if self._unsealings != unsealings:  # during a signal handler. An input may have changed
+        with self._backend.holding(storages.values()):
+            tensors = call.run_again(storages, self._backend.run)
+        if self._unprotections != unprotections:  # a signal handler may have changed an input
             del tensors, storages
             return self._replay(call, set())
         self.replays += 1
@@ -229,12 +228,12 @@ class Tape:
 
     def _receive(self, value: Value, tensor: torch.Tensor) -> None:
         if tensor.stride() != value.strides:  # tiles may have laid it out in another way
-            tensor = self._ground.lay_out(tensor, value.strides)
-        storage, home = tensor.untyped_storage(), value.home and storage_behind(value.home)
+            tensor = self._backend.lay_out(tensor, value.strides)
+        storage, home = tensor.untyped_storage(), value.home and value.home()
         if home is None:
             value.held = storage
             return
-        self._ground.refill(value.block, storage)
+        self._backend.restore(value.block, storage)
         value.dropped = False
 
 

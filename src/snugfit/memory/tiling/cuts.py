@@ -7,6 +7,8 @@ from typing import Any, Protocol
 
 import torch
 
+from snugfit.ops.table import Row
+
 Arguments = dict[int | str, Any]  # by position, or by name for those that have no position
 
 # From this length on, no tile has length 1.
@@ -57,6 +59,7 @@ class Work(Protocol):
     """An operator that does not fit, as a rule sees it."""
 
     name: str
+    row: Row
     arguments: Arguments
     tiles: int  # about how many are needed
 
@@ -66,7 +69,7 @@ class Work(Protocol):
     def run(self, name: str, *args: Any, **kwargs: Any) -> Any:
         """Runs another operator, such as "sum.dim_IntList", in tiles if need be."""
 
-    def blank(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    def unbacked(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
         """A tensor that takes no room until it is written."""
 
     def miniature(self) -> torch.Tensor:

@@ -9,20 +9,6 @@ import torch
 from snugfit.memory.tiling.cuts import SHORTEST_PAIRED_CUT, Arguments, Cut, Work
 from snugfit.memory.tiling.overlap import is_dense
 
-# torch does not tag these as pointwise.
-UNTAGGED = """
-    copy_ _to_copy fill_ zero_ zeros_like ones_like full_like empty_like hardswish hardswish_
-    hardswish_backward hardtanh_backward hardsigmoid_backward leaky_relu_backward elu_backward
-    softplus_backward mish_backward
-"""
-
-# These round once or not at all, so vector and scalar code give the same bits.
-_ROUND_ONCE = """
-    add sub mul div neg abs relu threshold threshold_backward hardtanh hardtanh_backward clamp
-    clamp_min clamp_max where masked_fill eq ne lt le gt ge logical_not logical_and logical_or
-    copy _to_copy clone fill zero zeros_like ones_like full_like empty_like
-"""
-
 _NARROW = (torch.bfloat16, torch.float16)
 
 # No vector loop takes more elements in a round.
@@ -40,7 +26,7 @@ def elementwise(work: Work) -> Any:
     is_sum = work.name.removesuffix("_") in ("add", "sub")
     alpha_place = 2 if is_sum and 2 in work.arguments else "alpha"
     rounds_once = (
-        work.name.removesuffix("_") in _ROUND_ONCE.split()
+        work.row.rounds_once
         and work.arguments.get(alpha_place, 1) == 1
         and not any(tensor.is_complex() for tensor in tensors.values())
     )

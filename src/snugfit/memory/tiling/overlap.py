@@ -11,9 +11,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from snugfit.torch_internals import Kernel, storage_address, tensor_address
+from snugfit.torch_internals import OperatorInfo, storage_address, tensor_address
 
-_MOST_WORK = 10_000  # for NumPy's exact search
+_MAX_WORK = 10_000  # for NumPy's exact search
 
 
 def has_overlap(written: torch.Tensor, operands: list[torch.Tensor]) -> bool:
@@ -21,7 +21,7 @@ def has_overlap(written: torch.Tensor, operands: list[torch.Tensor]) -> bool:
     return _overlaps_itself(written) or any(_aliases(written, other) for other in operands)
 
 
-def raise_as_torch_would(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+def raise_as_torch_would(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
     """Runs an in-place operator on two elements with the same kind of overlap."""
     written, memory = args[0], args[0].new_ones(3)
     is_expanded = any(stride == 0 for stride, _ in _axes(written))
@@ -36,7 +36,7 @@ def raise_as_torch_would(kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str
             return memory[1:]
         return argument.new_ones([2] if argument.dim() else [])
 
-    kernel.run(first, *map(miniature, args[1:]), **kwargs)
+    info.run(first, *map(miniature, args[1:]), **kwargs)
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -73,7 +73,7 @@ def _aliases(written: torch.Tensor, other: torch.Tensor) -> bool:
     if ours.__array_interface__ == theirs.__array_interface__:
         return written.stride() != other.stride() and _torch_can_tell(written, other)
     try:
-        return bool(np.shares_memory(ours, theirs, _MOST_WORK))  # type: ignore[arg-type]
+        return bool(np.shares_memory(ours, theirs, _MAX_WORK))  # type: ignore[arg-type]
     except RuntimeError:  # it is too hard
         return True
 

@@ -3,46 +3,39 @@
 import functools
 import itertools
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from snugfit.memory.tiling.cuts import Cut, Join, Rule, Work, even_bounds
-from snugfit.memory.tiling.elementwise import UNTAGGED, elementwise
+from snugfit.memory.tiling.elementwise import elementwise
 from snugfit.memory.tiling.overlap import is_dense
-from snugfit.torch_internals import Kernel
+from snugfit.torch_internals import OperatorInfo
 
 _SUM, _FIRST = Join.SUM, Join.FIRST
 _NO_REDUCTION, _MEAN = 0, 1
 
-_RULES: dict[str, Rule] = dict.fromkeys(UNTAGGED.split(), elementwise)
+_RULES: dict[str, Rule] = {"elementwise": elementwise}  # by their names in the operator table
 
 
-@functools.cache
-def rule_for(kernel: Kernel) -> Rule | None:
-    if kernel.resizes or (kernel.random and "attention" not in kernel.name):
-        return None
-    return _RULES.get(kernel.name, elementwise if kernel.pointwise else None)
+def rule_for(info: OperatorInfo) -> Rule | None:
+    return None if info.resizes or not info.row.tiling else _RULES[info.row.tiling]
 
 
-def has_rule(kernel: Kernel) -> bool:
-    return rule_for(kernel) is not None
+def has_rule(info: OperatorInfo) -> bool:
+    return rule_for(info) is not None
 
 
-def _rule(names: str) -> Callable[[Rule], Rule]:
-    def register(rule: Rule) -> Rule:
-        _RULES.update(dict.fromkeys(names.split(), rule))
-        return rule
-
-    return register
+def _rule(rule: Rule) -> Rule:
+    _RULES[rule.__name__.removeprefix("_")] = rule
+    return rule
 
 
 def _tensors(work: Work) -> list[int | str]:
     return [place for place, value in work.arguments.items() if isinstance(value, torch.Tensor)]
 
 
-@_rule("_softmax _safe_softmax _log_softmax _softmax_backward_data _log_softmax_backward_data")
+@_rule
 def _softmax(work: Work) -> Any:
     places = _tensors(work)
     shape = work.arguments[0].shape
@@ -52,7 +45,7 @@ def _softmax(work: Work) -> Any:
     return work.across([Cut(shape[d], dict.fromkeys(places, d), [d], exact) for d in others])
 
 
-@_rule("nll_loss_forward nll_loss2d_forward")
+@_rule
 def _loss(work: Work) -> Any:
     targets, weights, reduction, ignored = (work.arguments[place] for place in range(1, 5))
     dims = range(targets.dim())
@@ -71,7 +64,7 @@ def _loss(work: Work) -> Any:
     return losses.sum() / (total_weight if reduction == _MEAN else 1), total_weight
 
 
-@_rule("nll_loss_backward nll_loss2d_backward")
+@_rule
 def _loss_backward(work: Work) -> Any:
     shape = work.arguments[2].shape
     dims = range(len(shape))
@@ -80,7 +73,7 @@ def _loss_backward(work: Work) -> Any:
     )
 
 
-@_rule("native_batch_norm native_batch_norm_backward")
+@_rule
 def _batch_norm(work: Work) -> Any:
     """By channel. Each is summed on its own only if every operand has the default layout."""
     tensors = {place: work.arguments[place] for place in _tensors(work)}
@@ -90,13 +83,13 @@ def _batch_norm(work: Work) -> Any:
     return work.across([Cut(images[0].shape[1], inputs, [1, 0, 0], exact)])
 
 
-@_rule("native_layer_norm")
+@_rule
 def _layer_norm(work: Work) -> Any:
     rows = work.arguments[0].shape[: -len(work.arguments[1])]
     return work.across([Cut(n, {0: d}, [d, d, d], exact=True) for d, n in enumerate(rows)])
 
 
-@_rule("native_layer_norm_backward")
+@_rule
 def _layer_norm_backward(work: Work) -> Any:
     rows = work.arguments[1].shape[: -len(work.arguments[2])]
     exact = not any(work.arguments[7][1:])
@@ -105,20 +98,20 @@ def _layer_norm_backward(work: Work) -> Any:
     )
 
 
-@_rule("native_group_norm")
+@_rule
 def _group_norm(work: Work) -> Any:
     exact = work.arguments[0].is_contiguous()  # in other layouts the threads share each sum
     return work.across([Cut(work.arguments[3], {0: 0}, [0, 0, 0], exact, lambda a, b: {3: b - a})])
 
 
-@_rule("native_group_norm_backward")
+@_rule
 def _group_norm_backward(work: Work) -> Any:
     inputs: dict[int | str, int] = dict.fromkeys(range(4), 0)
     cut = Cut(work.arguments[5], inputs, [0, _SUM, _SUM], False, lambda a, b: {5: b - a})
     return work.across([cut])
 
 
-@_rule("mm bmm addmm baddbmm")
+@_rule
 def _product(work: Work) -> Any:
     """A library may sum in another order for another shape, so no cut is exact."""
     *bias, left, right = _tensors(work)
@@ -137,7 +130,7 @@ def _product(work: Work) -> Any:
     return work.across(cuts)
 
 
-@_rule("convolution")
+@_rule
 def _convolution(work: Work) -> Any:
     images, weight, transposed, groups = (work.arguments[place] for place in (0, 1, 6, 8))
     outer, inner = (1, 0) if transposed else (0, 1)
@@ -158,7 +151,7 @@ def _convolution(work: Work) -> Any:
     return work.across(cuts)
 
 
-@_rule("convolution_backward")
+@_rule
 def _convolution_backward(work: Work) -> Any:
     images, weight, transposed, groups = (work.arguments[place] for place in (1, 2, 7, 9))
     outer, inner = (1, 0) if transposed else (0, 1)
@@ -176,12 +169,7 @@ def _convolution_backward(work: Work) -> Any:
     return work.across(cuts)
 
 
-@_rule("""
-    max_pool2d_with_indices max_pool2d_with_indices_backward avg_pool2d avg_pool2d_backward
-    max_pool3d_with_indices max_pool3d_with_indices_backward avg_pool3d avg_pool3d_backward
-    _adaptive_avg_pool2d _adaptive_avg_pool2d_backward adaptive_max_pool2d
-    adaptive_max_pool2d_backward
-""")
+@_rule
 def _pooling(work: Work) -> Any:
     """Each plane is pooled on its own. Averages of channels that lie side by side share vectors."""
     planes = work.arguments[0].shape[: -3 if "3d" in work.name else -2]
@@ -199,9 +187,7 @@ def _pooling(work: Work) -> Any:
     )
 
 
-@_rule("""
-    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention_for_cpu_backward
-""")
+@_rule
 def _attention(work: Work) -> Any:
     places = _tensors(work)
     tensors = [work.arguments[place] for place in places if isinstance(place, int)]
@@ -212,7 +198,7 @@ def _attention(work: Work) -> Any:
     )
 
 
-@_rule("sum mean linalg_vector_norm")
+@_rule
 def _reduction(work: Work) -> Any:
     """Tiles are reduced on their own, and their results then together."""
     tensor, dtype = work.arguments[0], work.arguments.get("dtype")
@@ -242,7 +228,7 @@ def _reduction(work: Work) -> Any:
     return result if keep else result.squeeze(dims)
 
 
-@_rule("embedding")
+@_rule
 def _embedding(work: Work) -> Any:
     table, indexes = work.arguments[0], work.arguments[1]
     if indexes.numel() and not 0 <= indexes.min() <= indexes.max() < len(table):
@@ -257,12 +243,12 @@ def _embedding(work: Work) -> Any:
     return result.view(shape)
 
 
-@_rule("embedding_dense_backward")
+@_rule
 def _embedding_backward(work: Work) -> Any:
     """Each row of the table adds up its own gradients, in the same order as ever."""
     gradient, indexes, rows, padding, scaled = (work.arguments[place] for place in range(5))
     gradient, indexes = gradient.reshape(-1, gradient.shape[-1]), indexes.reshape(-1)
-    result = work.blank([rows, gradient.shape[-1]], gradient.new_empty(()))
+    result = work.unbacked([rows, gradient.shape[-1]], gradient.new_empty(()))
     for start, stop in itertools.pairwise(even_bounds(rows, work.tiles)):
         inside = (start <= indexes) & (indexes < stop)
         own = work.run("index.Tensor", gradient, [inside]), indexes[inside] - start, stop - start

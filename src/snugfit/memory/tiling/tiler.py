@@ -1,8 +1,8 @@
 """Decides when an operator is tiled, and runs its tiles.
 
 An operator is first tried whole. If it is refused, it has done nothing yet, and its rule cuts it.
-A tile that is refused is cut in turn. Results start blank, and only the tile at hand is pinned, so
-the core moves the rest as it does any idle memory.
+A tile that is refused is cut in turn. Results start unbacked, and only the tile at hand is pinned,
+so the core moves the rest as it does any idle memory.
 """
 
 import contextlib
@@ -12,18 +12,17 @@ from typing import Any
 import torch
 
 from snugfit.errors import warn
-from snugfit.memory.budget import AllocationRefusedError
-from snugfit.memory.core import Core, RefusedError
+from snugfit.memory.budget import AllocatorError
+from snugfit.memory.cpu.core import Core, CoreOutOfMemory
+from snugfit.memory.cpu.pinning import OUT_OF_MEMORY, Pinner, cause_of
 from snugfit.memory.operands import are_ordinary, find_operands, span_bytes
-from snugfit.memory.pinning import Pinner, Refusals, refusal_of
-from snugfit.memory.squeezing import SPARSE_RESULTS
 from snugfit.memory.tiling.rules import rule_for
 from snugfit.memory.tiling.work import TiledWork
 from snugfit.torch_internals import (
     BelowAutograd,
-    Kernel,
+    OperatorInfo,
     is_ordinary,
-    kernel_named,
+    operator_named,
     tensor_address,
 )
 from snugfit.units import FRAME_BYTES, KIB, MIB
@@ -34,36 +33,37 @@ _SMALLEST_TILE_BYTES = 8 * MIB
 # A drive reads this much in one request about as fast as it does whole frames.
 _RUN_BYTES = 128 * KIB
 
-_MOST_REMEMBERED = 256
+_MAX_REMEMBERED = 256
 
 
 class Tiler:
-    def __init__(
-        self, core: Core, pinner: Pinner, limit_bytes: int, *, owns_allocator: bool
-    ) -> None:
-        self._owns_allocator = owns_allocator
+    def __init__(self, core: Core, pinner: Pinner, limit_bytes: int) -> None:
         self.exact = True
         self.tiled_operators = 0
         self._core, self._pinner, self.limit_bytes = core, pinner, limit_bytes
         # For each refused call: the room that it needed, and the room that there was.
-        self._refused: dict[Kernel, dict[Hashable, tuple[int, int]]] = {}
+        self._refused: dict[OperatorInfo, dict[Hashable, tuple[int, int]]] = {}
 
-    def known_need(self, kernel: Kernel, args: tuple[Any, ...]) -> int:
+    def known_need(self, info: OperatorInfo, args: tuple[Any, ...]) -> int:
         """The bytes that such a call was refused, if there is no more room now. Otherwise 0."""
-        if kernel not in self._refused:
+        if info not in self._refused:
             return 0
-        needed_bytes, room_bytes = self._refused[kernel].get(_signature(args), (0, 0))
+        needed_bytes, room_bytes = self._refused[info].get(_signature(args), (0, 0))
         return needed_bytes if self._room_bytes() < room_bytes + _SMALLEST_TILE_BYTES else 0
 
     def takes_on(
-        self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any], refusal: RefusedError
+        self,
+        info: OperatorInfo,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        failure: CoreOutOfMemory,
     ) -> int:
         """The bytes that a refused call needs, if its tiles may fit. Otherwise 0."""
         room_bytes = self._room_bytes()
-        needed_bytes = refusal.needed_bytes - (self.limit_bytes - room_bytes)
-        if refusal.errno or min(needed_bytes, room_bytes) < _SMALLEST_TILE_BYTES:
+        needed_bytes = failure.needed_bytes - (self.limit_bytes - room_bytes)
+        if failure.errno or min(needed_bytes, room_bytes) < _SMALLEST_TILE_BYTES:
             return 0
-        if not rule_for(kernel) or not are_ordinary((*args, *kwargs.values())):
+        if not rule_for(info) or not are_ordinary((*args, *kwargs.values())):
             return 0
         device, layout = kwargs.get("device"), kwargs.get("layout")
         if kwargs.get("pin_memory") or str(device or "cpu") != "cpu":  # tiles are joined on the CPU
@@ -71,51 +71,49 @@ class Tiler:
         if layout not in (None, torch.strided):
             return 0
         # It may have been refused before it asked for its results.
-        operand_bytes = sum(find_operands(kernel, args, kwargs)[1][1::3])
+        operand_bytes = sum(find_operands(info, args, kwargs)[1][1::3])
         needed_bytes = max(needed_bytes, operand_bytes * 3 // 2)
-        refused = self._refused.setdefault(kernel, {})
-        if len(refused) > _MOST_REMEMBERED:
+        refused = self._refused.setdefault(info, {})
+        if len(refused) > _MAX_REMEMBERED:
             refused.clear()
         refused[_signature(args)] = needed_bytes, room_bytes
         return needed_bytes
 
     def run_below_autograd(
-        self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """For the program's own operator, whose place in the graph must be as ever."""
         with BelowAutograd(self.run):
-            result = kernel.run(*args, **kwargs)
+            result = info.run(*args, **kwargs)
         self.tiled_operators += 1
         return result
 
-    def run(self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs a bare kernel, whole if it fits."""
-        if not (needed_bytes := self.known_need(kernel, args)):
+        if not (needed_bytes := self.known_need(info, args)):
             try:
-                return self._pinner.run(kernel, args, kwargs)
-            except Refusals as error:
-                if not (needed_bytes := self.takes_on(kernel, args, kwargs, refusal_of(error))):
+                return self._pinner.run(info, args, kwargs)
+            except OUT_OF_MEMORY as error:
+                if not (needed_bytes := self.takes_on(info, args, kwargs, cause_of(error))):
                     raise
-        return TiledWork(self, kernel, args, kwargs, needed_bytes, self._room_bytes()).finish()
+        return TiledWork(self, info, args, kwargs, needed_bytes, self._room_bytes()).finish()
 
     def check_arguments(
-        self, kernel: Kernel, args: tuple[Any, ...], kwargs: dict[str, Any]
+        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> None:
         """Raises what the whole operator would before it allocates its result, and stops there."""
-        if not self._owns_allocator:
-            return
         try:
-            self._core.refuse_next_allocation(True)
-            with contextlib.suppress(AllocationRefusedError):
-                kernel.run(*args, **kwargs)
+            self._core.fail_next_allocation(True)
+            with contextlib.suppress(AllocatorError):
+                info.run(*args, **kwargs)
         finally:
-            self._core.refuse_next_allocation(False)
+            self._core.fail_next_allocation(False)
 
     def copy(self, to: torch.Tensor, source: torch.Tensor) -> None:
         """Between tensors of one shape, however large, and however far apart their elements are."""
         spans = span_bytes(to) + span_bytes(source)
         if spans <= 2 * FRAME_BYTES or spans <= min(3 * to.nbytes, _SMALLEST_TILE_BYTES):
-            self._pinner.run(kernel_named("aten::copy_"), (to, source), {})
+            self._pinner.run(operator_named("aten::copy_"), (to, source), {})
             return
         dim = max(
             range(to.dim()), key=lambda d: (to.shape[d] - 1) * (to.stride(d) + source.stride(d))
@@ -132,21 +130,21 @@ class Tiler:
         for target, run in zip(to, view, strict=True):
             self._core.read_through(tensor_address(target), tensor_address(run), run.nbytes)
 
-    def blank_storage(self, size_bytes: int) -> torch.UntypedStorage:
-        with self.blank_allocations():
+    def unbacked_storage(self, size_bytes: int) -> torch.UntypedStorage:
+        with self.unbacked_allocations():
             return torch.UntypedStorage(size_bytes, device="cpu")
 
     @contextlib.contextmanager
-    def blank_allocations(self) -> Iterator[None]:
+    def unbacked_allocations(self) -> Iterator[None]:
         try:
-            self._core.allocate_blank(True)
+            self._core.allocate_unbacked(True)
             yield
         finally:
-            self._core.allocate_blank(False)
+            self._core.allocate_unbacked(False)
 
-    def finish_tile(self, kernel: Kernel, tile: torch.Tensor) -> None:
-        if kernel.name in SPARSE_RESULTS:
-            self._core.squeeze(tensor_address(tile), span_bytes(tile) - FRAME_BYTES)
+    def finish_tile(self, info: OperatorInfo, tile: torch.Tensor) -> None:
+        if info.row.zeros:
+            self._core.release_zero_pages(tensor_address(tile), span_bytes(tile) - FRAME_BYTES)
 
     def give_up_exactness(self, name: str) -> None:
         if self.exact:

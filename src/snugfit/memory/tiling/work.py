@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any, cast
 
 import torch
 
-from snugfit.memory.core import RefusedError
+from snugfit.memory.cpu.core import CoreOutOfMemory
 from snugfit.memory.operands import span_bytes
-from snugfit.memory.recompute.replayable import UNMARKED_WRITES
 from snugfit.memory.tiling.cuts import Arguments, Cut, Join, even_bounds
 from snugfit.memory.tiling.overlap import has_overlap, raise_as_torch_would
 from snugfit.memory.tiling.rules import rule_for
-from snugfit.torch_internals import Kernel, bare_kernels, kernel_named
+from snugfit.torch_internals import OperatorInfo, bare_kernels, operator_named
 from snugfit.units import FRAME_BYTES, MIB
 
 if TYPE_CHECKING:
@@ -29,37 +28,37 @@ class TiledWork:
     def __init__(
         self,
         tiler: "Tiler",
-        kernel: Kernel,
+        info: OperatorInfo,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
         needed_bytes: int,
         room_bytes: int,
     ) -> None:
-        self.name = kernel.name
-        self.arguments: Arguments = dict([*enumerate(kernel.complete(args)), *kwargs.items()])
+        self.name, self.row = info.name, info.row
+        self.arguments: Arguments = dict([*enumerate(info.complete(args)), *kwargs.items()])
         self.tiles = max(math.ceil(needed_bytes / (_TILE_SHARE * max(room_bytes, MIB))), 2)
-        self._tiler, self._kernel, self._call_arguments = tiler, kernel, (args, kwargs)
-        self._written = [place for place, is_written in kernel.positional if is_written]
+        self._tiler, self._info, self._call_arguments = tiler, info, (args, kwargs)
+        self._written = [place for place, is_written in info.positional if is_written]
         self._needed_bytes, self._room_bytes = needed_bytes, room_bytes
 
     def finish(self) -> Any:
-        rule = rule_for(self._kernel)
+        rule = rule_for(self._info)
         assert rule
         tensors = [value for value in self.arguments.values() if isinstance(value, torch.Tensor)]
         counts = [tensor.numel() for tensor in tensors]
         # Batch norm has empty statistics in evaluation. Any other empty operand leaves no work.
         if max(counts) <= 1 or (0 in counts and "batch_norm" not in self.name):
-            raise self._refusal()
+            raise self._out_of_memory()
         with bare_kernels():
             self._check_arguments(tensors)
             return rule(self)
 
     def run(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        return self._tiler.run(kernel_named(f"aten::{name}"), args, kwargs)
+        return self._tiler.run(operator_named(f"aten::{name}"), args, kwargs)
 
-    def blank(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
+    def unbacked(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
         """Its dimensions lie in memory in the same order as those of `like`, if it has as many."""
-        with self._tiler.blank_allocations():
+        with self._tiler.unbacked_allocations():
             return _empty(shape, like)
 
     def give_up_exactness(self) -> None:
@@ -69,7 +68,7 @@ class TiledWork:
         arguments = self.arguments | (changes or {})
         usable = [cut for cut in cuts if cut.length > 1 and cut.agrees_with(arguments)]
         if not usable:
-            raise self._refusal()
+            raise self._out_of_memory()
         cut = min(usable, key=lambda cut: self._rank(cut, arguments))
         if not cut.exact:
             self.give_up_exactness()
@@ -85,7 +84,7 @@ class TiledWork:
             }
             tile = arguments | {place: self._compact(view) for place, view in views.items()}
             returned = self._call(tile | (cut.adjust(start, stop) if cut.adjust else {}))
-            for place in (*written, *UNMARKED_WRITES.get(self.name, ())):
+            for place in (*written, *self.row.hidden_writes):
                 if place in views and tile[place] is not views[place]:
                     self._tiler.copy(views[place], tile[place])
             is_sequence = isinstance(returned, tuple)
@@ -110,22 +109,22 @@ class TiledWork:
         args, kwargs = self._call_arguments
         if self._written:
             return cast(torch.Tensor, corner(args[0]))
-        return cast(torch.Tensor, self._kernel.run(*map(corner, args), **kwargs))
+        return cast(torch.Tensor, self._info.run(*map(corner, args), **kwargs))
 
     def _check_arguments(self, tensors: list[torch.Tensor]) -> None:
         """Raises torch's own error for what is wrong with the whole call, but not with a tile."""
-        kernel, (args, kwargs) = self._kernel, self._call_arguments
+        info, (args, kwargs) = self._info, self._call_arguments
         if not self._written:
-            self._tiler.check_arguments(kernel, args, kwargs)
+            self._tiler.check_arguments(info, args, kwargs)
             return
         for tensor in tensors:
             tensor.expand(args[0].shape)
         if has_overlap(args[0], tensors):
-            raise_as_torch_would(kernel, args, kwargs)
-            raise self._refusal()
+            raise_as_torch_would(info, args, kwargs)
+            raise self._out_of_memory()
 
-    def _refusal(self) -> RefusedError:
-        return RefusedError(0, self._tiler.limit_bytes - self._room_bytes + self._needed_bytes)
+    def _out_of_memory(self) -> CoreOutOfMemory:
+        return CoreOutOfMemory(0, self._tiler.limit_bytes - self._room_bytes + self._needed_bytes)
 
     def _rank(self, cut: Cut, arguments: Arguments) -> tuple[bool, bool, int]:
         """Cuts whose tiles fit come first, then exact ones, then those that move least."""
@@ -151,7 +150,7 @@ class TiledWork:
         if span_bytes(view) <= view.nbytes:
             return view
         if view.nbytes > _TILE_SHARE * self._room_bytes:  # it will be cut again
-            gathered = self.blank(view.shape, view)
+            gathered = self.unbacked(view.shape, view)
             self._tiler.copy(gathered, view)
         else:
             gathered = _empty(view.shape, view)
@@ -161,7 +160,7 @@ class TiledWork:
     def _call(self, arguments: Arguments) -> Any:
         args = tuple(value for place, value in arguments.items() if isinstance(place, int))
         kwargs = {place: value for place, value in arguments.items() if isinstance(place, str)}
-        return self._tiler.run(self._kernel, args, kwargs)
+        return self._tiler.run(self._info, args, kwargs)
 
     def _join(
         self, result: Any, part: Any, join: int | Join, start: int, stop: int, cut: Cut
@@ -174,10 +173,10 @@ class TiledWork:
         if result is None:
             shape = list(part.shape)
             shape[join] = cut.length
-            result = self.blank(shape, part if cut.layout is None else cut.layout.to(part.dtype))
+            result = self.unbacked(shape, part if cut.layout is None else cut.layout.to(part.dtype))
         target = result.narrow(join, start, stop - start)
         self._tiler.copy(target, part)
-        self._tiler.finish_tile(self._kernel, target)
+        self._tiler.finish_tile(self._info, target)
         return result
 
 

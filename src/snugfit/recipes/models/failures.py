@@ -13,7 +13,7 @@ from snugfit.errors import DataError, SnugfitError, StorageError
 from snugfit.recipes.job import Source
 from snugfit.recipes.models import hub
 
-_MOST_REASON_CHARACTERS = 500
+_MAX_REASON_CHARACTERS = 500
 _DRIVE_ERRORS = (
     *(errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EIO),
     *(errno.EROFS, errno.EACCES, errno.EPERM, errno.ENOTDIR, errno.EEXIST),
@@ -132,4 +132,4 @@ def _file_with(name: str, text: str) -> Path | None:
 
 def _brief(error: BaseException) -> str:
     first_paragraph = str(error).strip().partition("\n\n")[0] or type(error).__name__
-    return textwrap.shorten(first_paragraph, _MOST_REASON_CHARACTERS, placeholder=" ...")
+    return textwrap.shorten(first_paragraph, _MAX_REASON_CHARACTERS, placeholder=" ...")

@@ -21,7 +21,7 @@ from snugfit.recipes.models.base import Batch, Classifier, Indexes, Items, class
 from snugfit.recipes.models.failures import explaining
 from snugfit.recipes.models.loading import load_network
 
-_LEAST_CROP_AREA, _MOST_CROP_STRETCH = 0.6, 4 / 3
+_MIN_CROP_AREA, _MAX_CROP_STRETCH = 0.6, 4 / 3
 
 
 class ImageClassifier(Classifier):
@@ -106,8 +106,8 @@ class _Pictures(Items):
 def augment(image: Image.Image, kind: Augmentation, chance: random.Random) -> Image.Image:
     if kind is Augmentation.NONE:
         return image
-    area = chance.uniform(_LEAST_CROP_AREA, 1)
-    stretch = _MOST_CROP_STRETCH ** chance.uniform(-1, 1)
+    area = chance.uniform(_MIN_CROP_AREA, 1)
+    stretch = _MAX_CROP_STRETCH ** chance.uniform(-1, 1)
     width = min(math.ceil(image.width * math.sqrt(area * stretch)), image.width)
     height = min(math.ceil(image.height * math.sqrt(area / stretch)), image.height)
     left, top = chance.randint(0, image.width - width), chance.randint(0, image.height - height)

@@ -1,0 +1,170 @@
+// What recomputing needs of the core: blocks that cannot change unseen, and blocks with no bytes.
+//
+// The tape, in Python, puts up every protection and takes it down. A traced operator is told of a protection
+// before it runs. Any other access faults, and waits for the tape's fault_server thread to clear the way.
+#include <algorithm>
+
+#include "core.h"
+
+namespace snugfit {
+
+// False for a slab, or if code outside torch has the address and may write there by a system call.
+bool Core::protect(int64_t id) {
+  Lock lock(mutex_);
+  Block* block = find(id);
+  if (!running_ || !block || block->exports || block->tenants) return false;
+  if (block->protection != Protection::None) return true;
+  claim_faults();
+  ++protection_changes_;
+  block->protection = Protection::ReadOnly;
+  const auto is_clean = [](const VTensor& part) { return part.clean; };
+  if (std::all_of(block->parts.begin(), block->parts.end(), is_clean)) return true;
+  if (pages::forbid_writes(block->range)) return true;
+  unprotect(*block);
+  return false;
+}
+
+void Core::unprotect(int64_t id) {
+  Lock lock(mutex_);
+  if (id == 0) unprotect_all();
+  if (Block* block = find(id)) unprotect(*block);
+}
+
+void Core::unprotect_all() {
+  for (auto& [end, block] : blocks_) unprotect(*block);
+}
+
+void Core::unprotect(Block& block) {
+  if (block.protection != Protection::ReadOnly) return;
+  block.protection = Protection::None;
+  ++protection_changes_;
+  const auto is_free = [](const VTensor& part) {
+    return !part.clean && !part.holds && part.move != Move::Running;
+  };
+  if (std::all_of(block.parts.begin(), block.parts.end(), is_free)) {
+    pages::allow_writes(block.range);
+    return;
+  }
+  for (VTensor& part : block.parts) {
+    if (part.move != Move::Running) reopen(part);  // a move opens it as it ends
+  }
+}
+
+// Throws a sealed block's bytes away. False if it is in use, or has been exported.
+bool Core::drop(int64_t id) {
+  Lock lock(mutex_);
+  const auto is_held = [](const VTensor& part) { return part.holds || part.pinned; };
+  const auto is_moving = [](const VTensor& part) { return part.move != Move::None; };
+  Block* block;
+  for (;; progress_.wait(lock)) {
+    block = find(id);
+    if (!running_ || !block || block->origin != Origin::Pool || block->protection != Protection::ReadOnly ||
+        block->exports || std::any_of(block->parts.begin(), block->parts.end(), is_held)) {
+      return false;
+    }
+    for (VTensor& part : block->parts) cancel(part);
+    if (std::none_of(block->parts.begin(), block->parts.end(), is_moving)) break;
+  }
+
+  claim_faults();
+  ++protection_changes_;
+  block->protection = Protection::NoAccess;
+  const auto has_frame = [](const VTensor& part) {
+    return part.place == Place::Memory && part.reusable;
+  };
+  const bool whole = std::all_of(block->parts.begin(), block->parts.end(), has_frame);
+  if (char* frames = whole ? pages::detach_frames(block->range) : nullptr) {
+    recycle({frames, block->range.bytes});
+  } else {
+    pages::map_nothing(block->range);
+  }
+  for (VTensor& part : block->parts) {
+    if (part.slot != kNoSlot) swap_.give_slot(std::exchange(part.slot, kNoSlot), part.range.bytes);
+    part.clean = part.retired = false;
+    set_place(part, Place::Nowhere);
+  }
+  counters_.evicted_bytes += static_cast<int64_t>(block->range.bytes);
+  if (!reads_.empty()) work_.notify_one();
+  return true;
+}
+
+// Gives a dropped block the frames of a new one of the same size, which is left with none. The
+// block is then sealed. After a failure both are partly filled, and a second call finishes.
+void Core::restore(int64_t id, char* from) {
+  Lock lock(mutex_);
+  Block *block = find(id), *donor = find(from, 1);
+  if (!block || block->protection != Protection::NoAccess) return;
+  if (!donor || donor->tenants || donor->range.bytes != block->range.bytes) {
+    throw OutOfMemory{EINVAL, 0};
+  }
+
+  for (size_t i = 0; i < block->parts.size(); ++i) {
+    VTensor &part = block->parts[i], &gift = donor->parts[i];
+    if (part.place != Place::Nowhere) continue;
+    gift.pinned = true;
+    if (gift.place != Place::Memory || gift.move != Move::None) fetch_now(lock, {&gift});
+    const bool given =
+        pages::forbid_writes(gift.range) && pages::hand_over(gift.range, part.range.begin);
+    if (!given) throw OutOfMemory{ENOMEM, 0};
+    if (gift.slot != kNoSlot) swap_.give_slot(std::exchange(gift.slot, kNoSlot), gift.range.bytes);
+    part.reusable = gift.reusable;
+    gift.clean = false;
+    set_place(gift, Place::Nowhere);
+    set_place(part, Place::Memory);
+  }
+  donor->protection = Protection::NoAccess;
+  block->protection = Protection::ReadOnly;
+  ++protection_changes_;
+}
+
+bool Core::is_protected(char* address) {
+  Lock lock(mutex_);
+  const Block* block = find(address, 1);
+  return block && block->protection != Protection::None;
+}
+
+// Waits for the fault_server. False if the bytes at this address are still missing then.
+bool Core::request_access(char* address) {
+  Lock lock(mutex_);
+  const Block* before = find(address, 1);
+  const int64_t id = before ? before->id : 0;
+  request_access(lock, address, 1);
+  const Block* block = find(id);
+  return !block || block->protection != Protection::NoAccess;
+}
+
+void Core::request_access(Lock& lock, char* data, size_t bytes) {
+  const Block* block = find(data, bytes);
+  if (!block || block->protection == Protection::None) return;
+  const int64_t id = block->id;
+  pending_faults_.insert(id);
+  const auto waiter = faulting_threads_.insert(pthread_self());
+  fault_pending_.notify_all();
+  progress_.wait(lock, [&] { return fault_server_stopped_ || !pending_faults_.count(id); });
+  faulting_threads_.erase(waiter);
+  if (Block* left = fault_server_stopped_ ? find(id) : nullptr) unprotect(*left);
+}
+
+// The fault_server's side: it has dealt with one block, and waits for the next. 0 tells it to end.
+int64_t Core::next_pending_fault(int64_t answered) {
+  Lock lock(mutex_);
+  pending_faults_.erase(answered);
+  progress_.notify_all();
+  fault_pending_.wait(lock, [this] { return fault_server_stopped_ || !pending_faults_.empty(); });
+  return fault_server_stopped_ ? 0 : *pending_faults_.begin();
+}
+
+bool Core::is_faulting(pthread_t thread) {
+  Lock lock(mutex_);
+  return thread ? faulting_threads_.count(thread) : !faulting_threads_.empty();
+}
+
+void Core::stop_fault_server() {
+  Lock lock(mutex_);
+  fault_server_stopped_ = true;
+  pending_faults_.clear();
+  fault_pending_.notify_all();
+  progress_.notify_all();
+}
+
+}  // namespace snugfit

@@ -1,0 +1,1 @@
+"""The backend for CPU tensors: the native core, and what surrounds it."""

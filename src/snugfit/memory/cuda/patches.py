@@ -1,0 +1,119 @@
+"""Wraps the methods that reach a storage's memory without the dispatcher."""
+
+import contextlib
+import inspect
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+import torch.utils.dlpack
+
+from snugfit.memory.cuda.blocks import Block, Ledger
+from snugfit.memory.cuda.device import Gpu
+from snugfit.memory.cuda.tracer import Tracer
+from snugfit.system.patching import wrapped
+from snugfit.torch_internals import (
+    STORAGE_READERS,
+    STORAGE_TAKERS,
+    STORAGE_WRITERS,
+    interceptor,
+    is_ordinary,
+    storages_in,
+    without_overrides,
+)
+
+_Method = Callable[..., Any]
+
+# No memory lies this high, so a kernel that is given such an address fails.
+_FIRST_NAME, _NAME_BYTES = 2**62, 2**40
+_NAMES = 2**21
+
+# These functions of safetensors, Hugging Face and torch only compare addresses, to find ties.
+_COMPARERS = {
+    *("_is_complete", "_end_ptr", "_filter_shared_not_shared", "_find_disjoint", "_find_identical"),
+    "flatten_parameters",
+}
+_COMPARING_PACKAGES = ("safetensors", "huggingface_hub", "transformers", "torch")
+
+
+@contextlib.contextmanager
+def patches(gpu: Gpu, ledger: Ledger, tracer: Tracer) -> Iterator[None]:
+    def give(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        with interceptor().paused(), without_overrides():
+            tracer.leave_alone(storages_in(owner))
+        return original(owner, *args, **kwargs)
+
+    def export(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
+        with interceptor().paused(), without_overrides():
+            tracer.export(storages_in(owner))
+        return original(owner, *args, **kwargs)
+
+    def address(original: _Method, tensor: torch.Tensor) -> Any:
+        if not (is_ordinary(tensor, gpu.device.type) and _is_caller_comparing()):
+            return export(original, tensor)
+        block = ledger.find(tensor.untyped_storage())
+        offset_bytes = tensor.storage_offset() * tensor.element_size()
+        return _name_of(block) + offset_bytes if block else original(tensor)
+
+    def size(original: _Method, storage: torch.UntypedStorage) -> Any:
+        block = ledger.find(storage)
+        return block.size_bytes if block else original(storage)
+
+    def name(original: _Method, storage: torch.UntypedStorage) -> Any:
+        """Savers tell tied tensors by their storage's address, and a real one would be reused."""
+        block = ledger.find(storage)
+        return _name_of(block) if block else original(storage)
+
+    def reaching(*, writes: bool) -> _Method:
+        def reach(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
+            if args and isinstance(args[0], slice) and not writes:  # it gives an alias
+                return give(original, owner, *args, **kwargs)
+            with without_overrides():
+                own, others = list(storages_in(owner)), list(storages_in(args))
+            may_allocate = original.__name__ in ("to", "cuda")
+            if not (may_allocate or any(map(gpu.owns, own + others))):
+                return original(owner, *args, **kwargs)
+            with tracer.lock:
+                blocks = list(filter(None, map(ledger.find, own + others)))
+                written = list(filter(None, map(ledger.find, own))) * writes
+                return tracer.reach(
+                    "A storage", blocks, lambda: original(owner, *args, **kwargs), written
+                )
+
+        return reach
+
+    tensor, storage = torch.Tensor, torch.UntypedStorage
+    wires: list[tuple[object, tuple[str, ...], Any]] = [
+        (tensor, ("data_ptr",), address),
+        (tensor, ("__dlpack__",), export),
+        (tensor, ("numpy",), give),
+        (tensor, ("tolist",), reaching(writes=False)),
+        (torch.utils.dlpack, ("to_dlpack",), export),
+        (storage, STORAGE_TAKERS, give),
+        (storage, STORAGE_READERS, reaching(writes=False)),
+        (storage, STORAGE_WRITERS, reaching(writes=True)),
+        (storage, ("nbytes", "size", "__len__"), size),
+        (storage, ("data_ptr",), name),
+    ]
+    with contextlib.ExitStack() as stack:
+        for owner, names, wrapper in wires:
+            for method in names:
+                stack.enter_context(wrapped(owner, method, wrapper))
+        yield
+
+
+def _name_of(block: Block) -> int:
+    return _FIRST_NAME + block.number % _NAMES * _NAME_BYTES
+
+
+def _is_caller_comparing() -> bool:
+    frame = inspect.currentframe()
+    while frame:
+        package = frame.f_globals.get("__name__", "").partition(".")[0]
+        if package != "snugfit":
+            name = frame.f_code.co_name
+            if name == "<setcomp>" and frame.f_back:  # a frame of its own before Python 3.12
+                name = frame.f_back.f_code.co_name
+            return package in _COMPARING_PACKAGES and name in _COMPARERS
+        frame = frame.f_back
+    return False

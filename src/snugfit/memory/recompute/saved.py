@@ -1,0 +1,134 @@
+"""Finds the storages that only built-in autograd nodes hold. Those are called loose.
+
+It accounts for every owner: of the storage, and of each tensor on it. One that it cannot explain,
+be it a variable, a hook's list, a custom function or C++ code, keeps the storage from being loose.
+"""
+
+import functools
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import torch
+
+from snugfit.memory.backend import Backend
+from snugfit.memory.cpu.core import load_core
+from snugfit.memory.recompute.generators import can_reserve
+from snugfit.torch_internals import (
+    is_built_in,
+    references,
+    saved_tensors,
+    storage_users,
+)
+
+_Counts = tuple[int, int]
+
+
+class _Watched:
+    """One storage, and how many times autograd holds each tensor on it."""
+
+    __slots__ = ("due", "holds", "since", "storage")
+
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.storage = weakref.ref(storage)
+        self.since = self.due = 0  # the indexes of its last saving, and of the next look
+        self.holds: dict[int, list[Any]] = {}  # by `id`: a weak reference, and the count
+
+    def add(self, tensor: torch.Tensor, base: torch.Tensor | None) -> None:
+        hold = self.holds.get(id(tensor))
+        if hold is None or hold[0]() is not tensor:
+            hold = self.holds[id(tensor)] = [weakref.ref(tensor), 0]
+            if base is not None:  # a view holds its base
+                self.add(base, None)
+        hold[1] += 1
+
+    def unexplained(self, own_references: int = 0) -> tuple[_Counts, _Counts] | None:
+        """The most owners that autograd does not explain: of a tensor, and of the storage."""
+        storage = self.storage()
+        native = python = tensors = 0
+        for reference, count in self.holds.values():
+            if found := references(reference):
+                tensors += 1
+                native, python = max(native, found[0] - count), max(python, found[1])
+        if storage is None or not tensors:
+            return None
+        users, variables = storage_users(storage)
+        return (native, python), (users - tensors, variables - own_references)
+
+
+@functools.cache
+def _saved_only_counts() -> tuple[_Counts, _Counts] | None:
+    """What `unexplained` gives for a loose storage. None if this torch does not let it tell."""
+    with torch.inference_mode(False), torch.enable_grad():
+        saved = torch.ones(2, device="cpu", requires_grad=True).clone()
+        watched = _Watched(saved.untyped_storage())
+        node = saved.sin().grad_fn
+    try:
+        watched.add(*next(saved_tensors(node), (saved, None)))
+        held = watched.unexplained()
+        del saved
+        loose = watched.unexplained()
+    except (AttributeError, RuntimeError, TypeError):
+        return None
+    return loose if loose != held else None
+
+
+@functools.cache
+def _free_iteratively(kind: type) -> None:
+    """Looking at a node gives it a Python object, and torch would free a chain of those by
+    recursion. A custom function's node has one in plain PyTorch too."""
+    if is_built_in(kind):
+        load_core().free_nodes_iteratively(kind)
+
+
+def problem_with_recomputing() -> str | None:
+    """Why nothing can be recomputed with this torch, as a clause."""
+    if _saved_only_counts() is None:
+        return "this torch does not show who holds a tensor"
+    return None if can_reserve() else "this torch does not show who uses a random generator"
+
+
+class SavedTensors:
+    """Follows one step."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+        self.saved_only_from: dict[
+            int, int
+        ] = {}  # by block: the first index at which it was seen so
+        self.created: dict[int, int] = {}  # the step's blocks, by their backend's key
+        self.is_graph_spent = False  # from a backward pass to the next node, as in an update
+        self._watched: dict[int, _Watched] = {}
+        self._due: defaultdict[int, list[int]] = defaultdict(list)
+
+    def blocks_of(self, tensors: list[torch.Tensor], among: list[int]) -> dict[int, int]:
+        """Those that the step has made, by key."""
+        keys = map(self._backend.key, tensors if among else ())
+        return {key: block for key in keys if (block := self.created.get(key)) and block in among}
+
+    def note(self, node: Any, index: int) -> None:
+        """Takes note of what the operator at this index has saved in its node."""
+        self.is_graph_spent = False
+        _free_iteratively(node.__class__)
+        for tensor, base in saved_tensors(node):
+            if block := self.created.get(self._backend.key(tensor)):
+                watched = self._watched.get(block) or _Watched(tensor.untyped_storage())
+                self._watched[block] = watched
+                watched.add(tensor, base)
+                watched.since, watched.due = index, index + 1
+                self._due[watched.due].append(block)
+
+    def look(self, index: int) -> None:
+        """Before the operator at this index. What stays held is looked at ever less often."""
+        for block in self._due.pop(index, ()):
+            watched = self._watched.get(block)
+            if watched is None or watched.due != index:
+                continue
+            counts = watched.unexplained(self._backend.own_references(block))
+            if counts == _saved_only_counts():
+                self.saved_only_from[block] = index
+            elif counts:
+                watched.due = index + 1 + (index - watched.since) // 4
+                self._due[watched.due].append(block)
+                continue
+            del self._watched[block]

@@ -1,0 +1,1 @@
+"""Limits on what a run writes to its drive."""

@@ -1,0 +1,1 @@
+"""What snugfit knows about each operator. Nothing here imports torch."""
