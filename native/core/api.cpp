@@ -1,13 +1,12 @@
-// The C interface that `snugfit/memory/cpu/core.py` loads.
+// The functions that `snugfit/memory/cpu/core.py` loads. `core.h` describes them.
 #include <unistd.h>
 
+#include "binding.h"
 #include "core.h"
 #include "python.h"
 #include "torch_allocator.h"
 #include "torch_mutexes.h"
 #include "torch_nodes.h"
-
-#define EXPORT extern "C" [[gnu::visibility("default")]]
 
 using namespace snugfit;
 
@@ -15,19 +14,25 @@ namespace {
 
 Core& core() { return Core::instance(); }
 
-// 0 on success, the bytes needed if the budget is too small, or minus the drive's errno.
 template <typename Call>
-int64_t status_of(Call call) {
+Status status_of(Call call) {
   try {
     call();
-    return 0;
+    return Status{0};
   } catch (const OutOfMemory& failure) {
-    return failure.error ? -failure.error : failure.needed_bytes;
+    return Status{failure.error ? -failure.error : failure.needed_bytes};
   }
 }
 
-// The status of an operator that a protection is in the way of. No failure needs so few bytes.
-constexpr int64_t kProtected = 1;
+template <auto Method, typename Result, typename... Arguments>
+Binding bind_method(const char* name, Result (Core::*)(Arguments...)) {
+  return bind(name, [](Arguments... arguments) { return (core().*Method)(arguments...); });
+}
+
+#define METHOD(name) bind_method<&Core::name>(#name, &Core::name)
+
+// `begin_operator` has found a protected operand. No failure needs so few bytes.
+constexpr Status kProtected{1};
 
 void* alarm_callback = nullptr;
 std::atomic<bool> alarm_pending{false};
@@ -60,113 +65,127 @@ bool pause_main_thread(bool paused) {
   return pause_pending = python::add_pending_call(call, nullptr) == 0;
 }
 
-std::vector<BlockRecord> last_step;  // only the thread that runs steps uses it
+std::vector<BlockRecord> last_trace;  // only the thread that runs steps uses it
+
+const Binding bindings[] = {
+    bind("hook_allocator",
+         [](PythonObject* no_room, PythonObject* no_drive) {
+           return hook_torch_allocator(no_room, no_drive);
+         }),
+    bind("hooked_allocations", hooked_allocations),
+    bind("hooked_frees", hooked_frees),
+    bind("fail_next_allocation", fail_next_allocation),
+    bind("hook_mutexes", hook_torch_mutexes),
+    bind("reserve_generator", reserve_generator),
+    bind("release_generator", release_generator),
+    bind("free_nodes_iteratively", [](PythonObject* type) { return free_nodes_iteratively(type); },
+         Gil::Held),
+
+    bind("start",
+         [](const Settings* settings, const char* directory) {
+           return Status{-core().start(*settings, directory)};
+         }),
+    METHOD(stop),
+    bind("counters", [](Counters* counters) { *counters = core().counters(); }),
+    METHOD(evictions),
+    METHOD(swap_changed_at),
+
+    METHOD(set_slack),
+    METHOD(avoid_writes),
+    METHOD(set_limit),
+    METHOD(set_uncounted),
+    METHOD(hold_allocations),
+    bind("demote", [](char* begin, size_t bytes) { core().demote({begin, bytes}); }),
+    bind("make_room", [](size_t bytes) { return status_of([&] { core().make_room(bytes); }); }),
+    bind("reserve", [](size_t bytes) { return status_of([&] { core().reserve(bytes); }); }),
+    bind("set_alarm",
+         [](PythonObject* callback, bool armed) {
+           alarm_callback = callback;
+           core().set_alarm(armed ? ring_alarm : nullptr);
+         }),
+
+    bind("adopt",
+         [](char* data, size_t bytes, int64_t origin) {
+           return core().adopt(data, bytes, static_cast<Origin>(origin));
+         }),
+    bind("set_source",
+         [](int64_t id, int64_t fd, int64_t offset) {
+           core().set_source(id, static_cast<int>(fd), offset);
+         }),
+    METHOD(disown_at),
+    METHOD(export_block),
+    METHOD(expose),
+    bind("wire",
+         [](char* data, size_t bytes, int64_t* id) {
+           return status_of([&] { *id = core().wire(data, bytes); });
+         }),
+    METHOD(unwire),
+    METHOD(wire_new_blocks),
+    bind("watch_file", [](char* begin, size_t bytes) { core().watch_file({begin, bytes}); }),
+
+    // These are the callbacks of weak references, which pass themselves last.
+    bind("disown", [](int64_t id, PythonObject*) { core().disown(id); }),
+    bind("end_export", [](int64_t id, PythonObject*) { core().end_export(id); }),
+    bind("unwatch_file", [](char* begin, PythonObject*) { core().unwatch_file(begin); }),
+
+    bind("hold",
+         [](int64_t ticket, char* begin, size_t bytes, Range* held) {
+           *held = core().hold(ticket, {begin, bytes});
+         }),
+    bind("release", [](int64_t ticket) { core().release(ticket); }),
+    bind("copy_out",
+         [](char* to, char* from, size_t bytes, int64_t ticket) {
+           return core().copy_out(to, {from, bytes}, ticket);
+         }),
+
+    bind("release_zero_pages",
+         [](char* begin, size_t bytes) { return core().release_zero_pages({begin, bytes}); }),
+    bind("allocate_unbacked", Core::allocate_unbacked),
+    bind("allocate_zeroed", Core::allocate_zeroed),
+
+    METHOD(protect),
+    bind("unprotect", [](int64_t id) { core().unprotect(id); }),
+    METHOD(drop),
+    bind("restore",
+         [](int64_t id, char* from) { return status_of([&] { core().restore(id, from); }); }),
+    METHOD(request_drops),
+    METHOD(next_pending_fault),
+    METHOD(stop_fault_server),
+    // With the GIL held, their answers are still true at the caller's next line.
+    bind("is_faulting", [](pthread_t thread) { return core().is_faulting(thread); }, Gil::Held),
+    bind("pause_main_thread", pause_main_thread, Gil::Held),
+
+    bind("read_through",
+         [](char* to, char* from, size_t bytes) {
+           return status_of([&] { core().read_through(to, {from, bytes}); });
+         }),
+    METHOD(split),
+    METHOD(merge),
+
+    METHOD(begin_step),
+    METHOD(end_step),
+    METHOD(begin_trace),
+    bind("end_trace",
+         [](const BlockRecord** records) {
+           last_trace = core().end_trace();
+           *records = last_trace.data();
+           return last_trace.size();
+         }),
+    bind("begin_operator",
+         [](const Operand* operands, size_t count, int64_t headroom_bytes, int64_t* ids) {
+           bool begun = true;
+           const Status status = status_of(
+               [&] { begun = core().begin_operator(operands, count, headroom_bytes, ids); });
+           return static_cast<int64_t>(begun ? status : kProtected);
+         }),
+    bind("end_operator",
+         [](Outcome* outcome, Created* created, size_t capacity, bool is_counted) {
+           *outcome = core().end_operator(created, capacity, is_counted);
+         }),
+    bind("is_in_operator", [] { return core().is_calling_from_operator(); }),
+    {},
+};
 
 }  // namespace
 
-EXPORT int64_t sf_hook_allocator(void* no_room, void* no_drive) {
-  return hook_torch_allocator(no_room, no_drive);
-}
-EXPORT int64_t sf_hooked_allocations() { return hooked_allocations(); }
-EXPORT int64_t sf_hooked_frees() { return hooked_frees(); }
-EXPORT void sf_fail_next_allocation(int64_t refuses) { fail_next_allocation(refuses); }
-
-EXPORT int64_t sf_hook_mutexes() { return hook_torch_mutexes(); }
-EXPORT void sf_reserve_generator(int64_t slot, char* generator, double patience_seconds) {
-  reserve_generator(slot, generator, patience_seconds);
-}
-EXPORT int64_t sf_release_generator(int64_t slot) { return release_generator(slot); }
-EXPORT int64_t sf_free_nodes_iteratively(void* type) { return free_nodes_iteratively(type); }
-
-EXPORT int64_t sf_start(const Settings* settings, const char* swap_directory) {
-  return core().start(*settings, swap_directory);
-}
-EXPORT void sf_stop() { core().stop(); }
-EXPORT void sf_counters(Counters* counters) { *counters = core().counters(); }
-EXPORT void sf_set_slack(int64_t bytes) { core().set_slack(bytes); }
-EXPORT void sf_avoid_writes(int64_t avoids_writes) { core().avoid_writes(avoids_writes); }
-EXPORT void sf_set_limit(int64_t bytes) { core().set_limit(bytes); }
-EXPORT void sf_set_uncounted(int64_t bytes) { core().set_uncounted(bytes); }
-EXPORT void sf_hold_allocations(int64_t held) { core().hold_allocations(held); }
-EXPORT int64_t sf_swap_changed_at() { return core().swap_changed_at(); }
-EXPORT void sf_demote(char* begin, size_t bytes) { core().demote({begin, bytes}); }
-EXPORT int64_t sf_is_in_operator() { return core().is_calling_from_operator(); }
-EXPORT int64_t sf_reserve(size_t bytes) {
-  return status_of([&] { core().reserve(bytes); });
-}
-EXPORT int64_t sf_make_room(size_t bytes) {
-  return status_of([&] { core().make_room(bytes); });
-}
-
-EXPORT void sf_set_alarm(void* callback, int64_t armed) {
-  alarm_callback = callback;
-  core().set_alarm(armed ? ring_alarm : nullptr);
-}
-
-EXPORT int64_t sf_adopt(char* data, size_t bytes, int64_t origin) {
-  return core().adopt(data, bytes, static_cast<Origin>(origin));
-}
-EXPORT void sf_set_source(int64_t id, int64_t fd, int64_t offset) {
-  core().set_source(id, static_cast<int>(fd), offset);
-}
-EXPORT void sf_disown_at(char* data, size_t bytes) { core().disown_at(data, bytes); }
-EXPORT int64_t sf_export_block(char* data, size_t bytes) { return core().export_block(data, bytes); }
-EXPORT int64_t sf_wire(char* data, size_t bytes, int64_t* id) {
-  return status_of([&] { *id = core().wire(data, bytes); });
-}
-EXPORT void sf_unwire(int64_t id) { core().unwire(id); }
-EXPORT void sf_wire_new_blocks(int64_t on) { core().wire_new_blocks(on); }
-EXPORT void sf_expose(char* data, size_t bytes) { core().expose(data, bytes); }
-EXPORT void sf_watch_file(char* begin, size_t bytes) { core().watch_file({begin, bytes}); }
-
-// These are the callbacks of weak references, which pass themselves last.
-EXPORT void sf_disown(int64_t id, void*) { core().disown(id); }
-EXPORT void sf_end_export(int64_t id, void*) { core().end_export(id); }
-EXPORT void sf_unwatch_file(char* begin, void*) { core().unwatch_file(begin); }
-
-EXPORT void sf_hold(int64_t ticket, char* begin, size_t bytes, Range* held) {
-  *held = core().hold(ticket, {begin, bytes});
-}
-EXPORT void sf_release(int64_t ticket) { core().release(ticket); }
-EXPORT int64_t sf_copy_out(char* to, char* from, size_t bytes, int64_t ticket) {
-  return core().copy_out(to, {from, bytes}, ticket);
-}
-
-EXPORT int64_t sf_release_zero_pages(char* begin, size_t bytes) { return core().release_zero_pages({begin, bytes}); }
-EXPORT void sf_allocate_unbacked(int64_t unbacked) { Core::allocate_unbacked(unbacked); }
-EXPORT void sf_allocate_zeroed(int64_t zeroed) { Core::allocate_zeroed(zeroed); }
-
-EXPORT int64_t sf_protect(int64_t id) { return core().protect(id); }
-EXPORT void sf_unprotect(int64_t id) { core().unprotect(id); }
-EXPORT int64_t sf_drop(int64_t id) { return core().drop(id); }
-EXPORT int64_t sf_restore(int64_t id, char* from) {
-  return status_of([&] { core().restore(id, from); });
-}
-EXPORT int64_t sf_next_pending_fault(int64_t answered) { return core().next_pending_fault(answered); }
-EXPORT int64_t sf_is_faulting(pthread_t thread) { return core().is_faulting(thread); }
-EXPORT int64_t sf_pause_main_thread(int64_t paused) { return pause_main_thread(paused); }
-EXPORT void sf_stop_fault_server() { core().stop_fault_server(); }
-
-EXPORT int64_t sf_read_through(char* to, char* from, size_t bytes) {
-  return status_of([&] { core().read_through(to, {from, bytes}); });
-}
-EXPORT void sf_split(int64_t id, double from, double to) { core().split(id, from, to); }
-EXPORT void sf_merge(int64_t id, double from, double to) { core().merge(id, from, to); }
-
-EXPORT int64_t sf_begin_step() { return core().begin_step(); }
-EXPORT int64_t sf_end_step(const BlockRecord** records) {
-  last_step = core().end_step();
-  *records = last_step.data();
-  return static_cast<int64_t>(last_step.size());
-}
-
-EXPORT int64_t sf_begin_operator(const Operand* operands, size_t count, int64_t headroom_bytes,
-                                 int64_t* ids) {
-  bool begun = true;
-  const int64_t status =
-      status_of([&] { begun = core().begin_operator(operands, count, headroom_bytes, ids); });
-  return begun ? status : kProtected;
-}
-EXPORT void sf_end_operator(Outcome* outcome, Created* created, size_t capacity, int64_t is_counted) {
-  *outcome = core().end_operator(created, capacity, is_counted);
-}
+extern "C" [[gnu::visibility("default")]] const Binding* snugfit_bindings() { return bindings; }

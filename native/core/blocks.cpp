@@ -81,7 +81,7 @@ char* Core::assemble_patiently(Lock& lock, size_t bytes) {
     } catch (const OutOfMemory& failure) {
       const int64_t alone = fixed_bytes(gauge_.read()) + static_cast<int64_t>(bytes);
       const bool hopeless = failure.error || alone > settings_.limit_bytes;
-      const bool contended = outside ? operator_.open : outside_allocations_ > 0;
+      const bool contended = outside_allocations_ > outside || (outside && operator_.open);
       if (hopeless || !contended || now_seconds() > deadline) {
         finish();
         throw;
@@ -286,7 +286,7 @@ void Core::remove_block(Lock& lock, Block& block, bool keep_contents) {
   if (block.origin == Origin::Pool && whole) pool_.give(block.range);
 
   const int64_t bytes = static_cast<int64_t>(block.range.bytes);
-  if (step_.open) step_.freed.push_back(record_of(block, step_.operators));
+  if (trace_.open) trace_.freed.push_back(record_of(block, trace_.operators));
   if (operator_.open && block.id >= operator_.first_id &&
       std::count(operator_.pinned.begin(), operator_.pinned.end(), block.id)) {
     operator_.pinned.erase(std::find(operator_.pinned.begin(), operator_.pinned.end(), block.id));

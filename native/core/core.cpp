@@ -58,6 +58,7 @@ int Core::start(const Settings& settings, const std::string& swap_directory) {
   drive_error_ = 0;
   error_reported_ = false;
   slack_bytes_ = 0;
+  drops_ = {};
   allocations_held_ = avoids_writes_ = fault_server_stopped_ = false;
   first_step_ = steps_ + 1;
   drop_private_file_pages();  // of an earlier run's tensors
@@ -83,7 +84,7 @@ void Core::stop() {
   progress_.wait(lock, [this] { return waiting_for_room_ == 0; });
   running_ = false;
   alarm_ = nullptr;
-  step_ = {};
+  trace_ = {};
   for (auto* queue : {&writes_, &reads_}) {
     while (!queue->empty()) cancel(*queue->front());
   }
@@ -216,7 +217,7 @@ void Core::after_fork_in_child() {
   waiting_for_room_ = outside_allocations_ = 0;
   operator_.fetching = false;
   threads_.clear();
-  step_ = {};
+  trace_ = {};
   unpin_all();
   forget_holds();
   pending_faults_.clear();

@@ -72,6 +72,7 @@ struct BlockRecord {
   int64_t id, bytes;
   int64_t last_index;  // how many of the step's operators ended before it was freed, or -1
   int64_t older;       // whether it was there before the step
+  int64_t in_file;     // whether a model's file has its bytes
   int64_t changing;    // whether it is new or rewritten every so many steps
 };
 
@@ -91,6 +92,8 @@ class Core {
   int start(const Settings& settings, const std::string& swap_directory);
   void stop();
   Counters counters();
+  // Counts the parts that have been told to leave. Python reads it without the lock.
+  const std::atomic<int64_t>* evictions() { return &evictions_; }
   int64_t swap_changed_at();  // in nanoseconds. A write through a mapping changes it too
 
   // blocks.cpp
@@ -109,8 +112,10 @@ class Core {
   void wire_new_blocks(bool on);  // of any thread, until each such call has been undone
 
   // operators.cpp
-  int64_t begin_step();  // returns the number of the newest block
-  std::vector<BlockRecord> end_step();
+  void begin_step();
+  void end_step();
+  void begin_trace();
+  std::vector<BlockRecord> end_trace();  // every block that has existed since it began
   bool begin_operator(const Operand* operands, size_t count, int64_t headroom_bytes, int64_t* ids);
   Outcome end_operator(Created* created, size_t capacity, bool is_counted);
   bool is_calling_from_operator();
@@ -124,7 +129,7 @@ class Core {
 
   // room.cpp
   void set_slack(int64_t bytes);
-  void avoid_writes(bool avoids_writes);  // whether to use up the slack before writing
+  void avoid_writes(bool on);  // whether to use up the slack before writing
   void set_limit(int64_t bytes);
   void set_uncounted(int64_t bytes) { gauge_.set_uncounted(bytes); }
   void demote(Range range);  // its block is the first to go
@@ -146,13 +151,14 @@ class Core {
   static void allocate_unbacked(bool unbacked);    // for the calling thread
   static void allocate_zeroed(bool zeroed);  // likewise
 
-  // fences.cpp
+  // protection.cpp
   bool protect(int64_t id);
   void unprotect(int64_t id);  // every block, if it is 0
   bool drop(int64_t id);
   void restore(int64_t id, char* from);
   bool is_protected(char* address);
   bool request_access(char* address);
+  void request_drops(bool on);  // before an allocation of the calling thread causes a write
   int64_t next_pending_fault(int64_t answered);
   void stop_fault_server();
   bool is_faulting(pthread_t thread);  // any thread, if it is 0
@@ -259,7 +265,9 @@ class Core {
   int forget(VTensor& part);
   void copy_sparse(const VTensor& part, Range frame) const;
 
-  // fences.cpp
+  // protection.cpp
+  void await_fault_server(Lock& lock, int64_t id);
+  bool await_drops(Lock& lock, int64_t wanted_bytes);
   void unprotect(Block& block);
   void unprotect_all();
   void request_access(Lock& lock, char* data, size_t bytes);
@@ -277,12 +285,13 @@ class Core {
   std::condition_variable work_;      // wakes the I/O threads
   std::condition_variable progress_;  // a transfer has ended
   std::condition_variable stopping_;  // wakes the watchdog
-  std::condition_variable fault_pending_;  // wakes the tape's fault_server
+  std::condition_variable fault_pending_;  // wakes the fault server
   std::vector<pthread_t> threads_;
 
   // Read without the lock, on the path of small tensors.
   std::atomic<bool> running_{false};
   std::atomic<bool> allocations_held_{false};  // until the drive has write credit again
+  std::atomic<int64_t> evictions_{0};
   std::atomic<size_t> smallest_bytes_{0};
   std::atomic<size_t> unchecked_heap_bytes_{0};
   std::array<std::atomic<int>, 4096> adoptions_{};  // by a hash of `Block::data`
@@ -329,9 +338,14 @@ class Core {
   int wiring_new_blocks_ = 0;
   std::vector<int64_t> wired_new_blocks_;
 
-  std::set<int64_t> pending_faults_;  // is_blocked blocks that a thread is waiting for
+  std::set<int64_t> pending_faults_;  // protected blocks that a thread is waiting for
   std::multiset<pthread_t> faulting_threads_;
   bool fault_server_stopped_ = false;
+  struct {
+    pthread_t thread{};   // whose allocations ask for drops, or 0
+    bool futile = false;  // the last request freed nothing, and nothing has changed since
+    int64_t count = 0;    // of the blocks dropped
+  } drops_;
 
   int64_t steps_ = 0;       // begun, in this process
   int64_t first_step_ = 1;  // of this run
@@ -340,11 +354,12 @@ class Core {
     int64_t operators = 0;
     int64_t first_id = 0;
     std::vector<BlockRecord> freed;
-  } step_;
+  } trace_;
 
   struct {
     bool open = false;
     bool exported = false;
+    bool measured = false;  // whether the kernel's count was read at its start
     bool fetching = false;  // `begin_operator` holds pointers into the pinned blocks
     pthread_t thread{};
     std::vector<int64_t> pinned;  // operands first, then what it allocated

@@ -6,31 +6,38 @@
 
 namespace snugfit {
 
-int64_t Core::begin_step() {
+void Core::begin_step() {
   Lock lock(mutex_);
-  step_ = {};
-  step_.open = true;
-  step_.first_id = newest_id_ + 1;
   ++steps_;
   counters_.peak_fixed_bytes = 0;
   counters_.peak_live_bytes = counters_.live_bytes;
   if (error_reported_) drive_error_ = 0;  // the drive gets another chance
   error_reported_ = false;
-  return newest_id_;
 }
 
-// Every block that existed during the step.
-std::vector<BlockRecord> Core::end_step() {
+void Core::end_step() {
   Lock lock(mutex_);
   unpin_all();
-  std::vector<BlockRecord> records = std::move(step_.freed);
-  if (step_.open) {
-    for (const auto& [id, block] : by_id_) records.push_back(record_of(*block, -1));
-  }
-  step_ = {};
+  trace_ = {};
   // Whatever the step read through a mapping of the swap file must not stay in the page cache.
   if (running_ && counters_.evicted_bytes) drop_mapped_pages();
   if (std::exchange(swap_is_cached_, false)) uncache_swap(lock);
+}
+
+void Core::begin_trace() {
+  Lock lock(mutex_);
+  trace_ = {};
+  trace_.open = true;
+  trace_.first_id = newest_id_ + 1;
+}
+
+std::vector<BlockRecord> Core::end_trace() {
+  Lock lock(mutex_);
+  std::vector<BlockRecord> records = std::move(trace_.freed);
+  if (trace_.open) {
+    for (const auto& [id, block] : by_id_) records.push_back(record_of(*block, -1));
+  }
+  trace_ = {};
   return records;
 }
 
@@ -40,13 +47,14 @@ BlockRecord Core::record_of(const Block& block, int64_t last_index) const {
   const bool changing =
       block.changed_in_step >= first_step_ && steps_ - block.changed_in_step <= patience;
   // A mapped file is adopted at its first use, and was there before.
-  const bool older = block.id < step_.first_id || block.origin == Origin::File;
+  const bool older = block.id < trace_.first_id || block.origin == Origin::File;
+  const bool in_file = block.source && block.changed_in_step == 0;
   const int64_t bytes = static_cast<int64_t>(block.range.bytes) - block.zero_bytes;
-  return {block.id, std::max<int64_t>(bytes, 1), last_index, older, changing};
+  return {block.id, std::max<int64_t>(bytes, 1), last_index, older, in_file, changing};
 }
 
-// Stores each operand's block in `ids`, or 0 where the core does not manage it. If a protection is in
-// the way it returns false and pins nothing, and only the blocks that are in the way are stored.
+// Stores each operand's block in `ids`, or 0 where the core does not manage it. If an operand is
+// protected against its use, it returns false, pins nothing, and stores only such blocks.
 bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroom_bytes,
                           int64_t* ids) {
   Lock lock(mutex_);
@@ -107,8 +115,12 @@ bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
   operator_.operands = operator_.pinned.size();
   operator_.first_id = newest_id_ + 1;
   operator_.allocated_bytes = operator_.peak_allocated_bytes = operator_.reserved_bytes = 0;
-  operator_.fixed_at_start = operator_.peak_fixed_bytes = fixed_bytes(gauge_.read());
-  counters_.peak_fixed_bytes = std::max(counters_.peak_fixed_bytes, operator_.fixed_at_start);
+  operator_.measured = trace_.open || headroom_bytes;
+  if (operator_.measured) {
+    operator_.fixed_at_start = operator_.peak_fixed_bytes = fixed_bytes(gauge_.read());
+    counters_.peak_fixed_bytes = std::max(counters_.peak_fixed_bytes, operator_.fixed_at_start);
+  }
+  drops_.futile = false;
   operator_.headroom_bytes = headroom_bytes;
   operator_.stalled_before = counters_.stall_seconds;
   const auto done_fetching = [this] {
@@ -132,17 +144,17 @@ bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
   return true;
 }
 
-// Replays and tiles are operators too, but not operators of the step.
+// Recomputations and tiles are not counted among the trace's operators.
 Outcome Core::end_operator(Created* created, size_t capacity, bool is_counted) {
   Lock lock(mutex_);
-  step_.operators += is_counted;
+  trace_.operators += is_counted;
   if (!operator_.open) return {};
   int64_t count = 0;
   for (size_t i = operator_.operands; i < operator_.pinned.size() && capacity; ++i, --capacity) {
     if (Block* block = find(operator_.pinned[i]))
       created[count++] = {block->id, block->range.begin};
   }
-  int64_t hidden_bytes = operator_.peak_fixed_bytes - operator_.fixed_at_start;
+  int64_t hidden_bytes = operator_.measured * (operator_.peak_fixed_bytes - operator_.fixed_at_start);
   if (hidden_bytes > 0) {  // what stayed is no workspace
     hidden_bytes = std::min(hidden_bytes, operator_.peak_fixed_bytes - fixed_bytes(gauge_.read()));
   }
@@ -171,6 +183,9 @@ void Core::reserve(size_t bytes) {
   require_fit(bytes);
   make_room(lock, bytes);
   if (!is_in_operator()) return;
+  if (!std::exchange(operator_.measured, true)) {
+    operator_.fixed_at_start = operator_.peak_fixed_bytes = fixed_bytes(gauge_.read());
+  }
   operator_.headroom_bytes += static_cast<int64_t>(bytes);
   operator_.reserved_bytes += static_cast<int64_t>(bytes);
 }

@@ -1,10 +1,11 @@
-// What recomputing needs of the core: blocks that cannot change unseen, and blocks with no bytes.
+// What recomputing needs of the core: blocks that are read-only, and blocks with no bytes.
 //
-// The tape, in Python, puts up every protection and takes it down. A traced operator is told of a protection
-// before it runs. Any other access faults, and waits for the tape's fault_server thread to clear the way.
+// The tape, in Python, sets and lifts every protection. `begin_operator` reports one that is in an
+// operator's way. Any other access faults, and waits for the fault server, a Python thread.
 #include <algorithm>
 
 #include "core.h"
+#include "python.h"
 
 namespace snugfit {
 
@@ -50,7 +51,7 @@ void Core::unprotect(Block& block) {
   }
 }
 
-// Throws a sealed block's bytes away. False if it is in use, or has been exported.
+// Throws a read-only block's bytes away. False if it is in use, or has been exported.
 bool Core::drop(int64_t id) {
   Lock lock(mutex_);
   const auto is_held = [](const VTensor& part) { return part.holds || part.pinned; };
@@ -69,6 +70,7 @@ bool Core::drop(int64_t id) {
   claim_faults();
   ++protection_changes_;
   block->protection = Protection::NoAccess;
+  ++drops_.count;
   const auto has_frame = [](const VTensor& part) {
     return part.place == Place::Memory && part.reusable;
   };
@@ -89,7 +91,7 @@ bool Core::drop(int64_t id) {
 }
 
 // Gives a dropped block the frames of a new one of the same size, which is left with none. The
-// block is then sealed. After a failure both are partly filled, and a second call finishes.
+// block is then read-only. After a failure both are partly filled, and a second call finishes.
 void Core::restore(int64_t id, char* from) {
   Lock lock(mutex_);
   Block *block = find(id), *donor = find(from, 1);
@@ -123,7 +125,7 @@ bool Core::is_protected(char* address) {
   return block && block->protection != Protection::None;
 }
 
-// Waits for the fault_server. False if the bytes at this address are still missing then.
+// Waits for the fault server. False if the bytes at this address are still missing then.
 bool Core::request_access(char* address) {
   Lock lock(mutex_);
   const Block* before = find(address, 1);
@@ -137,15 +139,40 @@ void Core::request_access(Lock& lock, char* data, size_t bytes) {
   const Block* block = find(data, bytes);
   if (!block || block->protection == Protection::None) return;
   const int64_t id = block->id;
+  await_fault_server(lock, id);
+  if (Block* left = fault_server_stopped_ ? find(id) : nullptr) unprotect(*left);
+}
+
+void Core::await_fault_server(Lock& lock, int64_t id) {
   pending_faults_.insert(id);
   const auto waiter = faulting_threads_.insert(pthread_self());
   fault_pending_.notify_all();
   progress_.wait(lock, [&] { return fault_server_stopped_ || !pending_faults_.count(id); });
   faulting_threads_.erase(waiter);
-  if (Block* left = fault_server_stopped_ ? find(id) : nullptr) unprotect(*left);
 }
 
-// The fault_server's side: it has dealt with one block, and waits for the next. 0 tells it to end.
+void Core::request_drops(bool on) {
+  Lock lock(mutex_);
+  drops_.thread = on ? pthread_self() : pthread_t{};
+  drops_.futile = false;
+}
+
+// Asks the fault server to drop activations. False if there is no use in asking.
+bool Core::await_drops(Lock& lock, int64_t wanted_bytes) {
+  if (!pthread_equal(drops_.thread, pthread_self()) || drops_.futile || fault_server_stopped_ ||
+      leaving_bytes_ >= wanted_bytes || python::holds_gil()) {
+    return false;
+  }
+  const int64_t before = drops_.count;
+  const double started = now_seconds();
+  await_fault_server(lock, -wanted_bytes);
+  operator_.stalled_before -= now_seconds() - started;  // it is no part of the operator's time
+  drops_.futile = drops_.count == before;
+  return true;  // the lock was released, so the caller must look again in any case
+}
+
+// The fault server's side: it has answered one request, and waits for the next. That is a block,
+// or minus the bytes to drop, or 0 to end.
 int64_t Core::next_pending_fault(int64_t answered) {
   Lock lock(mutex_);
   pending_faults_.erase(answered);

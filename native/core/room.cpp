@@ -35,9 +35,9 @@ void Core::set_slack(int64_t bytes) {
   work_.notify_one();
 }
 
-void Core::avoid_writes(bool avoids_writes) {
+void Core::avoid_writes(bool on) {
   Lock lock(mutex_);
-  avoids_writes_ = avoids_writes;
+  avoids_writes_ = on;
 }
 
 void Core::set_limit(int64_t bytes) {
@@ -111,8 +111,12 @@ bool Core::free_some(Lock& lock, int64_t wanted_bytes) {
   if (drop_mapped_pages()) return true;
   if (avoids_writes_) {
     if (free_without_writing(lock, wanted_bytes)) return true;
-    if (wanted_bytes <= slack_bytes_ * 3 / 4) return false;
+    if (wanted_bytes <= slack_bytes_ / 4) return false;
+  } else if (drops_.thread && evict_oldest(wanted_bytes, Victims::Clean)) {
+    return true;
   }
+  if (await_drops(lock, wanted_bytes)) return true;
+  if (avoids_writes_ && wanted_bytes <= slack_bytes_ * 3 / 4) return false;
   if (evict_oldest(wanted_bytes, Victims::Unexported)) return true;
 
   const auto in_flight = [this] { return leaving_bytes_ > 0 || running_reads_ > 0; };
@@ -266,7 +270,7 @@ void Core::watch() {
       pool_.shrink(
           static_cast<size_t>(std::max<int64_t>(gauge_.read().resident_bytes - target, 0)));
       const int64_t excess = gauge_.read().resident_bytes - target;
-      const bool spare = avoids_writes_ && excess <= slack_bytes_ * 7 / 8;
+      const bool spare = (avoids_writes_ || drops_.thread) && excess <= slack_bytes_ * 7 / 8;
       if (excess > 0 && evict_oldest(excess, spare ? Victims::Clean : Victims::Settled)) {
         pool_.shrink(pool_.bytes());
       }

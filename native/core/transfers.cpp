@@ -136,6 +136,7 @@ void Core::read_through(char* to, Range from) {
 void Core::evict(VTensor& part) {
   part.wanted_back = false;
   if (part.move != Move::None) return;
+  ++evictions_;
   if (part.clean) {
     if (const int error = release_frame(part)) drive_error_ = error;
     if (!reads_.empty()) work_.notify_one();

@@ -22,11 +22,11 @@ enum class Place {
   Nowhere,  // nothing. Its block is dropped, and every access faults
 };
 
-// What must not happen to a block until the tape, in Python, has had its say.
+// Accesses that fault until Python resolves them.
 enum class Protection {
   None,
-  ReadOnly,   // a write: a replay may need these very bytes
-  NoAccess,  // any access: the bytes must be recomputed first
+  ReadOnly,  // a recomputation may need these very bytes
+  NoAccess,  // the block is dropped, and must be recomputed first
 };
 
 // A vTensor in Memory moves out, any other moves in.

@@ -55,9 +55,9 @@ def test_only_the_planned_part_moves(card):
             moved.append(runtime.stats().gpu_moved_bytes)
         [split] = [
             a
-            for actions in runtime._gpu.plan_cache.plays[0].actions.values()
-            for a in actions
-            if a.leaves
+            for instruction in runtime._gpu.plan_cache.entries[0].program.table
+            for a in instruction.before
+            if a.evicts
         ]
         assert moved[2] - moved[1] == pytest.approx(2 * split.stop * idle.nbytes)
         assert 0 < split.stop < 0.5
@@ -107,7 +107,7 @@ def test_backward_on_another_thread_is_part_of_the_plan(card):
         return digest(weight.grad)
 
     runtime = card.assert_same_as_plain(work, 48, planner=slow_link)
-    assert "cos" in runtime._gpu.plan_cache.plays[0].names
+    assert "cos" in [guard.name for guard in runtime._gpu.plan_cache.entries[0].program.guards]
     assert runtime.stats().recomputed_ops > 0
 
 

@@ -35,7 +35,7 @@ def test_the_longest_batch_comes_last():
 
 def test_ample_memory_writes_and_traces_nothing():
     with snugfit.Runtime() as runtime:
-        headroom = runtime._manager._pinner.headroom
+        headroom = runtime._manager._pinner.workspaces
         with runtime.step():
             pattern().sin()
         with runtime.step():

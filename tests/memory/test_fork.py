@@ -117,7 +117,7 @@ def test_forking_every_epoch_does_not_fill_the_drive():
 def test_a_child_forked_inside_a_step_records_nothing():
     def child_work():
         torch.ones(3).sin()
-        return len(runtime._manager._tracer._executor.events)
+        return len(runtime._manager.loop._recorder.events)
 
     with snugfit.Runtime() as runtime, runtime.step():
         assert in_child(child_work) == 0

@@ -69,7 +69,7 @@ def test_every_operator(shard):
     expected = sweep(operators)
     with snugfit.Runtime() as runtime, runtime.step():
         traced = sweep(operators)
-        assert len(runtime._manager._tracer._executor.events) > 10_000
+        assert len(runtime._manager.loop._recorder.events) > 10_000
     different = [
         operator
         for operator in operators

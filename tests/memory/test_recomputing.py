@@ -40,10 +40,8 @@ def test_models_train_with_no_writes(name, room_mib, options):
 
         return train(counted, name, **options)
 
-    stats = assert_recomputed_as_plain(work, room_mib, write_limit=0)
-    assert written[0] > 0
-    assert written[-1] == 0
-    assert stats.learning_written_bytes >= written[0] * 0.9
+    assert_recomputed_as_plain(work, room_mib, write_limit=0)
+    assert not any(written)
 
 
 def in_place(value):

@@ -119,13 +119,14 @@ def test_a_small_step_in_between_does_not_cost_the_next_its_plan():
 def test_steps_that_never_repeat_cannot_write_for_ever():
     rng = random.Random(0)
     with runtime_with_room(ROOM_MIB, write_limit=0) as runtime:
-        weight = pattern(4).requires_grad_()
+        state = [torch.zeros(MIB) for _ in range(24)]
 
         def work(_):
-            chain(weight, lambda value: rng.choice((torch.sin, torch.cos))(value)).sum().backward()
+            for tensor in state:
+                rng.choice((torch.sin_, torch.cos_))(tensor)
 
         with pytest.raises(snugfit.BudgetError, match="write limit"):
-            writes_of_steps(runtime, 12, work)
+            writes_of_steps(runtime, 30, work)
 
 
 def test_a_step_that_grows_by_a_few_bytes_is_still_held_to_the_limit():

@@ -206,6 +206,7 @@ int main(int, char** arguments) {
   check(core.start(settings, arguments[1]) == 0, "start");
   core.set_slack(slack);
   core.begin_step();
+  core.begin_trace();
 
   std::thread fault_server([] {
     for (int64_t id = 0; (id = core.next_pending_fault(id));) core.unprotect(id);
@@ -223,7 +224,7 @@ int main(int, char** arguments) {
     refused = failure.error == 0 && failure.needed_bytes > int64_t{1} << 40;
   }
   check(refused, "failure");
-  check(core.end_step().size() > 100, "records");
+  check(core.end_trace().size() > 100, "records");
   check(core.counters().written_bytes > 0 && core.counters().read_bytes > 0, "swapping");
   check(refills > 0 && zero_bytes > 0, "dropping and squeezing");
   core.stop();

@@ -1,7 +1,6 @@
 """The runtime around an unmodified script, and what becomes of any that the script makes."""
 
 import contextlib
-import dataclasses
 import os
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -12,14 +11,10 @@ from snugfit.runtime import Runtime
 from snugfit.system.patching import wrapped
 from snugfit.units import format_size
 
-# A step that was guessed may never end. A trace of this many operators takes about 25 MiB.
-_MAX_OPERATORS = 50_000
-
 
 @contextlib.contextmanager
 def around_script(runtime: Runtime) -> Iterator[StepFinder]:
     """Enters the runtime, and marks its steps."""
-    runtime._tuning = dataclasses.replace(runtime._tuning, max_operators=_MAX_OPERATORS)
     finder = StepFinder(runtime.step)
     with runtime, finder.finding(), _joining(runtime, finder):
         yield finder

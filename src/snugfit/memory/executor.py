@@ -1,101 +1,147 @@
-"""Follows a plan through a running step.
+"""Execute mode: follows a program through a running step.
 
-A plan is only advice. Whatever it says, the backend brings in each operator's operands and makes
-room for each allocation, and the tape restores what an operator finds dropped. So a wrong plan
-costs time and nothing else.
+Nothing is recorded, and an operator with no instruction is only compared by name. Whatever the
+program says, the backend makes room for each allocation and the tape restores what is found
+dropped. So a wrong program costs time and nothing else.
 """
 
-from collections.abc import Container, Sequence
-from typing import Protocol
+import weakref
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
 
-from snugfit.memory.plays import Action, Drop, Play
-from snugfit.trace.recording import Anchor, Event
+import torch
 
-
-class Backend(Protocol):
-    """Starts moving the part of a block between two fractions of its length, and does not wait."""
-
-    def split(self, block: int, start: float, stop: float, /) -> None: ...
-    def merge(self, block: int, start: float, stop: float, /) -> None: ...
-    def avoid_writes(self, avoids_writes: bool, /) -> None: ...
-
-
-class Replayer(Protocol):
-    def forget(self, layer: int, block: int, *, may_drop: bool) -> None: ...
-    def replay(self, layer: int, *, consumes: bool) -> None: ...
+from snugfit.memory.backend import Backend, Taping
+from snugfit.memory.operands import tensors_in
+from snugfit.memory.recompute.calls import Call
+from snugfit.memory.recompute.saved import SavedTensors
+from snugfit.memory.recompute.tape import Tape
+from snugfit.memory.recorder import count_elements
+from snugfit.plan.program import Action, Drop, Instruction, Place, Program, Recompute, Transfer
+from snugfit.torch_internals import Handler, OperatorInfo, in_backward
+from snugfit.trace.recording import Guard
 
 
 class Executor:
-    """Records one step, narrows down which play it is, and issues that play's moves."""
+    """`on_mismatch` runs an operator that fails its guard. `on_growth` hears of a larger size."""
 
     def __init__(
         self,
         backend: Backend,
-        replayer: Replayer,
-        candidates: list[Play],
-        previous: Sequence[Event],
+        tape: Tape,
+        saved: SavedTensors | None,
+        on_mismatch: Handler,
+        on_growth: Callable[[], None],
     ) -> None:
-        self.events: list[Event] = []
-        self._backend, self._replayer = backend, replayer
-        self._candidates = candidates  # those that match so far, the one being followed first
-        self._previous = previous
-        self._following: Play | None = None
-        backend.avoid_writes(False)
-        self._issue()
+        self.position = 0
+        self.sizes: list[tuple[int, int]] = []  # as `Program.growth` takes them
+        self.calls: dict[int, weakref.ref[Call]] = {}  # by position
+        self._backend, self._tape, self._saved = backend, tape, saved
+        self._on_mismatch, self._on_growth = on_mismatch, on_growth
+        self._run_plain = backend.run_plain
+        self._last_optional: Place = (0, 0)
 
-    def prepare(self, name: str, loose: Container[int]) -> bool:
-        """Drops and replays before an operator. Returns whether a plan will want it replayed."""
-        layer = len(self.events)
-        play = self._following
-        if play is None:
-            return False
-        if layer in play.scripts and play.names[layer] == name:
-            for line in play.scripts[layer]:
-                if isinstance(line, Action):
-                    self._move(line, play)
-                elif isinstance(line, Drop):
-                    block = line.anchor.block_in(self.events)
-                    self._replayer.forget(line.operator, block, may_drop=block in loose)
-                else:
-                    self._replayer.replay(line.operator, consumes=line.consumes)
-        return any(layer in other.recorded for other in self._candidates)
+    def follow(self, program: Program, blocks: dict[Place, Sequence[int]]) -> None:
+        """Takes a program up at the present position, and does what it would have done by now.
 
-    def advance(self, event: Event) -> None:
-        layer = len(self.events)
-        self.events.append(event)
-        if not self._candidates:
-            return
-        self._candidates = matching = [
-            play
-            for play in self._candidates
-            if layer < len(play.names)
-            and play.names[layer] == event.name
-            and play.latest[layer].with_grad == event.with_grad
-        ]
-        if len(matching) > 1 and matching[0].total_bytes[layer] != event.total_bytes:
-            matching.sort(key=lambda play: play.misfit(layer, event.total_bytes))
-        self._issue()
+        `blocks` names the storages. One that this step has not used yet is as in an earlier step.
+        """
+        self._program, self._table, self._blocks = program, program.table, blocks
+        passed = program.table[: self.position]
+        for position, instruction in enumerate(passed):
+            if instruction.records and (call := self._call_at(position)):
+                self._tape.keep_inputs(call)
+        self._act(_outstanding(a for instruction in passed for a in instruction.before))
 
-    def _issue(self) -> None:
-        play = self._candidates[0] if self._candidates else None
-        if play is not self._following:
-            self._following = play
-            self._backend.avoid_writes(play is not None and play.avoids_writes)
-        if play:
-            for action in play.actions.get(len(self.events), ()):
-                self._move(action, play)
+    def finish(self) -> None:
+        """At the end of a step."""
+        if self.position == len(self._table) - 1:
+            self._act(a for a in self._table[-1].before if isinstance(a, Transfer))
 
-    def _move(self, action: Action, play: Play) -> None:
-        leaves, anchor, start, stop = action
-        if block := self._resolve(anchor, play):
-            (self._backend.split if leaves else self._backend.merge)(block, start, stop)
+    def run(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        instruction = self._table[self.position]
+        if instruction.is_plain and instruction.name == info.name:
+            self.position += 1
+            return self._run_plain(info, args, kwargs)
+        guard = info.name, torch.is_grad_enabled(), in_backward()
+        if guard == instruction.guard:
+            return self._run_instruction(instruction, info, args, kwargs)
+        if Guard(*guard).is_optional:
+            return self._run_optional(info, args, kwargs)
+        return self._on_mismatch(info, args, kwargs)
 
-    def _resolve(self, anchor: Anchor, play: Play) -> int:
-        """A storage that this step has not used yet is the one that an earlier step used there."""
-        if anchor.layer < len(self.events):
-            return anchor.block_in(self.events)
-        previous = self._previous
-        alike = (
-            anchor.layer < len(previous) and previous[anchor.layer].name == play.names[anchor.layer]
-        )
-        return anchor.block_in(previous if alike else play.latest)
+    def _run_instruction(
+        self,
+        instruction: Instruction,
+        info: OperatorInfo,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+    ) -> Any:
+        _, _, _, before, launches, records, watches, checks_size = instruction
+        position, saved = self.position, self._saved
+        self.position = position + 1
+        if before:
+            self._act(before)
+        if launches:
+            taping = Taping.PLANNED if records else Taping.NO
+            launch = self._backend.launch(info, args, kwargs, taping)
+            result = launch.result
+            if (position, 0) in self._program.anchors:
+                self._blocks[position, 0] = launch.blocks
+            if saved and launch.call:
+                saved.note_results(info, args, launch, self._tape)
+                self.calls[position] = weakref.ref(launch.call)
+        else:
+            result = self._run_plain(info, args, kwargs)
+        if watches and saved:
+            saved.note_node(result, None)
+        if checks_size:
+            self.sizes.append((position, count := count_elements(tensors_in(result))))
+            if count > self._program.elements[position]:
+                self._on_growth()
+        return result
+
+    def _run_optional(
+        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> Any:
+        position, extra = self._last_optional
+        place = self.position - 1, extra + 1 if position == self.position - 1 else 1
+        self._last_optional = place
+        launch = self._backend.launch(info, args, kwargs, Taping.NO)
+        if place in self._program.anchors:
+            self._blocks[place] = launch.blocks
+        return launch.result
+
+    def _act(self, actions: Iterable[Action]) -> None:
+        backend, tape, saved = self._backend, self._tape, self._saved
+        for action in actions:
+            if isinstance(action, Transfer):
+                evicts, place, slot, start, stop = action
+                blocks = self._blocks.get(place, ())
+                if slot < len(blocks) and blocks[slot]:
+                    (backend.split if evicts else backend.merge)(blocks[slot], start, stop)
+            elif not (saved and (call := self._call_at(action.position))):
+                continue
+            elif isinstance(action, Drop):
+                tape.drop_output(call, action.output, saved.is_saved_only)
+            else:
+                tape.recompute(call, consumes=action.consumes)
+
+    def _call_at(self, position: int) -> Call | None:
+        reference = self.calls.get(position)
+        return reference() if reference else None
+
+
+def _outstanding(actions: Iterable[Action]) -> list[Action]:
+    """Of actions that were not taken, those whose effect would still last."""
+    lasting: dict[object, list[Action]] = {}
+    for action in actions:
+        if isinstance(action, Recompute):
+            lasting.pop(action.position, None)
+        elif isinstance(action, Drop):
+            lasting.setdefault(action.position, []).append(action)
+        elif action.evicts or not action.start:  # a prefetch can come in pieces
+            lasting[action.place, action.slot] = [action]
+        else:
+            lasting.setdefault((action.place, action.slot), []).append(action)
+    return [action for some in lasting.values() for action in some]

@@ -1,12 +1,12 @@
-"""Joins the core, the tracer and the planner for the length of one run."""
+"""Joins the core, the step loop and the write limit for the length of one run."""
 
 import contextlib
 import functools
+import math
 import mmap
 import os
-import sys
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -18,19 +18,16 @@ from snugfit.memory.cpu.collectives import Collectives
 from snugfit.memory.cpu.core import CoreOutOfMemory, Counters, Settings, load_core
 from snugfit.memory.cpu.device_host import DeviceHost
 from snugfit.memory.cpu.fault_server import FaultServer
+from snugfit.memory.cpu.gate import Gate
 from snugfit.memory.cpu.patches import patches
-from snugfit.memory.cpu.pinning import Pinner
-from snugfit.memory.executor import Executor
 from snugfit.memory.plan_cache import PlanCache
-from snugfit.memory.recompute.saved import SavedTensors, problem_with_recomputing
-from snugfit.memory.recompute.tape import Tape
+from snugfit.memory.recompute.saved import problem_with_recomputing
 from snugfit.memory.review import Reviewer, Spill
-from snugfit.memory.tiling.tiler import Tiler
-from snugfit.memory.tracer import Tracer
+from snugfit.memory.step_loop import StepLoop
 from snugfit.memory.uncompiled import Uncompiled
 from snugfit.memory.wear.throttle import Throttle
 from snugfit.memory.wear.write_limit import WriteLimit, WriteMeter
-from snugfit.plan.planner import make_plan
+from snugfit.plan.planner import make_plan, planning_bytes
 from snugfit.plan.records import Machine, Plan
 from snugfit.system import huge_pages
 from snugfit.system.limits import max_mappings
@@ -43,7 +40,7 @@ from snugfit.torch_internals import (
     settle_vector_maths,
     unsupported,
 )
-from snugfit.trace.recording import Event, Recording
+from snugfit.trace.recording import Recording
 from snugfit.trace.records import Trace
 from snugfit.units import FRAME_BYTES, KIB, MIB
 
@@ -62,7 +59,6 @@ class Tuning:
     drive_bytes_per_second: int = 0  # throttles the drive, if not 0
     jitter_microseconds: int = 0  # delays transfers at random and poisons frames, if not 0
     recompute: bool = True
-    max_operators: int = sys.maxsize  # a step that reaches this many goes on with no trace
     # Gets each step's trace. Nothing is planned, and all but the running operator's is zeroed.
     dry_run: Callable[[Trace], None] | None = None
 
@@ -80,7 +76,7 @@ def hook_torch() -> None:
 
 
 class Manager:
-    """Traces and plans while memory is short. While it is ample, only the allocator is at work."""
+    """Intercepts operators while memory is short. While it is ample, it only allocates."""
 
     def __init__(self, budget: Budget, write_limit: WriteLimit, tuning: Tuning) -> None:
         hook_torch()
@@ -88,28 +84,26 @@ class Manager:
         self.budget = budget
         self.meter = WriteMeter(write_limit)
         self.spill = Spill()
-        self.plan_cache = PlanCache(tuning.planner)
+        self.plan_cache = PlanCache(tuning.planner, self.make_room_to_plan)
         self.uncompiled = Uncompiled()
         self._tuning = tuning
         self._core = core = load_core()
         self._interceptor = interceptor()
-        self._adopter = Adopter(self._core, max(tuning.smallest_bytes, tuning.page_bytes))
-        self._pinner = Pinner(core, self._adopter)
+        self._adopter = Adopter(core, max(tuning.smallest_bytes, tuning.page_bytes))
+        backend = CpuBackend(core, self._adopter, budget.limit_bytes, tuning.page_bytes)
+        self.tiler, self.tape, self._pinner = backend.tiler, backend.tape, backend.pinner
+        self.loop = StepLoop(backend, self.tape, self.plan_cache, recomputes=tuning.recompute)
         self.device_host = DeviceHost(core, self._pinner)
-        self.tiler = Tiler(core, self._pinner, budget.limit_bytes)
-        self._backend = CpuBackend(core, self.tiler, tuning.page_bytes)
-        self.tape = Tape(self._backend)
-        self._fault_server = FaultServer(core, self.tape, self._pinner, budget.limit_bytes)
-        self._collectives = Collectives(core, budget, self._adopter)
-        parts = self._adopter, self._pinner, self.tiler, self.tape, self._collectives
-        self._tracer = Tracer(core, budget, *parts)
-        self._recomputes = tuning.recompute
-        self.reviewer = Reviewer(budget, self.meter, self.plan_cache)
+        self.reviewer = Reviewer(budget, self.meter, self.loop)
         self.throttle: Throttle | None = None
         if write_limit.automatic and not tuning.dry_run:
-            self.throttle = self._tracer.throttle = Throttle(core, budget, self.reviewer)
+            self.throttle = Throttle(core, budget, self.reviewer)
+        self._fault_server = FaultServer(
+            core, self.tape, self._pinner, budget.limit_bytes, self.loop
+        )
+        self._collectives = Collectives(core, budget, self._adopter)
+        self._gate = Gate(backend, self.loop, budget, self._collectives, self.throttle)
         self._ample = False
-        self._previous_events: Sequence[Event] = ()
         self._process = os.getpid()
 
     @contextlib.contextmanager
@@ -136,7 +130,7 @@ class Manager:
                 stack.callback(core.stop)
                 self._adopter.adopt(p for t in existing_tensors() for p in plain_tensors(t))
                 self._set_slack(traced=False)
-                core.make_room()
+                core.make_room(0)
             except CoreOutOfMemory as failure:
                 raise self.budget.explain(failure, "Before any training, this process") from None
             stack.enter_context(patches(core, self._adopter))
@@ -144,10 +138,10 @@ class Manager:
             stack.enter_context(self._collectives.watching())
             stack.enter_context(self.uncompiled.running())
             stack.callback(self._stop_intercepting)
-            stack.enter_context(self._fault_server.keeping())
+            stack.enter_context(self._fault_server.running())
             if self.throttle:
                 stack.enter_context(self.throttle.running())
-            self._interceptor.handler = self._tracer
+            self._interceptor.handler = self._gate.handle
             self._interceptor.turn(True)
             yield
 
@@ -156,54 +150,35 @@ class Manager:
         if os.getpid() != self._process:  # a forked child is outside the budget
             yield
             return
-        core, tracer, pinner = self._core, self._tracer, self._pinner
+        pinner = self._pinner
         home_thread, pinner.thread = pinner.thread, threading.get_ident()
-        executor = saved = None
+        has_finished, was_ample = False, self._ample
         try:
-            self.restore_dropped()
-            before = core.counters()
-            core.begin_step()
-            if not self._ample:
-                self._set_slack(traced=True)
-                candidates = self.plan_cache.candidates()
-                if any(play.recorded for play in candidates):
-                    self._fault_server.wake()
-                executor = Executor(core, self.tape, candidates, self._previous_events)
-                saved = SavedTensors(self._backend) if self._recomputes else None
-                tracer.report_to(executor, saved, self._tuning.max_operators)
-            else:
-                core.end_step()  # it would keep a record of every block that the step frees
-            self._interceptor.turn(not self._ample)
+            before = self._begin_step()
             try:
                 yield
                 self._fault_server.restore_all()
+                has_finished = True
             finally:
-                tracer.report_to(None, None)
-                self._collectives.end_step()
-                blocks = core.end_step()
-                counters = core.counters()
-                self._set_ample(
-                    counters.evicted_bytes == before.evicted_bytes and self._fits_easily(counters)
-                )
-                self._set_slack(traced=False)
+                after = self._end_step(before, has_finished=has_finished)
                 self._interceptor.turn(not self._ample and pinner.thread == home_thread)
         finally:
             pinner.thread = home_thread
 
-        recording = None
-        if executor and 0 < len(executor.events) < self._tuning.max_operators:
-            recording = Recording(executor.events, blocks, saved.saved_only_from if saved else {})
-            if self._ample:
-                self.reviewer.note_ample(recording, counters)
-                recording = None
-            else:
-                self._previous_events = executor.events
-        if recording and self._tuning.dry_run:
+        if not self._tuning.dry_run:
+            self.reviewer.review(before, after, self.spill, is_ample=was_ample or self._ample)
+        elif recording := self.loop.recording:
             self._tuning.dry_run(recording.to_trace()[0])
-        else:
-            self.reviewer.review(recording, before, counters, self.spill)
         if self.throttle:
             self.throttle.charge()
+
+    def make_room_to_plan(self, recording: Recording) -> bool:
+        """The planner's memory is not tensors, so nothing else would gate it."""
+        try:
+            self._core.make_room(planning_bytes(len(recording.events), len(recording.blocks)))
+        except CoreOutOfMemory:
+            return False
+        return True
 
     def make_room(self, size_bytes: int, purpose: str) -> None:
         """Returns when the process may grow by this much. `purpose` is the error's subject."""
@@ -225,6 +200,34 @@ class Manager:
     def counters(self) -> Counters:
         return self._core.counters()
 
+    def _begin_step(self) -> Counters:
+        core, tuning = self._core, self._tuning
+        self.restore_dropped()
+        before = core.counters()
+        core.begin_step()
+        if not self._ample:
+            self._set_slack(traced=True)
+        # Where writes are free, swapping is mostly quicker than recomputing with no plan.
+        is_limited = self.meter.allowed_bytes_per_second < math.inf and not tuning.dry_run
+        room_bytes = self.budget.room_bytes(before.fixed_bytes, traced=True)
+        self.loop.begin(room_bytes=room_bytes, is_ample=self._ample, drops_greedily=is_limited)
+        if self.loop.greedy or self.plan_cache.records:
+            self._fault_server.wake()
+        core.request_drops(bool(self.loop.greedy))
+        self._interceptor.turn(not self._ample)
+        return before
+
+    def _end_step(self, before: Counters, *, has_finished: bool) -> Counters:
+        core = self._core
+        core.request_drops(False)
+        self._collectives.end_step()
+        self.loop.end(has_finished=has_finished)
+        core.end_step()
+        after = core.counters()
+        self._set_ample(after.evicted_bytes == before.evicted_bytes and self._fits_easily(after))
+        self._set_slack(traced=False)
+        return after
+
     def _settle_account(self) -> None:
         if self.throttle and os.getpid() == self._process:
             self.throttle.charge()
@@ -235,8 +238,8 @@ class Manager:
             counters.fixed_bytes, traced=False
         )
         needed_bytes = counters.fixed_bytes + counters.peak_live_bytes
-        # An untraced step has no plan. After an evaluation, the next training step would swap.
-        is_on_call = any(play.is_limited and play.recorded for play in self.plan_cache.plays)
+        # A step that starts as ample has no program. After an evaluation, training would swap.
+        is_on_call = any(e.is_limited and e.program.records for e in self.plan_cache.entries)
         may_rest = not (is_on_call or self._tuning.dry_run)
         return may_rest and needed_bytes <= _AMPLE_SHARE * usable_bytes
 

@@ -1,108 +1,188 @@
-"""The plans that a run has made, and the decision to make another."""
+"""The programs of a run, by operator sequence and size bucket, and the decision to make another."""
 
 import dataclasses
 import functools
 from collections import OrderedDict
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 
-from snugfit.memory.plays import Misfit, Play
+from snugfit.memory.plan_entry import Entry, Sizes
 from snugfit.memory.showcase import Showcase
 from snugfit.plan.planner import Planner, is_within_limit
+from snugfit.plan.program import compile_program, places_of
 from snugfit.plan.records import Machine, Plan
 from snugfit.plan.simulator import simulate
-from snugfit.trace.recording import Recording
+from snugfit.trace.recording import Guard, Recording
 from snugfit.trace.records import Trace
+from snugfit.trace.scaling import BUCKET_GROWTH, scaled
 from snugfit.units import MIB
 
-_MAX_PLAYS = 24
+_MAX_ENTRIES = 24
 
-# A plan stretches to steps whose size differs by this share. The core absorbs the rest.
-_SIZE_TOLERANCE = 0.06
+# So many keep their recording, and can be revised without another recorded step.
+_KEPT_RECORDINGS = 2
 
-# A run may make this many plans at once, and then earns one more every so many steps.
+# Planning is rate-limited: a run may make this many plans at once, and earns one every few steps.
+# An urgent plan, for steps that write too much, may take the limiter as far below zero.
 _FREE_PLANS = 8
 _STEPS_PER_PLAN = 10
+
+# A lower bucket gets its own program once its steps outnumber the others by about this many.
+_MAX_SMALL_STEPS = 4
 
 # A plan that wrote more than it said is made again, with this much less room, then twice that.
 _MIN_MARGIN_BYTES, _MAX_MARGIN_BYTES = 8 * MIB, 64 * MIB
 
 
 class PlanCache:
-    def __init__(self, planner: Callable[[Trace, Machine], Plan]) -> None:
-        self.plays: list[Play] = []  # the latest to have served comes first
+    def __init__(
+        self, planner: Callable[[Trace, Machine], Plan], make_room: Callable[[Recording], bool]
+    ) -> None:
+        """`make_room` says whether planning for a recording fits in the budget, and sees to it."""
+        self.entries: list[Entry] = []  # the latest to have served comes first
         self.plans_made = 0
         self.showcase = Showcase()
-        self._planner = planner
-        self._previous: Play | None = None
+        self._planner, self._make_room = planner, make_room
+        self._previous: Entry | None = None
         self._credit = float(_FREE_PLANS)
         self._sequences = 0  # that have been planned
         self._unplanned: OrderedDict[int, None] = OrderedDict()  # sequences seen once, by hash
+        self._steps = 0
+        self._missed_at: int | None = None
+        self._record_at: int | None = None
 
-    def candidates(self) -> list[Play]:
-        """The plays that the next step may follow, the likeliest first."""
-        expected = self._previous.follower if self._previous else None
-        return sorted(self.plays, key=lambda play: play is not expected)
+    @property
+    def records(self) -> bool:
+        return any(entry.program.records for entry in self.entries)
 
-    def learn(self, recording: Recording, machine: Machine, wrote_too_much: bool) -> Play | None:
-        """Takes note of a finished step, and plans for it if no plan fits and one is worth it.
+    @property
+    def awaits_recording(self) -> bool:
+        return self._record_at is not None
 
-        Returns the play that is now this step's.
+    def starting_with(self, guards: list[Guard], *, in_training: bool = False) -> list[Entry]:
+        def start(entry: Entry) -> int:
+            return entry.program.training_from if in_training else 0
+
+        return [
+            entry
+            for entry in self.entries
+            if entry.program.guards[start(entry) : start(entry) + len(guards)] == guards
+        ]
+
+    def choose(
+        self, sizes: Mapping[Entry, Sizes], base_bytes: int, *, may_refine: bool = False
+    ) -> Entry | None:
+        """The tightest program of the likeliest sequence. None has the step recorded.
+
+        With `may_refine`, that also happens where steps keep falling into a lower bucket.
         """
-        events = recording.events
-        names = [event.name for event in events]
+        fitting = [entry for entry in sizes if entry.fits(sizes[entry], base_bytes)]
+        if not fitting and self._credit < 1 - _FREE_PLANS:  # then any is better than none
+            fitting = [entry for entry in sizes if not entry.avoids_writes]
+        if not fitting:
+            return None
+        expected = self._previous.follower if self._previous else None
+        sequence = (expected if expected in fitting else fitting[0]).program.guards
+        entry = min(
+            (entry for entry in fitting if entry.program.guards == sequence),
+            key=lambda entry: abs(entry.excess_bytes(sizes[entry], base_bytes)),
+        )
+        if may_refine and entry.program.has_actions:
+            is_small = entry.program.growth(sizes[entry]) < BUCKET_GROWTH**-2
+            entry.small_steps = max(entry.small_steps + (1 if is_small else -0.5), 0)
+            if is_small and entry.small_steps >= _MAX_SMALL_STEPS and self._credit >= 1:
+                entry.small_steps = 0
+                return None
+        return entry
+
+    def wants_recording(self) -> bool:
+        """At the start of a step: whether to record it whole, whatever programs there are."""
+        if self._record_at is None or self._steps < self._record_at:
+            return False
+        self._record_at = None
+        return True
+
+    def note_miss(self) -> None:
+        """This step has left its program, too late to be recorded. Its like is expected again
+        after as many steps as it took this time."""
+        steps, before = self._steps, self._missed_at
+        if steps != before and self._record_at is None and self._credit >= 1:
+            self._record_at = steps + (1 if before is None else steps - before)
+            self._credit -= 1 / 2
+        self._missed_at = steps
+
+    def note_executed(
+        self, entry: Entry | None, machine: Machine, wrote_too_much: bool
+    ) -> Entry | None:
+        """After a step that `entry` has served, or that has left every program."""
+        if entry is None:
+            self.note_miss()
+        return self._end_step(entry and self._revise(entry, machine, wrote_too_much))
+
+    def learn(self, recording: Recording, machine: Machine, wrote_too_much: bool) -> Entry | None:
+        """After a recorded step. Plans for it if no program fits, and one is worth it."""
+        required = [event for event in recording.events if not event.guard.is_optional]
+        guards, elements = [e.guard for e in required], [e.elements for e in required]
+        alike = [entry for entry in self.entries if entry.program.guards == guards]
+        for entry in alike:
+            sizes = [
+                (at, elements[at]) for at, i in enumerate(entry.program.table) if i.checks_size
+            ]
+            is_small = entry.program.growth(sizes) < BUCKET_GROWTH**-2 and entry.program.has_actions
+            if entry.fits(sizes, recording.base_bytes) and not is_small:
+                return self._end_step(self._revise(entry, machine, wrote_too_much))
+
+        # Steps whose training segments agree differ only in size, whatever their updates do.
+        family = [
+            entry
+            for entry in self.entries
+            if entry.program.guards[: entry.program.update_from]
+            == guards[: entry.program.update_from]
+        ]
+        if not self._may_plan(guards, known=bool(family), urgent=bool(family) or wrote_too_much):
+            return self._end_step(None)
+        margin_bytes = max((entry.margin_bytes for entry in alike), default=0)
+        planned = self._plan_bucket(recording, family, machine, margin_bytes)
+        if planned:
+            planned.recorded_elements = elements
+            planned.is_second_look = any(entry.find_room_bytes for entry in family)
+        return self._end_step(planned)
+
+    def _end_step(self, entry: Entry | None) -> Entry | None:
+        self._steps += 1
         self._credit = min(self._credit + 1 / _STEPS_PER_PLAN, _FREE_PLANS)
-
-        def misfit(play: Play) -> Misfit:
-            return play.misfit(-1, events[-1].total_bytes)
-
-        alike = [play for play in self.plays if play.has_sequence(events)]
-        for other in alike:
-            other.is_one_off, other.latest = False, events  # one copy, since each takes megabytes
-        play = min(alike, key=misfit, default=None)
-        outgrown, _, error = misfit(play) if play else (False, False, 0)
-        if play and not outgrown and error <= _SIZE_TOLERANCE:
-            play = self._revise(play, recording, machine, wrote_too_much)
-        elif self._may_plan(names, known=bool(play), urgent=outgrown or wrote_too_much):
-            play = self._plan(recording, machine, play.margin_bytes if play else 0)
-            play.is_one_off = not alike and hash(tuple(names)) not in self._unplanned
-        elif play:
-            play.served += 1
-
-        if play:
-            self.plays.sort(key=lambda other: other is not play)
-        for dropped in self.plays[_MAX_PLAYS:]:
-            dropped.follower = None
-        del self.plays[_MAX_PLAYS:]
+        self.entries.sort(key=lambda other: other is not entry)
+        for other in self.entries[_KEPT_RECORDINGS:]:
+            other.recording = None
+        for other in self.entries[_MAX_ENTRIES:]:
+            other.follower = None
+        del self.entries[_MAX_ENTRIES:]
         if self._previous:
-            self._previous.follower = play
-        self._previous = play
-        return play
+            self._previous.follower = entry
+        self._previous = entry
+        return entry
 
-    def _revise(
-        self, play: Play, recording: Recording, machine: Machine, wrote_too_much: bool
-    ) -> Play:
-        """Returns a play that fits its step, or a new one in its place."""
-        margin_bytes = play.margin_bytes
-        if play.served and wrote_too_much and not play.find_room_bytes:
+    def _revise(self, entry: Entry, machine: Machine, wrote_too_much: bool) -> Entry | None:
+        """Returns an entry that has served its step, or a new one in its place."""
+        margin_bytes = entry.margin_bytes
+        if entry.served and wrote_too_much and not entry.find_room_bytes:
             margin_bytes = min(max(2 * margin_bytes, _MIN_MARGIN_BYTES), _MAX_MARGIN_BYTES)
-        is_doubtful = bool(play.find_room_bytes) and not play.is_surely_over_limit
-        is_stale = is_doubtful or margin_bytes != play.margin_bytes or _outdated(play, machine)
-        if not (is_stale and self._may_plan(play.names, known=True, urgent=is_doubtful)):
-            play.served += 1
-            return play
-        self.plays.remove(play)
-        revised = self._plan(recording, machine, margin_bytes)
-        revised.is_second_look = bool(play.find_room_bytes)
+        is_doubtful = bool(entry.find_room_bytes) and not entry.is_surely_over_limit
+        is_stale = is_doubtful or margin_bytes != entry.margin_bytes or entry.is_outdated(machine)
+        if not (is_stale and self._may_plan(entry.program.guards, known=True, urgent=is_doubtful)):
+            entry.served += 1
+            return entry
+        self.entries.remove(entry)  # without a recording, its next step makes one
+        revised = self._plan(entry.recording, machine, margin_bytes) if entry.recording else None
+        if revised:
+            revised.is_second_look = bool(entry.find_room_bytes)
+            revised.recorded_elements, revised.follower = entry.recorded_elements, entry.follower
+            revised.blocks |= entry.blocks
         return revised
 
-    def _may_plan(self, names: list[str], known: bool, urgent: bool) -> bool:
-        """Control flow can make every step new, so later sequences have to come twice.
-
-        A step that writes too much, or has outgrown its plan, goes on so. It may borrow.
-        """
-        key = hash(tuple(names))
-        is_early = self._sequences < _FREE_PLANS // 2
-        recurs = known or is_early or key in self._unplanned
+    def _may_plan(self, guards: Sequence[Guard], *, known: bool, urgent: bool) -> bool:
+        """Control flow can make every step new, so after the first few a sequence must recur."""
+        key = hash(tuple(guards))
+        recurs = known or self._sequences < _FREE_PLANS // 2 or key in self._unplanned
         if recurs and self._credit >= (1 - _FREE_PLANS if urgent else 1):
             self._sequences += not known
             self._credit -= 1
@@ -112,7 +192,25 @@ class PlanCache:
             self._unplanned.popitem(last=False)
         return False
 
-    def _plan(self, recording: Recording, machine: Machine, margin_bytes: int) -> Play:
+    def _plan_bucket(
+        self, recording: Recording, family: list[Entry], machine: Machine, margin_bytes: int
+    ) -> Entry | None:
+        """Once a sequence has had two sizes, it is planned for the top of the bucket."""
+        for other in family:
+            elements = other.recorded_elements[: other.program.update_from]
+            larger = scaled(recording, elements, other.base_bytes)
+            if larger is not recording:
+                entry = self._plan(larger, machine, margin_bytes)
+                if not (entry and entry.find_room_bytes) or other.find_room_bytes:
+                    return entry
+                self.entries.remove(entry)  # the top of the bucket would be over the write limit
+                self.plans_made -= 1
+                break
+        return self._plan(recording, machine, margin_bytes)
+
+    def _plan(self, recording: Recording, machine: Machine, margin_bytes: int) -> Entry | None:
+        if not self._make_room(recording):
+            return None
         trace, anchors = recording.to_trace()
         tighter = dataclasses.replace(machine, room_bytes=machine.room_bytes - margin_bytes)
         plan = self._planner(trace, tighter)
@@ -120,32 +218,28 @@ class PlanCache:
         if margin_bytes and not is_within_limit(predicted, machine):
             plan = self._planner(trace, machine)  # a margin is not worth that
             predicted, margin_bytes = simulate(trace, plan, machine), _MAX_MARGIN_BYTES
-        self.plans_made += 1
         self.showcase.offer(recording, plan, machine)
-        names = [event.name for event in recording.events]
-        totals = [event.total_bytes for event in recording.events]
-        play = Play(names, totals, machine, predicted, recording.events)
-        play.margin_bytes = margin_bytes
-        play.take(plan, trace, anchors)
-        if not is_within_limit(play.predicted, machine):
-            play.find_room_bytes = functools.cache(functools.partial(_min_room, trace, machine))
-        self.plays.insert(0, play)
-        return play
+
+        guards = [event.guard for event in recording.events]
+        program = compile_program(trace, anchors, guards, plan)
+        blocks = {
+            place: event.blocks
+            for place, event in zip(places_of(guards), recording.events, strict=True)
+            if place in program.anchors
+        }
+        base_bytes = recording.base_bytes
+        entry = Entry(program, machine, predicted, base_bytes, program.elements, blocks, recording)
+        entry.margin_bytes = margin_bytes
+        if not is_within_limit(predicted, machine):
+            entry.find_room_bytes = functools.cache(functools.partial(_min_room, trace, machine))
+        self.entries.insert(0, entry)
+        if program.has_actions or entry.find_room_bytes:
+            self.plans_made += 1
+        else:  # a step that fits, as most evaluations do, gave the planner no work
+            self._credit += 1
+        return entry
 
 
 def _min_room(trace: Trace, machine: Machine, allowed_bytes_per_second: float) -> int:
     limited = dataclasses.replace(machine, allowed_bytes_per_second=allowed_bytes_per_second)
     return Planner(trace).min_room_bytes(limited)
-
-
-def _outdated(play: Play, now: Machine) -> bool:
-    """Whether the room, the drive or the limit has changed by more than a plan can absorb."""
-    then = play.machine
-    gained_bytes = now.room_bytes - then.room_bytes
-    margin_bytes = max(now.reservation_bytes, now.frame_bytes)
-    speed = now.read_bytes_per_second / then.read_bytes_per_second
-    return not (
-        -margin_bytes <= gained_bytes <= 4 * margin_bytes
-        and 0.5 <= speed <= 2
-        and is_within_limit(play.predicted, now) >= is_within_limit(play.predicted, then)
-    )

@@ -7,10 +7,9 @@ from typing import NamedTuple
 
 from snugfit.memory.budget import Budget
 from snugfit.memory.cpu.core import Counters
-from snugfit.memory.plan_cache import PlanCache
+from snugfit.memory.step_loop import StepLoop
 from snugfit.memory.wear.write_limit import WriteMeter
 from snugfit.plan.records import Machine
-from snugfit.trace.recording import Recording
 from snugfit.units import MIB, SECONDS_PER_DAY, round_up
 
 # Assumed until the drive has been timed: an eMMC's speed.
@@ -50,34 +49,35 @@ def machine_for(
 
 
 class Reviewer:
-    def __init__(self, budget: Budget, meter: WriteMeter, plan_cache: PlanCache) -> None:
+    def __init__(self, budget: Budget, meter: WriteMeter, loop: StepLoop) -> None:
         self.meter, self.verdict = meter, Verdict()  # on the last step
-        self._budget, self._plan_cache = budget, plan_cache
+        self._budget, self._loop = budget, loop
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), 0
         self._find_budget_bytes: Callable[[float], int] | None = None  # for the last that wrote
 
-    def review(
-        self, recording: Recording | None, before: Counters, after: Counters, spill: Spill
-    ) -> None:
+    def review(self, before: Counters, after: Counters, spill: Spill, *, is_ample: bool) -> None:
         """The meter takes the time and the writes since the last step too."""
         meter = self.meter
         seconds = max(time.monotonic() - self._reviewed_at, 1e-9)
         total_bytes = after.written_bytes + spill.written_bytes
         written_bytes = total_bytes - self._reviewed_bytes
-        play = None
-        if recording:
+        cache, entry = self._loop.cache, None
+        cache.showcase.fixed_bytes = after.max_fixed_bytes
+        if not is_ample:
             allowed_bytes = meter.allowed_bytes_per_second * seconds
             wrote_too_much = after.written_bytes - before.written_bytes > allowed_bytes
-            self._plan_cache.showcase.fixed_bytes = after.max_fixed_bytes
-            play = self._plan_cache.learn(recording, self._machine(after), wrote_too_much)
+            entry = self._loop.learn(self._machine(after), wrote_too_much=wrote_too_much)
+        elif self._loop.recording:  # it needs no plan, but the report shows it
+            cache.showcase.offer(self._loop.recording, None, self._machine(after))
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), total_bytes
 
-        is_over_limit = bool(play and play.is_surely_over_limit)
+        is_over_limit = bool(entry and entry.is_surely_over_limit)
         # A plan's first step may still write what then stays on the drive for good.
-        is_learning = spill.is_learning or bool(play and play.served < 2 and not is_over_limit)
+        is_new = entry.served < 2 and not is_over_limit if entry else cache.awaits_recording
+        is_learning = spill.is_learning or is_new
         is_missed = meter.note_step(written_bytes, seconds, learning=is_learning)
         is_missed |= bool(is_over_limit and written_bytes and meter.is_overdrawn)
-        find_room_bytes = play.find_room_bytes if play else None
+        find_room_bytes = entry.find_room_bytes if entry else None
 
         def find_budget_bytes(bytes_per_second: float) -> int:
             room_bytes = after.peak_live_bytes
@@ -111,11 +111,6 @@ class Reviewer:
         if spill.peak_bytes:  # the host keeps a quarter of its room for itself
             total_bytes = max(total_bytes, present_bytes) + spill.peak_bytes * 4 // 3
         return round_up(max(total_bytes, present_bytes + 16 * MIB), MIB)
-
-    def note_ample(self, recording: Recording, counters: Counters) -> None:
-        """A traced step that needs no plan is still one for the report."""
-        self._plan_cache.showcase.fixed_bytes = counters.max_fixed_bytes
-        self._plan_cache.showcase.offer(recording, None, self._machine(counters))
 
     def _machine(self, counters: Counters) -> Machine:
         def speed(size_bytes: int, seconds: float) -> float:

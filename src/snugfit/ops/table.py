@@ -35,6 +35,7 @@ class Row:
     # If it runs out of memory it can start again: it allocates before it writes an argument, or
     # writes the same whatever was there.
     restartable: bool = False
+    overwrites: bool = False  # in place, it does not read its first argument
 
 
 def _pure(tiling: str | None = None, **facts: bool) -> Row:
@@ -75,7 +76,7 @@ _ROWS = {
     """add sub mul div neg abs relu threshold threshold_backward hardtanh clamp clamp_min clamp_max
     where eq ne lt le gt ge logical_not logical_and logical_or clone""": Row(rounds_once=True),
     "masked_fill": Row(rounds_once=True, restartable=True),
-    "copy_ fill_ zero_": _pure("elementwise", rounds_once=True, restartable=True),
+    "copy_ fill_ zero_": _pure("elementwise", rounds_once=True, restartable=True, overwrites=True),
     "_to_copy zeros_like ones_like full_like empty_like": _pure("elementwise", rounds_once=True),
     "hardswish": _pure("elementwise"),
     "hardtanh_backward": Row(tiling="elementwise", rounds_once=True),
@@ -110,7 +111,7 @@ _ROWS = {
     # New tensors
     """arange empty empty_strided zeros ones full new_empty new_empty_strided new_zeros new_ones
     new_full""": _pure(),
-    "bernoulli normal uniform exponential": _pure(draws=True, restartable=True),
+    "bernoulli normal uniform exponential": _pure(draws=True, restartable=True, overwrites=True),
     "rrelu_with_noise rand randn rand_like randn_like": _pure(draws=True),
     "random": Row(restartable=True),
     "native_dropout": Row(_CUDA, draws=True),

@@ -55,6 +55,10 @@ def make_plan(trace: Trace, machine: Machine, *, whole_tensors: bool = False) ->
     return Planner(trace, whole_tensors=whole_tensors).choose(machine).plan
 
 
+def planning_bytes(operators: int, storages: int) -> int:
+    return 2 * MIB + 2000 * (operators + storages)
+
+
 def is_within_limit(simulation: Simulation, machine: Machine) -> bool:
     allowed = machine.allowed_bytes_per_second
     wearing_bytes = machine.wearing_bytes(simulation.written_bytes)

@@ -63,6 +63,7 @@ class OperatorInfo:
     defaults: tuple[Any, ...] = ()  # of every positional argument; a call leaves out the last ones
     generator: int | str | None = None  # its place among the arguments
     random: bool = False
+    writes: bool = False  # any of its arguments
 
     def complete(self, args: tuple[Any, ...]) -> tuple[Any, ...]:
         return args + self.defaults[len(args) :]
@@ -345,6 +346,7 @@ def operator_named(name: str) -> OperatorInfo:
         defaults=tuple(argument.default_value for argument in arguments if not argument.kwarg_only),
         generator=generator,
         random=random,
+        writes=any(written for _, written in (*positional, *keywords)),
     )
 
 

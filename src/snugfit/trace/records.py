@@ -47,6 +47,9 @@ class Operator:
     phase: Phase = Phase.FORWARD
     operand_layouts: tuple[Layout, ...] = ()
     result_layouts: tuple[Layout, ...] = ()
+    elements: int = 0  # of its results, if it creates a storage
+    saves: tuple[int, ...] = ()  # the step's storages that its autograd node keeps
+    with_grad: bool = False
 
     @property
     def recompute_seconds(self) -> float:

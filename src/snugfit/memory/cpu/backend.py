@@ -1,21 +1,79 @@
-"""The `Backend` of CPU tensors: the core's fences, and replays that are tiled if need be."""
+"""The `Backend` of CPU tensors, over the native core. What does not fit runs in tiles."""
 
 import contextlib
 import ctypes
 import errno
+from collections.abc import Mapping, Sequence
+from time import perf_counter
+from typing import Any
 
 import torch
 
-from snugfit.memory.cpu.core import Core, CoreOutOfMemory
-from snugfit.memory.recompute.calls import Call, Edges, aligned_storage, bytes_of
+from snugfit.memory.backend import Launch, Taping
+from snugfit.memory.cpu.adoption import Adopter
+from snugfit.memory.cpu.core import Core, CoreOutOfMemory, ProtectedError
+from snugfit.memory.cpu.pinning import OUT_OF_MEMORY, Pinner, cause_of
+from snugfit.memory.cpu.zero_pages import release_zero_pages, run_zeroed
+from snugfit.memory.operands import are_ordinary, find_operands, tensors_in
+from snugfit.memory.recompute.calls import Call, Edges, Value, aligned_storage, bytes_of
+from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.tiling.tiler import Tiler
-from snugfit.torch_internals import is_ordinary, storage_address
+from snugfit.ops.table import Zeros
+from snugfit.torch_internals import OperatorInfo, has_dispatch_modes, is_ordinary, storage_address
+from snugfit.trace.recording import Event, Recording
 
 
 class CpuBackend:
-    def __init__(self, core: Core, tiler: Tiler, page_bytes: int) -> None:
-        self._core, self._tiler, self._page_bytes = core, tiler, page_bytes
-        self.record, self.run, self.unprotect = Call, tiler.run, core.unprotect
+    device_type = "cpu"
+
+    def __init__(self, core: Core, adopter: Adopter, limit_bytes: int, page_bytes: int) -> None:
+        self.pinner = Pinner(core, adopter)
+        self.tiler = Tiler(core, self.pinner, limit_bytes)
+        self.record, self.run = Call, self.tiler.run
+        self.split, self.merge, self.avoid_writes = core.split, core.merge, core.avoid_writes
+        self.protect, self.unprotect, self.drop = core.protect, core.unprotect, core.drop
+        self.begin_trace = core.begin_trace
+        self.tape = Tape(self)
+        self._core, self._adopter = core, adopter
+        self._limit_bytes, self._page_bytes = limit_bytes, page_bytes
+        self._evictions = core.evictions
+        self._resident_since: int | None = None
+
+    def launch(
+        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], taping: Taping
+    ) -> Launch:
+        tensors, extents = find_operands(info, args, kwargs)
+        if not self.tiler.known_need(info, args):
+            try:
+                return self._launch_whole(info, args, kwargs, tensors, extents, taping)
+            except OUT_OF_MEMORY as error:
+                if not self.tiler.takes_on(info, args, kwargs, cause_of(error)):
+                    raise
+        return self._launch_tiled(info, args, kwargs, tensors, extents)
+
+    def run_plain(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """An operand that is away or protected after all is served by page faults."""
+        if self._evictions.value == self._resident_since and not (
+            info.row.zeros or (info.writes and self.tape.is_protecting)
+        ):
+            try:
+                return info.run(*args, **kwargs)
+            except OUT_OF_MEMORY as error:
+                if not self.tiler.takes_on(info, args, kwargs, cause_of(error)):
+                    raise
+        return self.launch(info, args, kwargs, Taping.NO).result
+
+    def assume_resident(self, since_evictions: int | None) -> None:
+        self._resident_since = since_evictions
+
+    def evictions(self) -> int:
+        return self._evictions.value
+
+    def live_bytes(self) -> int:
+        return int(self._core.counters().live_bytes)
+
+    def end_trace(self, events: Sequence[Event], saved_only_from: Mapping[int, int]) -> Recording:
+        return Recording(events, self._core.end_trace(), saved_only_from)
 
     def key(self, tensor: torch.Tensor) -> int:
         return storage_address(tensor.untyped_storage()) if is_ordinary(tensor) else 0
@@ -23,18 +81,12 @@ class CpuBackend:
     def own_references(self, block: int) -> int:
         return 0
 
-    def protect(self, block: int) -> bool:
-        return bool(self._core.protect(block))
-
     def edges(self, storage: torch.UntypedStorage) -> Edges:
         """Where it is managed in place, these are its bytes outside whole pages."""
         start = storage_address(storage)
         stop = start + storage.nbytes()
         head_bytes, tail_bytes = -start % self._page_bytes, stop % self._page_bytes
         return ctypes.string_at(start, head_bytes), ctypes.string_at(stop - tail_bytes, tail_bytes)
-
-    def drop(self, block: int) -> bool:
-        return bool(self._core.drop(block))
 
     def restore(self, block: int, storage: torch.UntypedStorage) -> None:
         try:
@@ -52,9 +104,9 @@ class CpuBackend:
         self, storage: torch.UntypedStorage, edges: Edges | None = None
     ) -> torch.UntypedStorage:
         copy = aligned_storage(
-            storage.nbytes(), storage_address(storage), self._tiler.unbacked_storage
+            storage.nbytes(), storage_address(storage), self.tiler.unbacked_storage
         )
-        self._tiler.copy(bytes_of(copy), bytes_of(storage))
+        self.tiler.copy(bytes_of(copy), bytes_of(storage))
         if edges:
             (head, tail), address = edges, storage_address(copy)
             ctypes.memmove(address, head, len(head))
@@ -62,7 +114,121 @@ class CpuBackend:
         return copy
 
     def lay_out(self, tensor: torch.Tensor, strides: tuple[int, ...]) -> torch.Tensor:
-        with self._tiler.unbacked_allocations():
+        with self.tiler.unbacked_allocations():
             laid_out = tensor.new_empty_strided(tensor.shape, strides)
-        self._tiler.copy(laid_out, tensor)
+        self.tiler.copy(laid_out, tensor)
         return laid_out
+
+    def _launch_whole(
+        self,
+        info: OperatorInfo,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+        extents: list[int],
+        taping: Taping,
+    ) -> Launch:
+        core, workspaces = self._core, self.pinner.workspaces
+        operand_bytes, written = sum(extents[1::3]), extents[2::3]
+        headroom_bytes = workspaces.predict(info, operand_bytes)
+        call, has_run = None, False
+        try:
+            blocks, overwritten, pinned_at = self._pin(tensors, extents, headroom_bytes)
+            is_recomputable = bool(taping) and self._can_record(info, args, kwargs, blocks, extents)
+            if is_recomputable and taping > Taping.ASK:
+                operands = zip(tensors, blocks, written, strict=True)
+                call = self.tape.begin_call(info, args, kwargs, operands, overwritten, taping)
+            if call:
+                result = call.run_first(args, kwargs)
+            elif info.row.zeros is Zeros.WORKSPACE:
+                result = run_zeroed(core, info, args, kwargs)
+            else:
+                result = info.run(*args, **kwargs)
+            seconds, has_run = perf_counter() - pinned_at, True
+        finally:
+            created, workspace_bytes, hidden_bytes, exported, stalled = core.end_operator(has_run)
+        if hidden_bytes or headroom_bytes:
+            workspaces.learn(info.name, operand_bytes, hidden_bytes)
+            workspace_bytes += workspaces.predict(info, operand_bytes)
+        if info.row.zeros:
+            workspace_bytes += release_zero_pages(core, info, result, self._limit_bytes)
+        blocks += created.values()
+        seconds, is_recomputable = max(seconds - stalled, 0.0), is_recomputable and not exported
+        return Launch(
+            result,
+            tensors,
+            written,
+            blocks,
+            created,
+            workspace_bytes,
+            seconds,
+            is_recomputable,
+            call,
+        )
+
+    def _launch_tiled(
+        self,
+        info: OperatorInfo,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        tensors: list[torch.Tensor],
+        extents: list[int],
+    ) -> Launch:
+        # Pinning one byte of each operand restores it if it is dropped, and names its block.
+        self._adopter.adopt(tensors)
+        addresses, sizes, written = extents[::3], extents[1::3], extents[2::3]
+        middles = list(extents)
+        middles[::3] = [at + size // 2 for at, size in zip(addresses, sizes, strict=True)]
+        middles[1::3] = [min(size, 1) for size in sizes]
+        try:
+            blocks, _, started = self._pin(tensors, middles, 0)
+        finally:
+            self._core.end_operator(False)
+        started -= self.pinner.stall_seconds
+        try:
+            result = self.tiler.run_below_autograd(info, args, kwargs)
+            starts = [storage_address(tensor.untyped_storage()) for tensor in tensors_in(result)]
+            found = self._core.begin_operator([n for at in starts for n in (at, 1, 0)], 0)
+        finally:
+            self._core.end_operator(True)
+        seconds = max(perf_counter() - self.pinner.stall_seconds - started, 0.0)
+        created = {at: b for at, b in zip(starts, found, strict=True) if b and b not in blocks}
+        # The planner is told what the whole operator would take, to know the room for that.
+        workspace_bytes = int(self.pinner.workspace_shares.get(info.name, 0) * sum(sizes))
+        blocks += created.values()
+        return Launch(
+            result, tensors, written, blocks, created, workspace_bytes, seconds, is_tiled=True
+        )
+
+    def _pin(
+        self, tensors: list[torch.Tensor], extents: list[int], headroom_bytes: int
+    ) -> tuple[list[int], dict[int, Value], float]:
+        """Returns the operands' blocks, the values that the operator is about to overwrite, and
+        the time at which no more had to be restored."""
+        overwritten: dict[int, Value] = {}
+        while True:
+            try:
+                started = perf_counter()
+                return self.pinner.pin(tensors, extents, headroom_bytes), overwritten, started
+            except ProtectedError as error:
+                blocks = error.blocks
+            for block, is_written in zip(blocks, extents[2::3], strict=True):
+                if block and (value := self.tape.clear_way(block, to_write=bool(is_written))):
+                    overwritten[block] = value
+
+    def _can_record(
+        self,
+        info: OperatorInfo,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        blocks: list[int],
+        extents: list[int],
+    ) -> bool:
+        if not info.is_recomputable("cpu") or has_dispatch_modes() or info.is_autocast("cpu"):
+            return False
+        if 0 in blocks:
+            smallest_bytes = self._adopter.smallest_bytes
+            for block, size_bytes in zip(blocks, extents[1::3], strict=True):
+                if not block and size_bytes >= smallest_bytes:  # neither protected nor copied
+                    return False
+        return are_ordinary((*args, *kwargs.values()))

@@ -1,17 +1,20 @@
 """The native core, through ctypes. The records here mirror `native/core/core.h`."""
 
+import array
 import ctypes
 import enum
 import functools
 import importlib.util
+import itertools
 import os
 import struct
 import sys
 import weakref
 from collections.abc import Callable
-from ctypes import c_char_p, c_double, c_int64, c_size_t, c_void_p, py_object
+from ctypes import c_bool, c_char_p, c_double, c_int64, c_void_p, py_object
 from pathlib import Path
-from typing import Any, NamedTuple
+from types import SimpleNamespace
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from snugfit.errors import SnugfitError
 from snugfit.trace.recording import BlockRecord
@@ -74,7 +77,7 @@ class _TrialError(Exception):
 
 
 class ProtectedError(Exception):
-    """An operator cannot begin: these operands are dropped, or sealed and about to be written."""
+    """An operator cannot begin: these operands are dropped, or read-only and to be written."""
 
     def __init__(self, blocks: list[int]) -> None:
         self.blocks = blocks  # one for each operand, 0 where it is not in the way
@@ -91,121 +94,59 @@ class Outcome(NamedTuple):
 Finalizer = Callable[[int, object], None]  # for `Core.when_freed`
 
 _OUTCOME = struct.Struct("qqqqd")
-_BLOCK_RECORD = struct.Struct("qqqqq")
+_BLOCK_RECORD = struct.Struct("qqqqqq")
 _MAX_CREATED = 1024
-_PROTECTED = 1  # a status
+_PROTECTED = 1  # a status of `begin_operator`
 
-# The result type of each function, then its argument types.
-_SIGNATURES: dict[str, tuple[type | None, ...]] = {
-    "hook_allocator": (c_int64, py_object, py_object),
-    "hooked_allocations": (c_int64,),
-    "hooked_frees": (c_int64,),
-    "fail_next_allocation": (None, c_int64),
-    "hook_mutexes": (c_int64,),
-    "reserve_generator": (None, c_int64, c_void_p, c_double),
-    "release_generator": (c_int64, c_int64),
-    "start": (c_int64, c_void_p, c_char_p),
-    "stop": (None,),
-    "counters": (None, c_void_p),
-    "set_slack": (None, c_int64),
-    "avoid_writes": (None, c_int64),
-    "set_limit": (None, c_int64),
-    "set_uncounted": (None, c_int64),
-    "hold_allocations": (None, c_int64),
-    "swap_changed_at": (c_int64,),
-    "demote": (None, c_void_p, c_size_t),
-    "make_room": (c_int64, c_size_t),
-    "reserve": (c_int64, c_size_t),
-    "is_in_operator": (c_int64,),
-    "set_alarm": (None, py_object, c_int64),
-    "adopt": (c_int64, c_void_p, c_size_t, c_int64),
-    "set_source": (None, c_int64, c_int64, c_int64),
-    "disown": (None, c_int64, py_object),
-    "disown_at": (None, c_void_p, c_size_t),
-    "export_block": (c_int64, c_void_p, c_size_t),
-    "wire": (c_int64, c_void_p, c_size_t, c_void_p),
-    "unwire": (None, c_int64),
-    "wire_new_blocks": (None, c_int64),
-    "expose": (None, c_void_p, c_size_t),
-    "end_export": (None, c_int64, py_object),
-    "watch_file": (None, c_void_p, c_size_t),
-    "unwatch_file": (None, c_void_p, py_object),
-    "hold": (None, c_int64, c_void_p, c_size_t, c_void_p),
-    "release": (None, c_int64),
-    "copy_out": (c_int64, c_void_p, c_void_p, c_size_t, c_int64),
-    "release_zero_pages": (c_int64, c_void_p, c_size_t),
-    "allocate_unbacked": (None, c_int64),
-    "allocate_zeroed": (None, c_int64),
-    "protect": (c_int64, c_int64),
-    "unprotect": (None, c_int64),
-    "drop": (c_int64, c_int64),
-    "restore": (c_int64, c_int64, c_void_p),
-    "next_pending_fault": (c_int64, c_int64),
-    "stop_fault_server": (None,),
-    "read_through": (c_int64, c_void_p, c_void_p, c_size_t),
-    "split": (None, c_int64, c_double, c_double),
-    "merge": (None, c_int64, c_double, c_double),
-    "begin_step": (c_int64,),
-    "end_step": (c_int64, c_void_p),
-    "begin_operator": (c_int64, c_char_p, c_size_t, c_int64, c_void_p),
-    "end_operator": (None, c_void_p, c_void_p, c_size_t, c_int64),
+
+class _Binding(ctypes.Structure):
+    _fields_ = (("name", c_char_p), ("codes", c_char_p), ("address", c_void_p), ("gil", c_int64))
+
+
+def _check(status: int) -> None:
+    if status:
+        raise CoreOutOfMemory(-status, 0) if status < 0 else CoreOutOfMemory(0, status)
+
+
+class _Status(c_int64):
+    """As a function's result type, it raises `CoreOutOfMemory`."""
+
+    def _check_retval_(self) -> None:
+        _check(self.value)
+
+
+_TYPES: dict[str, Any] = {
+    "v": None,
+    "?": c_bool,
+    "q": c_int64,
+    "d": c_double,
+    "P": c_void_p,
+    "O": py_object,
+    "s": _Status,
 }
 
 
+def _load_functions(path: str) -> SimpleNamespace:
+    """As `native/core/binding.h` describes them."""
+    table = ctypes.CDLL(path).snugfit_bindings
+    table.restype = ctypes.POINTER(_Binding)
+    functions = {}
+    for binding in itertools.takewhile(lambda binding: binding.name, table()):
+        prototype = ctypes.PYFUNCTYPE if binding.gil else ctypes.CFUNCTYPE
+        types = (_TYPES[code] for code in binding.codes.decode())
+        functions[binding.name.decode()] = prototype(*types)(binding.address)
+    return SimpleNamespace(**functions)
+
+
 class Core:
-    """The one core of this process. Calls release the GIL. Blocks are named by number."""
+    """The one core of this process. Blocks are named by number.
+
+    It has every function of `native/core/api.cpp`. The methods here wrap those that take buffers.
+    """
 
     def __init__(self, path: str) -> None:
-        self._library = library = ctypes.CDLL(path)
-        for name, (result, *arguments) in _SIGNATURES.items():
-            function = getattr(library, f"sf_{name}")
-            function.restype, function.argtypes = result, arguments
-
-        self.fail_next_allocation: Callable[[bool], None] = library.sf_fail_next_allocation
-        self.hook_mutexes: Callable[[], int] = library.sf_hook_mutexes
-        self.reserve_generator: Callable[[int, int, float], None] = library.sf_reserve_generator
-        self.release_generator: Callable[[int], int] = library.sf_release_generator
-        self.stop: Callable[[], None] = library.sf_stop
-        self.set_slack: Callable[[int], None] = library.sf_set_slack
-        self.avoid_writes: Callable[[bool], None] = library.sf_avoid_writes
-        self.set_limit: Callable[[int], None] = library.sf_set_limit
-        self.set_uncounted: Callable[[int], None] = library.sf_set_uncounted
-        self.hold_allocations: Callable[[bool], None] = library.sf_hold_allocations
-        self.swap_changed_at: Callable[[], int] = library.sf_swap_changed_at
-        self.demote: Callable[[int, int], None] = library.sf_demote
-        self.set_source: Callable[[int, int, int], None] = library.sf_set_source
-        self.adopt: Callable[[int, int, Origin], int] = library.sf_adopt
-        self.disown: Finalizer = library.sf_disown
-        self.disown_at: Callable[[int, int], None] = library.sf_disown_at
-        self.export_block: Callable[[int, int], int] = library.sf_export_block
-        self.unwire: Callable[[int], None] = library.sf_unwire
-        self.wire_new_blocks: Callable[[bool], None] = library.sf_wire_new_blocks
-        self.expose: Callable[[int, int], None] = library.sf_expose
-        self.end_export: Finalizer = library.sf_end_export
-        self.watch_file: Callable[[int, int], None] = library.sf_watch_file
-        self.unwatch_file: Finalizer = library.sf_unwatch_file
-        self.release: Callable[[int], None] = library.sf_release
-        self.copy_out: Callable[[int, int, int, int], int] = library.sf_copy_out
-        self.release_zero_pages: Callable[[int, int], int] = library.sf_release_zero_pages
-        self.allocate_unbacked: Callable[[bool], None] = library.sf_allocate_unbacked
-        self.allocate_zeroed: Callable[[bool], None] = library.sf_allocate_zeroed
-        self.protect: Callable[[int], int] = library.sf_protect
-        self.unprotect: Callable[[int], None] = library.sf_unprotect
-        self.drop: Callable[[int], int] = library.sf_drop
-        self.next_pending_fault: Callable[[int], int] = library.sf_next_pending_fault
-        self.stop_fault_server: Callable[[], None] = library.sf_stop_fault_server
-        self.split: Callable[[int, float, float], None] = library.sf_split
-        self.merge: Callable[[int, float, float], None] = library.sf_merge
-        self.is_in_operator: Callable[[], int] = library.sf_is_in_operator
-        self.begin_step: Callable[[], int] = library.sf_begin_step
-
-        def with_gil(name: str, argument: type) -> Callable[[Any], int]:
-            return ctypes.PYFUNCTYPE(c_int64, argument)((f"sf_{name}", ctypes.PyDLL(path)))
-
-        self.is_faulting = with_gil("is_faulting", c_size_t)  # still true at the next line
-        self.pause_main_thread = with_gil("pause_main_thread", c_int64)
-        self.free_nodes_iteratively = with_gil("free_nodes_iteratively", py_object)
-
+        self._native = _load_functions(path)
+        self.evictions = c_int64.from_address(self._native.evictions())
         self._ids = (c_int64 * _MAX_CREATED)()
         self._created = (c_int64 * (2 * _MAX_CREATED))()
         self._outcome = ctypes.create_string_buffer(_OUTCOME.size)
@@ -213,64 +154,48 @@ class Core:
         self._prune_at = 0
         self._on_alarm: Callable[[], None] | None = None
         self._alarm = self._ring  # never freed: a call of it may be pending
+        for name, function in vars(self._native).items():
+            if not hasattr(self, name):
+                setattr(self, name, function)
+
+    if TYPE_CHECKING:
+
+        def __getattr__(self, name: str) -> Callable[..., Any]: ...
 
     def hook_allocator(
         self, no_room: type[Exception], no_drive: type[Exception], probe: Callable[[], object]
     ) -> bool:
         """Becomes torch's allocator. `probe` makes a tensor, to prove that torch plays along."""
-        hook = self._library.sf_hook_allocator
+        hook = self._native.hook_allocator
         try:
-            is_hooked = bool(hook(_TrialError, _TrialError))
-            return is_hooked and self._sees(probe) and self._can_refuse(probe)
+            return hook(_TrialError, _TrialError) and self._sees(probe) and self._can_fail(probe)
         finally:
             hook(no_room, no_drive)
 
     def start(self, settings: Settings, swap_directory: Path) -> None:
-        if errno := self._library.sf_start(ctypes.byref(settings), os.fsencode(swap_directory)):
-            raise CoreOutOfMemory(errno, 0)
+        self._native.start(ctypes.byref(settings), os.fsencode(swap_directory))
 
     def counters(self) -> Counters:
         counters = Counters()
-        self._library.sf_counters(ctypes.byref(counters))
+        self._native.counters(ctypes.byref(counters))
         return counters
-
-    def make_room(self, size_bytes: int = 0) -> None:
-        """Evicts until the process may grow by this much."""
-        if status := self._library.sf_make_room(size_bytes):
-            raise _out_of_memory(status)
-
-    def reserve(self, size_bytes: int) -> None:
-        """The same, and the running operator's allocations then leave that much alone."""
-        if status := self._library.sf_reserve(size_bytes):
-            raise _out_of_memory(status)
 
     def wire(self, address: int, size_bytes: int) -> int:
         """Keeps a block resident and writable until `unwire`. Returns it, or 0 if there is none."""
         block = c_int64()
-        if status := self._library.sf_wire(address, size_bytes, ctypes.byref(block)):
-            raise _out_of_memory(status)
+        self._native.wire(address, size_bytes, ctypes.byref(block))
         return block.value
 
     def hold(self, ticket: int, address: int, size_bytes: int) -> range:
         """Makes writers wait until `release`. Returns the addresses for which it can do that."""
-        held = (c_size_t * 2)()
-        self._library.sf_hold(ticket, address, size_bytes, held)
+        held = (c_int64 * 2)()
+        self._native.hold(ticket, address, size_bytes, held)
         return range(held[0], held[0] + held[1])
-
-    def read_through(self, to: int, address: int, size_bytes: int) -> None:
-        """Copies without making the source resident."""
-        if status := self._library.sf_read_through(to, address, size_bytes):
-            raise _out_of_memory(status)
-
-    def restore(self, block: int, address: int) -> None:
-        """Gives a dropped block the frames of the new block at this address."""
-        if status := self._library.sf_restore(block, address):
-            raise _out_of_memory(status)
 
     def set_alarm(self, callback: Callable[[], None] | None) -> None:
         """Has the main thread call `callback`, again and again, while memory is short."""
         self._on_alarm = callback
-        self._library.sf_set_alarm(self._alarm, callback is not None)
+        self._native.set_alarm(self._alarm, callback is not None)
 
     def when_freed(self, owner: object, finalizer: Finalizer, argument: int) -> None:
         """Calls `finalizer` when `owner` dies. For a storage, that is before its memory is freed.
@@ -285,10 +210,10 @@ class Core:
                     self._references.pop(key, None)
             self._prune_at = 2 * len(self._references) + 64
 
-    def end_step(self) -> dict[int, BlockRecord]:
-        """Returns every block that existed during the step."""
+    def end_trace(self) -> dict[int, BlockRecord]:
+        """Returns every block that has existed since `begin_trace`."""
         address = c_void_p()
-        count = self._library.sf_end_step(ctypes.byref(address))
+        count = self._native.end_trace(ctypes.byref(address))
         records = ctypes.string_at(address, count * _BLOCK_RECORD.size) if count else b""
         return {block: BlockRecord(*rest) for block, *rest in _BLOCK_RECORD.iter_unpack(records)}
 
@@ -300,32 +225,28 @@ class Core:
         count = len(operands) // 3
         if count > len(self._ids):
             self._ids = (c_int64 * count)()
-        packed = struct.pack(f"{len(operands)}q", *operands)
-        if status := self._library.sf_begin_operator(packed, count, headroom_bytes, self._ids):
-            raise (
-                ProtectedError(self._ids[:count])
-                if status == _PROTECTED
-                else _out_of_memory(status)
-            )
+        packed = array.array("q", operands).tobytes()
+        if status := self._native.begin_operator(packed, count, headroom_bytes, self._ids):
+            if status == _PROTECTED:
+                raise ProtectedError(self._ids[:count])
+            _check(status)
         return self._ids[:count]
 
     def end_operator(self, is_counted: bool) -> Outcome:
-        """Unpins. Replays and tiles are not operators of the step."""
-        self._library.sf_end_operator(self._outcome, self._created, _MAX_CREATED, is_counted)
-        workspace_bytes, hidden_bytes, count, exported, stall_seconds = _OUTCOME.unpack(
-            self._outcome
-        )
-        pairs = self._created[: 2 * count]
-        created = dict(zip(pairs[1::2], pairs[::2], strict=True))
-        return Outcome(created, workspace_bytes, hidden_bytes, exported, stall_seconds)
+        """Unpins. Recomputations and tiles are not counted among the trace's operators."""
+        self._native.end_operator(self._outcome, self._created, _MAX_CREATED, is_counted)
+        workspace_bytes, hidden_bytes, count, exported, seconds = _OUTCOME.unpack(self._outcome)
+        pairs = self._created
+        created = {pairs[2 * index + 1]: pairs[2 * index] for index in range(count)}
+        return Outcome(created, workspace_bytes, hidden_bytes, exported, seconds)
 
     def _sees(self, probe: Callable[[], object]) -> bool:
-        counts = self._library.sf_hooked_allocations, self._library.sf_hooked_frees
+        counts = self.hooked_allocations, self.hooked_frees
         before = [count() for count in counts]
         probe()
         return all(count() > old for count, old in zip(counts, before, strict=True))
 
-    def _can_refuse(self, probe: Callable[[], object]) -> bool:
+    def _can_fail(self, probe: Callable[[], object]) -> bool:
         self.fail_next_allocation(True)
         try:
             probe()
@@ -346,7 +267,3 @@ def load_core() -> Core:
     if spec is None or spec.origin is None:
         raise SnugfitError("snugfit's native core is not built. Install the package with pip.")
     return Core(spec.origin)
-
-
-def _out_of_memory(status: int) -> CoreOutOfMemory:
-    return CoreOutOfMemory(-status, 0) if status < 0 else CoreOutOfMemory(0, status)

@@ -1,4 +1,8 @@
-"""Keeps the tape's promise where the tracer does not reach: other threads, C code, forks, exit."""
+"""The fault server: restores dropped tensors for code that is not intercepted.
+
+That is other threads, native code, a fork and the end of a step. It also drops activations when an
+allocation asks for room.
+"""
 
 import contextlib
 import gc
@@ -12,6 +16,7 @@ from snugfit.errors import SnugfitError
 from snugfit.memory.cpu.core import Core, CoreOutOfMemory
 from snugfit.memory.cpu.pinning import Pinner
 from snugfit.memory.recompute.tape import Tape
+from snugfit.memory.step_loop import StepLoop
 from snugfit.system.forks import at_fork
 
 _PATIENCE_SECONDS = 0.05
@@ -21,19 +26,21 @@ _OWN_PACKAGES = ("snugfit", "torch", "numpy", "contextlib")
 
 
 class FaultServer:
-    """Its thread clears the way for any access that has run into a protection, and waits there."""
+    """A thread that has faulted on a protected block, or asked for room, waits for this one."""
 
     current: "FaultServer | None" = None
 
-    def __init__(self, core: Core, tape: Tape, pinner: Pinner, limit_bytes: int) -> None:
+    def __init__(
+        self, core: Core, tape: Tape, pinner: Pinner, limit_bytes: int, loop: StepLoop
+    ) -> None:
         self._core, self._tape, self._limit_bytes = core, tape, limit_bytes
-        self._pinner = pinner
+        self._pinner, self._loop = pinner, loop
         self._restoring: list[int] = []  # the threads that are in `restore_all`
         self._thread: threading.Thread | None = None
         self._process = os.getpid()
 
     @contextlib.contextmanager
-    def keeping(self) -> Iterator[None]:
+    def running(self) -> Iterator[None]:
         FaultServer.current = self
         try:
             yield
@@ -48,9 +55,9 @@ class FaultServer:
                     self._thread.join()
 
     def wake(self) -> None:
-        """Must come before the first protection."""
+        """Must come before the first block is protected."""
         if self._thread is None:
-            thread = threading.Thread(target=self._serve, name="snugfit fault_server", daemon=True)
+            thread = threading.Thread(target=self._serve, name="snugfit faults", daemon=True)
             thread.start()
             self._thread = thread
 
@@ -62,14 +69,29 @@ class FaultServer:
             self._restoring.remove(thread)
 
     def _serve(self) -> None:
-        block = 0
-        while block := self._core.next_pending_fault(block):
+        request = 0
+        while request := self._core.next_pending_fault(request):
             try:
-                # Nothing says what the access is, so it is taken for a write.
-                with _no_collection(), self._tape_in_hand():
-                    self._insist(lambda: self._tape.clear_way(block, to_write=True))
-            except Exception:  # the access then crashes, rather than read what is not there
+                with _no_collection():
+                    self._clear_way(request) if request > 0 else self._drop(-request)
+            except Exception:  # an access then crashes, rather than read what is not there
                 traceback.print_exc()
+
+    def _clear_way(self, block: int) -> None:
+        """Nothing says what the access is, so it is taken for a write."""
+        with self._tape_in_hand():
+            self._insist(lambda: self._tape.clear_way(block, to_write=True))
+
+    def _drop(self, wanted_bytes: int) -> None:
+        """If the tape's lock is taken and nobody is in `restore_all`, the waiting thread has it."""
+        lock = self._tape.lock
+        is_locked = lock.acquire(blocking=False)
+        try:
+            if self._loop.greedy and not self._restoring:
+                self._loop.greedy.free(wanted_bytes)
+        finally:
+            if is_locked:
+                lock.release()
 
     @contextlib.contextmanager
     def _tape_in_hand(self) -> Iterator[None]:
@@ -92,7 +114,7 @@ class FaultServer:
                 lock.release()
 
     def _stands_still(self, thread: int) -> bool:
-        """Whether it will run none of the tape's code until the fault_server has finished."""
+        """Whether it will run none of the tape's code until the server has finished."""
         if self._core.is_faulting(thread):
             return True
         if thread != threading.main_thread().ident:
@@ -148,8 +170,8 @@ def _before_fork() -> None:
         FaultServer.current.restore_all()
 
 
-def _forget_parents_keeper() -> None:
+def _forget_parents_server() -> None:
     FaultServer.current = None
 
 
-at_fork(before=_before_fork, after_in_child=_forget_parents_keeper)
+at_fork(before=_before_fork, after_in_child=_forget_parents_server)

@@ -24,7 +24,7 @@ class Pinner:
 
     def __init__(self, core: Core, adopter: Adopter) -> None:
         self.thread = threading.get_ident()
-        self.headroom = WorkspaceModel()
+        self.workspaces = WorkspaceModel()
         self.stall_seconds = 0.0  # in `run`
         self.workspace_shares: dict[str, float] = {}  # of the operands, in the last such `run`
         self._core, self._adopter = core, adopter
@@ -46,17 +46,19 @@ class Pinner:
         return blocks
 
     def run(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """For operators that are not the program's own: replays and tiles."""
+        """For operators that are not the program's own: recomputations and tiles."""
         if threading.get_ident() != self.thread:
             return info.run(*args, **kwargs)
         tensors, extents = find_operands(info, args, kwargs)
         operand_bytes = sum(extents[1::3])
+        headroom_bytes = self.workspaces.predict(info, operand_bytes)
         try:
-            self.pin(tensors, extents, self.headroom.predict(info, operand_bytes))
+            self.pin(tensors, extents, headroom_bytes)
             result = info.run(*args, **kwargs)
         finally:
             outcome = self._core.end_operator(False)
             self.stall_seconds += outcome.stall_seconds
             self.workspace_shares[info.name] = outcome.workspace_bytes / max(operand_bytes, 1)
-        self.headroom.learn(info.name, operand_bytes, outcome.hidden_bytes)
+        if headroom_bytes or outcome.hidden_bytes:
+            self.workspaces.learn(info.name, operand_bytes, outcome.hidden_bytes)
         return result

@@ -30,4 +30,4 @@ def release_zero_pages(core: Core, info: OperatorInfo, result: Any, limit_bytes:
     min_bytes = _MIN_SHARE * (limit_bytes - core.counters().fixed_bytes)
     if not is_workspace and tensor.nbytes < min_bytes:
         return 0
-    return core.release_zero_pages(tensor_address(tensor), tensor.nbytes)
+    return int(core.release_zero_pages(tensor_address(tensor), tensor.nbytes))

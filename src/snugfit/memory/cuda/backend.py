@@ -1,29 +1,121 @@
-"""Recomputing on a GPU. Every access passes the gate, so a protection is only a flag."""
+"""The `Backend` of a CUDA device. Every access passes the gate, so a protection is only a flag."""
 
 import contextlib
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
+from snugfit.memory.backend import Launch, Taping
 from snugfit.memory.cuda.blocks import Block
 from snugfit.memory.cuda.launcher import Launcher
-from snugfit.memory.cuda.operators import Operator
+from snugfit.memory.cuda.operators import Operator, OperatorProfile
 from snugfit.memory.cuda.vtensors import VTensors
+from snugfit.memory.operands import tensors_in
 from snugfit.memory.recompute.calls import Call, Edges, SmallCopy, Value, bytes_of
-from snugfit.torch_internals import Handler, OperatorInfo, bare_kernels, is_ordinary, storage_bytes
+from snugfit.memory.recompute.tape import Tape
+from snugfit.torch_internals import (
+    Handler,
+    OperatorInfo,
+    bare_kernels,
+    has_dispatch_modes,
+    is_ordinary,
+    storage_bytes,
+)
+from snugfit.trace.recording import Event, Recording
 
 _SUBJECT = "Recomputing a tensor"
+_SMALL_BYTES = 4096  # of a CPU tensor that a call may keep a copy of
 
 
 class CudaBackend:
-    """A `Backend`. A block's key is its number."""
+    """A block's key is its number. Callers hold the gate's lock."""
 
     def __init__(self, vtensors: VTensors, launcher: Launcher) -> None:
         self.gpu = vtensors.gpu
+        self.device_type = self.gpu.device.type
+        self.current: Operator | None = None  # the one that the gate has handed to the step loop
         self.record = functools.partial(_GpuCall, self)
+        self.split, self.merge = vtensors.split, vtensors.merge
+        self.avoid_writes = vtensors.avoid_writes
+        self.tape = Tape(self)
         self._vtensors, self._ledger, self._launcher = vtensors, vtensors.ledger, launcher
+        self._profiles: list[OperatorProfile] = []  # of the trace's operators
+
+    def launch(
+        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], taping: Taping
+    ) -> Launch:
+        assert self.current
+        return self.launch_operator(self.current, taping)
+
+    def run_plain(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """With no page faults to fall back on, every operator is launched."""
+        return self.launch(info, args, kwargs, Taping.NO).result
+
+    def launch_operator(self, operator: Operator, taping: Taping) -> Launch:
+        blocks = self._launcher.blocks_of(operator.storages)
+        numbers = [block.number if block else 0 for block in blocks]
+        overwritten = self.clear_ways(blocks, operator.written)
+        is_recomputable, call = bool(taping) and self._can_record(operator, numbers), None
+        if is_recomputable and taping > Taping.ASK:
+            operands = zip(operator.tensors, numbers, operator.written, strict=True)
+            parts = operator.info, operator.args, operator.kwargs
+            call = self.tape.begin_call(*parts, operands, overwritten, taping)
+        result, created, profile, draw = self._launcher.launch(operator, blocks)
+        if call:
+            call.draw = draw
+        if self._ledger.is_recording and operator is self.current:
+            self._profiles.append(profile)
+            self._ledger.operators += 1
+        return Launch(
+            result,
+            operator.tensors,
+            operator.written,
+            numbers + created,
+            {number: number for number in created},
+            profile.workspace_bytes,
+            is_recomputable=is_recomputable,
+            call=call,
+        )
+
+    def clear_ways(
+        self, blocks: Sequence[Block | None], written: Sequence[int]
+    ) -> dict[int, Value]:
+        """Lifts protections. Returns the values that are about to be overwritten."""
+        overwritten = {}
+        for block, is_written in zip(blocks, written, strict=True):
+            if block and (block.is_dropped or (is_written and block.is_read_only)):
+                with self.gpu.on(self.gpu.compute):
+                    value = self.tape.clear_way(block.number, to_write=bool(is_written))
+                if value:
+                    overwritten[block.number] = value
+        return overwritten
+
+    def assume_resident(self, since_evictions: int | None) -> None:
+        """It would change nothing."""
+
+    def evictions(self) -> int:
+        return self._vtensors.evicted_bytes
+
+    def live_bytes(self) -> int:
+        return sum(block.size_bytes for block in self._ledger.blocks.values())
+
+    def begin_trace(self) -> None:
+        self._ledger.begin_trace()
+        self._launcher.is_timing, self._profiles = True, []
+
+    def end_trace(self, events: Sequence[Event], saved_only_from: Mapping[int, int]) -> Recording:
+        """The host only queues kernels, so their times are the device's own."""
+        self._launcher.is_timing = False
+        if events:
+            self._vtensors.catch_up()
+            self._launcher.profiles.read_timings()
+        timed = [
+            event._replace(seconds=profile.seconds, kernel_seconds=profile.seconds)
+            for event, profile in zip(events, self._profiles, strict=False)
+        ]
+        return Recording(timed, self._ledger.end_trace(), saved_only_from)
 
     def key(self, tensor: torch.Tensor) -> int:
         is_dense = is_ordinary(tensor, self.gpu.device.type)
@@ -97,13 +189,28 @@ class CudaBackend:
         blocks = self._blocks_of([tensor.untyped_storage()])
         return self._launcher.run(_SUBJECT, blocks, work, tensor.nbytes)
 
+    def _can_record(self, operator: Operator, numbers: list[int]) -> bool:
+        info, device_type = operator.info, self.device_type
+        if not info.is_recomputable("cuda") or info.is_autocast(device_type):
+            return False
+        if operator.chooses_by_room and torch.backends.cudnn.benchmark:
+            return False  # autograd's thread would time cuDNN's algorithms again, and may differ
+        for number, storage in zip(numbers, operator.storages, strict=True):
+            if not number and storage_bytes(storage) >= self._ledger.smallest_bytes:
+                return False
+        return not has_dispatch_modes() and all(
+            is_ordinary(item, device_type) or (is_ordinary(item) and item.nbytes <= _SMALL_BYTES)
+            for argument in (*operator.args, *operator.kwargs.values())
+            for item in tensors_in(argument)
+        )
+
     def _blocks_of(self, storages: Iterable[torch.UntypedStorage]) -> list[Block]:
         return list(filter(None, self._launcher.blocks_of(storages)))
 
 
 class _GpuCall(Call):
-    """A GPU's fused dropout and attention take no generator. Their replay borrows the device's,
-    while every other thread's access to it waits."""
+    """A GPU's fused dropout and attention take no generator. To recompute them the device's is set
+    back, while every other thread's access to it waits."""
 
     __slots__ = ("_backend",)
 
@@ -113,7 +220,7 @@ class _GpuCall(Call):
         info: OperatorInfo,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        values: Mapping[int, Value],
+        values: Mapping[int, Value | None],
         order: int,
     ) -> None:
         self._backend = backend

@@ -60,11 +60,12 @@ class Ledger:
         self.blocks: dict[int, Block] = {}  # by number
         self.resident: OrderedDict[int, Block] = OrderedDict()  # the longest unused first
         self.resident_bytes = 0
-        self.layers = 0  # of this step, that have ended
+        self.operators = 0  # of the trace, that have ended
         self._by_key: dict[int, Block] = {}
         self._numbers = itertools.count(1)
         self._steps, self._in_step = 0, False
         self.is_recording = False  # only a traced step needs the records of blocks that end
+        self._first_traced = 0
         self._ended: dict[int, BlockRecord] = {}
         # Filled by the storages' weak references, on any thread, and with no Python code.
         self._dead: dict[int, object] = {}
@@ -94,7 +95,7 @@ class Ledger:
         block.is_present, block.rest = False, None
         self.recount(block)
         if self.is_recording:
-            self._ended[block.number] = self._record(block, self.layers)
+            self._ended[block.number] = self._record(block, self.operators)
 
     def leave_alone(self, storage: torch.UntypedStorage) -> None:
         vars(storage)[_LEFT_ALONE] = True
@@ -130,16 +131,25 @@ class Ledger:
         return block.changed_in_step > 0 and self._steps - block.changed_in_step <= patience
 
     def begin_step(self) -> None:
-        self._steps, self._in_step, self.layers = self._steps + 1, True, 0
+        self._steps, self._in_step = self._steps + 1, True
 
-    def end_step(self) -> dict[int, BlockRecord]:
-        """Every block that existed during the step."""
-        records, self._ended, self._in_step = self._ended, {}, False
+    def end_step(self) -> None:
+        self._in_step = False
+
+    def begin_trace(self) -> None:
+        self.is_recording, self.operators, self._ended = True, 0, {}
+        self._first_traced = next(self._numbers)
+
+    def end_trace(self) -> dict[int, BlockRecord]:
+        """Every block that has existed since `begin_trace`."""
+        if not self.is_recording:
+            return {}
+        records, self._ended, self.is_recording = self._ended, {}, False
         return records | {number: self._record(b, -1) for number, b in self.blocks.items()}
 
     def _record(self, block: Block, ended: int) -> BlockRecord:
-        older = block.born_in_step != self._steps
-        return BlockRecord(block.size_bytes, ended, older, self.is_changing(block))
+        older = block.born_in_step != self._steps or block.number < self._first_traced
+        return BlockRecord(block.size_bytes, ended, older, False, self.is_changing(block))
 
 
 def _has_memory(storage: torch.UntypedStorage) -> bool:

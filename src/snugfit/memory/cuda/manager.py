@@ -1,9 +1,11 @@
-"""Joins a GPU's vTensors, its gate and the planner for the length of one run."""
+"""Joins a GPU's vTensors, its gate and the step loop for the length of one run."""
 
 import contextlib
+import dataclasses
 import functools
 import os
-from collections.abc import Iterator, Sequence
+import threading
+from collections.abc import Iterator
 from typing import ClassVar
 
 from snugfit.errors import SnugfitError, warn
@@ -12,21 +14,18 @@ from snugfit.memory.cuda.backend import CudaBackend
 from snugfit.memory.cuda.blocks import Ledger
 from snugfit.memory.cuda.budget import GpuBudget
 from snugfit.memory.cuda.device import Gpu
+from snugfit.memory.cuda.gate import Gate
 from snugfit.memory.cuda.launcher import Launcher
 from snugfit.memory.cuda.patches import patches
 from snugfit.memory.cuda.pool import PinnedPool
 from snugfit.memory.cuda.spill import SpillFile
 from snugfit.memory.cuda.tiers import Tiers
-from snugfit.memory.cuda.tracer import Tracer
 from snugfit.memory.cuda.vtensors import VTensors
-from snugfit.memory.executor import Executor
 from snugfit.memory.manager import Manager, Tuning
 from snugfit.memory.plan_cache import PlanCache
-from snugfit.memory.recompute.saved import SavedTensors
-from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.review import Spill
+from snugfit.memory.step_loop import StepLoop
 from snugfit.torch_internals import existing_tensors, gating, interceptor, require, storages_in
-from snugfit.trace.recording import Event, Recording
 from snugfit.units import KIB, format_size
 
 _SMALLEST_BYTES = 128 * KIB
@@ -49,14 +48,12 @@ class GpuManager:
             host.throttle.spilled_bytes = lambda: self.tiers.file.written_bytes
         self.vtensors = VTensors(gpu, budget, self.ledger, self.tiers)
         self.launcher = Launcher(self.vtensors)
-        self._backend = CudaBackend(self.vtensors, self.launcher)
-        self.tape = Tape(self._backend)
-        self.plan_cache = PlanCache(tuning.planner)
-        self._tracer = Tracer(self.vtensors, self.launcher, self.tape)
-        self._recomputes = tuning.recompute
-        self._max_operators = tuning.max_operators
+        backend = CudaBackend(self.vtensors, self.launcher)
+        self.tape = backend.tape
+        self.plan_cache = PlanCache(tuning.planner, host.make_room_to_plan)
+        self.loop = StepLoop(backend, self.tape, self.plan_cache, recomputes=tuning.recompute)
+        self._gate = Gate(self.vtensors, self.launcher, backend, self.loop)
         self._guards = contextlib.ExitStack()
-        self._previous_events: Sequence[Event] = ()
         self._steps = 0
         self._process = os.getpid()
 
@@ -73,8 +70,8 @@ class GpuManager:
         try:
             self._guards.callback(self.tiers.close)
             self._guards.callback(self.gpu.set_cap, None)
-            self._guards.enter_context(patches(self.gpu, self.ledger, self._tracer))
-            self._guards.enter_context(gating(self._tracer))
+            self._guards.enter_context(patches(self.gpu, self.ledger, self._gate))
+            self._guards.enter_context(gating(self._gate))
             yield
         finally:
             GpuManager._lingering = self
@@ -107,37 +104,33 @@ class GpuManager:
             yield
             return
         interceptor().follow_gate()  # the step may be on a thread that is older than the block
-        executor = saved = None
+        has_finished = False
         with self._alone():
             self._begin_step()
             written_bytes, retries = self.tiers.file.written_bytes, self.launcher.retries
             evicted_bytes = self.vtensors.evicted_bytes
-            if self._steps == 1 or self.vtensors.evicted_bytes:
-                candidates = self.plan_cache.candidates()
-                executor = Executor(self.vtensors, self.tape, candidates, self._previous_events)
-                saved = SavedTensors(self._backend) if self._recomputes else None
-                self._tracer.report_to(executor, saved, self._max_operators)
+            is_ample = self._steps > 1 and not evicted_bytes
+            # The trace is kept on the host.
+            room_bytes = self._host.budget.room_bytes(
+                self._host.counters().fixed_bytes, traced=True
+            )
+            self.loop.begin(room_bytes=room_bytes, is_ample=is_ample, drops_greedily=False)
+            self._gate.step_thread = None if is_ample else threading.get_ident()
         try:
             yield
+            has_finished = True
         finally:
             with self._alone():
-                self.vtensors.catch_up()
-                blocks = self.ledger.end_step()
-                self._tracer.report_to(None, None)
+                self._gate.step_thread = None
+                self.loop.end(has_finished=has_finished)
+                self.ledger.end_step()
         with self._alone():
             self.tape.close()
-            self.launcher.profiles.read_timings()
             self.budget.sample_peak()
-            events = executor.events if executor else []
-            if 0 < len(events) < self._max_operators and self.vtensors.evicted_bytes:
-                self._previous_events = events = self._timed(events)
-                saved_only_from = saved.saved_only_from if saved else {}
-                recording = Recording(events, blocks, saved_only_from, 1 / self._speeds.within)
-                has_written = self.tiers.file.written_bytes > written_bytes
+            if self.vtensors.evicted_bytes and not is_ample:
                 evicted_bytes = self.vtensors.evicted_bytes - evicted_bytes
-                self._learn(
-                    recording, has_written, evicted_bytes * (self.launcher.retries > retries)
-                )
+                has_written = self.tiers.file.written_bytes > written_bytes
+                self._learn(has_written, evicted_bytes * (self.launcher.retries > retries))
 
     @functools.cached_property
     def _speeds(self) -> link.Speeds:
@@ -146,7 +139,7 @@ class GpuManager:
 
     @contextlib.contextmanager
     def _alone(self) -> Iterator[None]:
-        with self._tracer.lock, interceptor().paused(), self.gpu.on(self.gpu.compute):
+        with self._gate.lock, interceptor().paused(), self.gpu.on(self.gpu.compute):
             yield
 
     def _begin_step(self) -> None:
@@ -166,20 +159,18 @@ class GpuManager:
             else:
                 self.vtensors.shrink_pool()
 
-    def _timed(self, events: list[Event]) -> list[Event]:
-        pairs = zip(events, self._tracer.profiles, strict=False)
-        return [event._replace(seconds=profile.seconds) for event, profile in pairs]
-
-    def _learn(self, recording: Recording, has_written: bool, cleared_bytes: int) -> None:
-        """`cleared_bytes` were evicted in a step in which the allocator refused something."""
-        allowed = self._host.meter.allowed_bytes_per_second
-        machine = link.machine_for(
-            self.budget.planned_room_bytes, self._speeds, self.tiers, allowed
-        )
-        play = self.plan_cache.learn(recording, machine, has_written and not allowed)
-        if play and play.served:
+    def _learn(self, has_written: bool, cleared_bytes: int) -> None:
+        """`cleared_bytes` were evicted in a step in which the allocator ran out of memory."""
+        loop, allowed = self.loop, self._host.meter.allowed_bytes_per_second
+        speeds = self._speeds
+        machine = link.machine_for(self.budget.planned_room_bytes, speeds, self.tiers, allowed)
+        if loop.recording:
+            copying = 1 / speeds.within
+            loop.recording = dataclasses.replace(loop.recording, restore_seconds_per_byte=copying)
+        entry = loop.learn(machine, wrote_too_much=has_written and not allowed)
+        if entry and entry.served:
             self.budget.note_fragmentation(cleared_bytes)
-        is_learning = bool(play and play.served < 2 and not play.is_surely_over_limit)
+        is_learning = bool(entry and entry.served < 2 and not entry.is_surely_over_limit)
         self._host.spill = Spill(
             self.tiers.file.written_bytes, is_learning, self.tiers.peak_on_drive_bytes
         )
@@ -191,7 +182,7 @@ class GpuManager:
                 with self._alone():
                     self.tape.close()
                     self.vtensors.catch_up()
-                    self._tracer.reach("The end", list(self.ledger.blocks.values()), lambda: None)
+                    self._gate.reach("The end", list(self.ledger.blocks.values()), lambda: None)
             except SnugfitError:
                 return False
             self._guards.close()

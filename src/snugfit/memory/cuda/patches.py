@@ -10,7 +10,7 @@ import torch.utils.dlpack
 
 from snugfit.memory.cuda.blocks import Block, Ledger
 from snugfit.memory.cuda.device import Gpu
-from snugfit.memory.cuda.tracer import Tracer
+from snugfit.memory.cuda.gate import Gate
 from snugfit.system.patching import wrapped
 from snugfit.torch_internals import (
     STORAGE_READERS,
@@ -37,15 +37,15 @@ _COMPARING_PACKAGES = ("safetensors", "huggingface_hub", "transformers", "torch"
 
 
 @contextlib.contextmanager
-def patches(gpu: Gpu, ledger: Ledger, tracer: Tracer) -> Iterator[None]:
+def patches(gpu: Gpu, ledger: Ledger, gate: Gate) -> Iterator[None]:
     def give(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
         with interceptor().paused(), without_overrides():
-            tracer.leave_alone(storages_in(owner))
+            gate.leave_alone(storages_in(owner))
         return original(owner, *args, **kwargs)
 
     def export(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
         with interceptor().paused(), without_overrides():
-            tracer.export(storages_in(owner))
+            gate.export(storages_in(owner))
         return original(owner, *args, **kwargs)
 
     def address(original: _Method, tensor: torch.Tensor) -> Any:
@@ -73,10 +73,10 @@ def patches(gpu: Gpu, ledger: Ledger, tracer: Tracer) -> Iterator[None]:
             may_allocate = original.__name__ in ("to", "cuda")
             if not (may_allocate or any(map(gpu.owns, own + others))):
                 return original(owner, *args, **kwargs)
-            with tracer.lock:
+            with gate.lock:
                 blocks = list(filter(None, map(ledger.find, own + others)))
                 written = list(filter(None, map(ledger.find, own))) * writes
-                return tracer.reach(
+                return gate.reach(
                     "A storage", blocks, lambda: original(owner, *args, **kwargs), written
                 )
 

@@ -38,15 +38,19 @@ SmallCopy = Callable[[], tuple[torch.UntypedStorage, int]]
 class Value:
     """One state of one storage. A root is one that no call on the tape has made."""
 
-    __slots__ = ("__weakref__", "block", "call", "dropped", "edges", "held", "home", "strides")
+    __slots__ = (
+        *("__weakref__", "block", "call", "dropped", "edges", "held", "home"),
+        *("size_bytes", "strides", "users"),
+    )
 
-    def __init__(self, call: "Call | None", block: int) -> None:
-        self.call, self.block = call, block
+    def __init__(self, call: "Call | None", block: int, size_bytes: int = 0) -> None:
+        self.call, self.block, self.size_bytes = call, block, size_bytes
         self.home: weakref.ref[torch.UntypedStorage] | None = None  # the program's, while it has it
         self.dropped = False  # from its home
-        self.held: torch.UntypedStorage | None = None  # a root's storage, or a replay's result
-        self.edges: Edges | None = None  # a root's ends, which no protect covers
+        self.held: torch.UntypedStorage | None = None  # a root's storage, or a recomputed copy
+        self.edges: Edges | None = None  # a root's ends, which no protection covers
         self.strides: tuple[int, ...] = ()  # of the tensor that its call gave
+        self.users: list[weakref.ref[Call]] = []
 
     def storage(self) -> torch.UntypedStorage | None:
         """Where its bytes are now, if anywhere."""
@@ -75,11 +79,14 @@ class Call:
         "_info",
         "_kwargs",
         "_switches",
+        "copied_bytes",
         "draw",
+        "has_inputs",
         "inputs",
         "keeps_original",
         "order",
         "outputs",
+        "seconds",
         "written",
     )
 
@@ -88,11 +95,16 @@ class Call:
         info: OperatorInfo,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
-        values: Mapping[int, Value],
+        values: Mapping[int, Value | None],
         order: int,
         device_type: str = "cpu",
     ) -> None:
-        """Made before the operator runs. `values` has the large operands, by their `id`."""
+        """Made before the operator runs.
+
+        `values` has the large operands by their `id`, with None for one that is only overwritten.
+        """
+        self.copied_bytes, self.seconds = 0, 0.0
+        self.has_inputs: bool | None = None  # whether its roots are held. False if one is gone
         self._info, self._device_type = info, device_type
         self._args = [
             _layout_of(arg, None) if info.shape_only and index == 0 else self._keep(arg, values)
@@ -106,12 +118,12 @@ class Call:
         self.draw: Draw | None = None
         self.order = order
         self.keeps_original = False  # autograd has saved a copy of what it overwrites
-        self.inputs = set(values.values())
-        self.written = {values[id(t)] for t in _written(info, args) if id(t) in values}
+        self.inputs = {value for value in values.values() if value}
+        self.written = {value for t in _written(info, args) if (value := values.get(id(t)))}
         self.outputs: list[tuple[int, weakref.ref[Value]]] = []  # with their place in `produced`
 
     def run_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs the program's own call. A mask is then packed, so that its replay draws nothing."""
+        """Runs the program's own call. A mask is then packed, so that it is not drawn again."""
         info = self._info
         if info.generator is None:
             return run_with_choices(self._choices, lambda: info.run(*args, **kwargs))
@@ -141,16 +153,23 @@ class Call:
             args, kwargs = self._with_own_generator(args, kwargs, self.draw.state)
         return run_with_choices(self._choices, lambda: run(self._info, args, kwargs))
 
-    def _keep(self, argument: Any, values: Mapping[int, Value]) -> Any:
+    def _keep(self, argument: Any, values: Mapping[int, Value | None]) -> Any:
         if type(argument) is list:
             return [self._keep(item, values) for item in argument]
         if not isinstance(argument, torch.Tensor):
             return argument
-        return _layout_of(argument, values.get(id(argument)) or self._copy(argument))
+        if id(argument) not in values:
+            return _layout_of(argument, self._copy(argument))
+        return _layout_of(argument, values[id(argument)] or self._unfilled(argument))
+
+    def _unfilled(self, tensor: torch.Tensor) -> SmallCopy:
+        size_bytes, device = tensor.nbytes, tensor.device
+        return lambda: (torch.UntypedStorage(size_bytes, device=device), 0)
 
     def _copy(self, tensor: torch.Tensor) -> SmallCopy:
         address = tensor_address(tensor)
         data = ctypes.string_at(address, span_bytes(tensor)) if address else b""
+        self.copied_bytes += len(data)
         return functools.partial(_storage_with, data, address)
 
     def _with_own_generator(

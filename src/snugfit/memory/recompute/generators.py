@@ -40,7 +40,7 @@ def _count_locks(draw: Callable[..., object]) -> int:
     with bare_kernels():
         generator.get_state()
         draw(torch.zeros(1, device="cpu"), generator=generator)
-    return core.release_generator(0) - 1
+    return int(core.release_generator(0)) - 1
 
 
 @contextlib.contextmanager

@@ -1,7 +1,7 @@
-"""Finds the storages that only built-in autograd nodes hold. Those are called loose.
+"""The saved-tensor tracker: finds the storages that only built-in autograd nodes hold.
 
 It accounts for every owner: of the storage, and of each tensor on it. One that it cannot explain,
-be it a variable, a hook's list, a custom function or C++ code, keeps the storage from being loose.
+be it a variable, a hook's list, a custom function or C++ code, keeps it from being dropped.
 """
 
 import functools
@@ -11,12 +11,18 @@ from typing import Any
 
 import torch
 
-from snugfit.memory.backend import Backend
+from snugfit.memory.backend import Backend, Launch
 from snugfit.memory.cpu.core import load_core
+from snugfit.memory.operands import tensors_in
+from snugfit.memory.recompute import masks
+from snugfit.memory.recompute.calls import produced
 from snugfit.memory.recompute.generators import can_reserve
+from snugfit.memory.recompute.tape import Tape
 from snugfit.torch_internals import (
+    OperatorInfo,
     is_built_in,
     references,
+    saved_self,
     saved_tensors,
     storage_users,
 )
@@ -58,7 +64,7 @@ class _Watched:
 
 @functools.cache
 def _saved_only_counts() -> tuple[_Counts, _Counts] | None:
-    """What `unexplained` gives for a loose storage. None if this torch does not let it tell."""
+    """What `unexplained` gives if only autograd holds it. None if this torch cannot tell."""
     with torch.inference_mode(False), torch.enable_grad():
         saved = torch.ones(2, device="cpu", requires_grad=True).clone()
         watched = _Watched(saved.untyped_storage())
@@ -67,10 +73,10 @@ def _saved_only_counts() -> tuple[_Counts, _Counts] | None:
         watched.add(*next(saved_tensors(node), (saved, None)))
         held = watched.unexplained()
         del saved
-        loose = watched.unexplained()
+        alone = watched.unexplained()
     except (AttributeError, RuntimeError, TypeError):
         return None
-    return loose if loose != held else None
+    return alone if alone != held else None
 
 
 @functools.cache
@@ -92,34 +98,60 @@ class SavedTensors:
     """Follows one step."""
 
     def __init__(self, backend: Backend) -> None:
+        self.saved_only_from: dict[int, int] = {}  # by block: the first operator that saw it so
         self._backend = backend
-        self.saved_only_from: dict[
-            int, int
-        ] = {}  # by block: the first index at which it was seen so
-        self.created: dict[int, int] = {}  # the step's blocks, by their backend's key
-        self.is_graph_spent = False  # from a backward pass to the next node, as in an update
+        self._created: dict[int, int] = {}  # the step's blocks, by their key
         self._watched: dict[int, _Watched] = {}
         self._due: defaultdict[int, list[int]] = defaultdict(list)
 
-    def blocks_of(self, tensors: list[torch.Tensor], among: list[int]) -> dict[int, int]:
-        """Those that the step has made, by key."""
-        keys = map(self._backend.key, tensors if among else ())
-        return {key: block for key in keys if (block := self.created.get(key)) and block in among}
+    def note_results(
+        self, info: OperatorInfo, args: tuple[Any, ...], launch: Launch, tape: Tape
+    ) -> tuple[int, ...]:
+        """Completes the launch's call. Returns the blocks that recomputing it would give again."""
+        result, call, created = launch.result, launch.call, self._created
+        created |= launch.created
+        if not (launch.is_recomputable and launch.blocks):
+            return ()
+        original = None
+        if launch.created and args and result is args[0] and (node := _node_of(result)):
+            original = saved_self(node)
+        made = produced(info, args, result, original)
+        results: dict[int, int] = {}
+        for index, tensor in enumerate(made):
+            if (block := created.get(self._backend.key(tensor))) in launch.blocks:
+                results.setdefault(block, index)
+        if call and results:
+            call.keeps_original = original is not None
+            call.seconds = masks.unpacking_seconds(info, result) or launch.seconds
+            tape.end_call(call, made, results)
+        return tuple(results)
 
-    def note(self, node: Any, index: int) -> None:
-        """Takes note of what the operator at this index has saved in its node."""
-        self.is_graph_spent = False
-        _free_iteratively(node.__class__)
+    def note_node(self, result: Any, index: int | None) -> tuple[int, ...]:
+        """Watches what an operator's node has saved of the step's blocks, and returns those.
+
+        With the operator's `index`, `look` will find from when only autograd holds each.
+        """
+        if not (node := _node_of(result)):
+            return ()
+        blocks = []
         for tensor, base in saved_tensors(node):
-            if block := self.created.get(self._backend.key(tensor)):
+            if block := self._created.get(self._backend.key(tensor)):
                 watched = self._watched.get(block) or _Watched(tensor.untyped_storage())
                 self._watched[block] = watched
                 watched.add(tensor, base)
-                watched.since, watched.due = index, index + 1
-                self._due[watched.due].append(block)
+                blocks.append(block)
+                if index is not None and block not in self.saved_only_from:
+                    watched.since, watched.due = index, index + 1
+                    self._due[watched.due].append(block)
+        return tuple(blocks)
+
+    def is_saved_only(self, block: int) -> bool:
+        watched = self._watched.get(block)
+        own_references = self._backend.own_references(block)
+        return bool(watched and watched.unexplained(own_references) == _saved_only_counts())
 
     def look(self, index: int) -> None:
-        """Before the operator at this index. What stays held is looked at ever less often."""
+        """Before the operator with this index. What stays held is looked at ever less often."""
         for block in self._due.pop(index, ()):
             watched = self._watched.get(block)
             if watched is None or watched.due != index:
@@ -130,5 +162,12 @@ class SavedTensors:
             elif counts:
                 watched.due = index + 1 + (index - watched.since) // 4
                 self._due[watched.due].append(block)
-                continue
-            del self._watched[block]
+            else:
+                del self._watched[block]
+
+
+def _node_of(result: Any) -> Any:
+    returned = tensors_in(result)
+    if node := returned[0].grad_fn if returned and torch.is_grad_enabled() else None:
+        _free_iteratively(node.__class__)
+    return node

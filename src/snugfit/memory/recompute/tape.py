@@ -1,12 +1,13 @@
-"""The calls of a step that may be replayed, and the storages that have been dropped.
+"""The calls of a step that may be recomputed, and the storages that have been dropped.
 
 Invariants:
-- A dropped storage can always be made again: each of its ancestors is a call's output or a root.
-- A storage that stands for a value is sealed, so the tape hears of every write before it happens.
+- A dropped storage can always be made again: each of its ancestors is a call's output, or a root
+  that the tape holds.
+- A storage that stands for a value is read-only, so the tape hears of each write beforehand.
 - The backend knows what is dropped. `Value.dropped` may be set while the bytes are there, never the
   other way round, so an interrupt at any line loses nothing.
 
-The step's thread and the fault_server both come here, under one lock. The program's operators run
+The step's thread and the fault server both come here, under `lock`. The program's operators run
 without it.
 """
 
@@ -14,20 +15,29 @@ import functools
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
 
-from snugfit.memory.backend import Backend
+from snugfit.memory.backend import Backend, Taping
 from snugfit.memory.recompute.calls import Call, Value
-from snugfit.torch_internals import OperatorInfo, bare_kernels
+from snugfit.memory.tiling.overlap import is_dense
+from snugfit.torch_internals import OperatorInfo, bare_kernels, storage_bytes
+
+# What a call and its values take, besides their copies of small operands.
+_CALL_BYTES = 2000
 
 
 class Tape:
     def __init__(self, backend: Backend) -> None:
-        self.replays = 0
+        self.recomputed = 0  # operators, in the whole run
         self.lock = threading.RLock()
+        self.in_use: list[Iterable[Value]] = []  # by the recomputations that are under way
+        # Since the tape was last cleared.
+        self.own_bytes = 0
+        self.recorded_seconds = self.recomputed_seconds = 0.0
+        self.clock = 0  # the order of the call that has run last
         self._backend = backend
         self._order = itertools.count()
         self._cleared_at = -1  # in that order. Earlier calls have lost their roots
@@ -36,7 +46,13 @@ class Tape:
         # could need it.
         self._homes: dict[int, Value] = {}  # by block
         self._roots: dict[int, weakref.ref[Value]] = {}  # by block
-        self._calls: dict[int, weakref.ref[Call]] = {}  # by index
+
+    @property
+    def is_protecting(self) -> bool:
+        return bool(self._homes or self._roots)
+
+    def resident_values(self) -> list[Value]:
+        return [value for value in self._homes.copy().values() if not value.dropped]
 
     def begin_call(
         self,
@@ -45,66 +61,99 @@ class Tape:
         kwargs: dict[str, Any],
         operands: Iterable[tuple[torch.Tensor, int, int]],
         overwritten: Mapping[int, Value],
+        taping: Taping,
     ) -> Call | None:
         """Before the operator runs. An operand is a tensor, its block and whether it is written."""
+        # Native code may fill a new buffer by a system call, which would fail if it were read-only.
+        if taping is Taping.SPECULATIVE and "empty" in info.name:
+            return None
         with self.lock:
-            values = {}
+            values: dict[int, Value | None] = {}
             copied = [id(args[place]) for place in info.row.hidden_writes]
             for tensor, block, written in operands:
                 if not block or id(tensor) in copied:
                     continue
-                value = overwritten.get(block)
+                value = overwritten.get(block) if overwritten else None
                 if value is None and not written:
                     value = self._value_of(tensor.untyped_storage(), block)
-                if value is None or (value.call and value.call.order < self._cleared_at):
+                if value is None:
+                    if not (written and _fills_storage(info, tensor, args)):
+                        return None
+                elif value.call and value.call.order < self._cleared_at:
                     return None
                 values[id(tensor)] = value
-            return self._backend.record(info, args, kwargs, values, next(self._order))
+            call = self._backend.record(info, args, kwargs, values, next(self._order))
+            if taping is Taping.PLANNED and not self.keep_inputs(call):
+                return None
+            return call
 
     def end_call(
-        self,
-        call: Call,
-        index: int,
-        tensors: Sequence[torch.Tensor],
-        blocks: Mapping[int, int],
+        self, call: Call, tensors: Sequence[torch.Tensor], blocks: Mapping[int, int]
     ) -> None:
-        """After it has run. `tensors` is what it has produced, and `blocks` theirs by key."""
+        """After it has run. `tensors` is what it has produced, and `blocks` gives their indexes."""
         with self.lock:
-            if call.order < self._cleared_at:  # by the fault_server, while the operator ran
+            if call.order < self._cleared_at:  # by the fault server, while the operator ran
                 return
             if call.draw and not call.draw.is_repeatable:
                 return
-            self._calls[index] = weakref.ref(call)
-            remaining = dict(blocks)
-            for index, tensor in enumerate(tensors):
-                storage = tensor.untyped_storage()
-                block = remaining.pop(self._backend.key(tensor), 0)
-                if block and self._backend.protect(block):
-                    value = self._homes[block] = Value(call, block)
+            for block, index in blocks.items():
+                if self._backend.protect(block):
+                    storage = tensors[index].untyped_storage()
+                    value = self._homes[block] = Value(call, block, storage_bytes(storage))
                     value.home = weakref.ref(storage, functools.partial(self._homes.pop, block))
                     call.outputs.append((index, weakref.ref(value)))
-                    value.strides = tensor.stride()
+                    value.strides = tensors[index].stride()
+            reference = weakref.ref(call)
+            for value in call.inputs:
+                if value.call:
+                    value.users.append(reference)
+            self.clock = call.order
+            self.own_bytes += call.copied_bytes + _CALL_BYTES
+            self.recorded_seconds += call.seconds
 
-    def forget(self, index: int, block: int, *, may_drop: bool) -> None:
-        """Frees the bytes of what the call at this index made in this block."""
+    def keep_inputs(self, call: Call) -> bool:
+        """Holds the roots that a call comes from, back through its ancestors. False if one is gone.
+
+        An ancestor that has lost a root, but is still there itself, becomes a root.
+        """
+        pending = [call]
+        while pending:
+            last = pending[-1]
+            if earlier := [v.call for v in last.inputs if v.call and v.call.has_inputs is None]:
+                pending += earlier
+            elif pending.pop().has_inputs is None:
+                lacking = [v for v in last.inputs if not (v.call and v.call.has_inputs)]
+                storages = [value.storage() for value in lacking]
+                if is_whole := all(storage is not None for storage in storages):
+                    for value, storage in zip(lacking, storages, strict=True):
+                        self._hold_as_root(value, storage)
+                last.has_inputs = is_whole
+        return bool(call.has_inputs)
+
+    def drop_output(self, call: Call, output: int, may_drop: Callable[[int], bool]) -> None:
+        """Frees a recomputed copy of a call's result, and the program's own if its block may go."""
         with self.lock:
-            call = self._call_at(index)
-            for _, reference in call.outputs if call else ():
-                value = reference()
-                if value is None or value.block != block:
-                    continue
+            value = call.outputs[output][1]() if output < len(call.outputs) else None
+            if value and value.call:
                 value.held = None
-                if may_drop and value.storage() is not None:
-                    value.dropped = True
-                    value.dropped = self._backend.drop(block)
+                if value.storage() is not None and may_drop(value.block):
+                    self.drop(value)
 
-    def replay(self, index: int, *, consumes: bool) -> None:
+    def drop(self, value: Value) -> bool:
+        """The caller has the lock, or knows that its holder stands still."""
+        call = value.call
+        if call and call.order > self._cleared_at and (call.has_inputs or self.keep_inputs(call)):
+            value.dropped = True
+            value.dropped = self._backend.drop(value.block)
+        return value.dropped
+
+    def recompute(self, call: Call, *, consumes: bool) -> None:
         """Makes a call again, if any of its outputs is missing."""
-        with self.lock, bare_kernels():
-            call = self._call_at(index)
-            if call and _missing_outputs(call):
-                self._make(call.inputs)
-                self._replay(call, call.written if consumes else set())
+        with self.lock:
+            is_known = call.order > self._cleared_at and call.has_inputs
+            if is_known and _missing_outputs(call):
+                with bare_kernels():
+                    self._recompute(call, call.written if consumes else set())
 
     def clear_way(self, block: int, *, to_write: bool) -> Value | None:
         """Lifts a block's protection as far as an access needs. Returns the value that it ends."""
@@ -136,31 +185,35 @@ class Tape:
         self._cleared_at = next(self._order)
         for value in self._homes.copy().values():
             value.home = None
-        if self._calls or self._roots:
+        if self.own_bytes or self._roots:
             self._backend.unprotect(0)
-        for table in (self._homes, self._roots, self._calls):
-            table.clear()
+        self._homes.clear()
+        self._roots.clear()
+        self.own_bytes, self.recorded_seconds, self.recomputed_seconds = 0, 0.0, 0.0
 
     def _dropped(self) -> list[Value]:
         return [value for value in self._homes.copy().values() if value.dropped]
 
-    def _call_at(self, index: int) -> Call | None:
-        reference = self._calls.get(index)
-        return reference() if reference else None
+    def _hold_as_root(self, value: Value, storage: torch.UntypedStorage | None) -> None:
+        value.held = storage
+        if value.call:
+            value.call = None
+            self._roots[value.block] = weakref.ref(value)
+            self._homes.pop(value.block, None)
 
     def _root_at(self, block: int) -> Value | None:
         reference = self._roots.get(block)
         return reference() if reference else None
 
     def _value_of(self, storage: torch.UntypedStorage, block: int) -> Value | None:
-        """None if it cannot be sealed, has changed at its ends, or aliases another storage."""
+        """None if it cannot be protected, has changed at its ends, or aliases another storage."""
         known = self._homes.get(block) or self._root_at(block)
         if known and known.storage() is not storage:
             return None
         if known:
             return known if not known.edges or known.edges == self._backend.edges(storage) else None
         root = Value(None, block)
-        root.held = storage
+        root.home = weakref.ref(storage)
         self._roots[block] = weakref.ref(root)
         if not self._backend.protect(block):
             return None
@@ -168,8 +221,11 @@ class Tape:
         return root
 
     def _give_up(self, root: Value) -> None:
-        """A root is about to be written, so the tape either goes on with a copy or starts over."""
-        if self._dropped():
+        """A root is about to be written. If it is held, the tape takes a copy or starts over."""
+        if root.held is None:
+            root.home = None
+            self._roots.pop(root.block, None)
+        elif self._dropped():
             with bare_kernels():
                 self._copy_root(root)
         else:
@@ -178,25 +234,34 @@ class Tape:
     def _copy_root(self, root: Value) -> None:
         assert root.held is not None
         root.held, root.edges = self._backend.duplicate(root.held, root.edges), None
+        root.home = None
         self._roots.pop(root.block, None)
 
     def _make(self, wanted: Iterable[Value]) -> None:
-        """Replays, in their first order, the calls that these values lack. No plan is needed."""
+        """Recomputes, in their first order, the calls that these values lack. No plan is needed."""
         wanted = set(wanted)
         calls = _calls_for(wanted)
         # Holding the storages keeps the program from freeing one that is counted on.
         present = {v: v.storage() for call in calls for v in call.inputs}
         last_uses = {value: call for call in calls for value in call.inputs}
-        for call in calls:
-            done = {v for v in call.inputs if last_uses[v] is call and present[v] is None} - wanted
-            for value in self._replay(call, call.written & done):
-                if value not in last_uses and value not in wanted:
+        depth = len(self.in_use)
+        try:
+            self.in_use += last_uses, wanted
+            for call in calls:
+                ending = {value for value in call.inputs if last_uses[value] is call}
+                done = {value for value in ending if present[value] is None} - wanted
+                for value in self._recompute(call, call.written & done):
+                    if value not in last_uses and value not in wanted:
+                        value.held = None
+                for value in done:
                     value.held = None
-            for value in done:
-                value.held = None
+                for value in ending:
+                    del last_uses[value], present[value]
+        finally:
+            del self.in_use[depth:]
 
-    def _replay(self, call: Call, consumed: set[Value]) -> Sequence[Value]:
-        """Its inputs are present. Those that it writes are copied first, unless `consumed`."""
+    def _recompute(self, call: Call, consumed: set[Value]) -> Sequence[Value]:
+        """Inputs that it writes are copied first, unless they are `consumed`."""
         storages, unprotections = {}, self._unprotections
         for value in call.inputs:
             if (
@@ -206,11 +271,12 @@ class Tape:
             ):
                 self._copy_root(value)
             storage = value.storage()
-            if storage is None:  # another thread has just freed it
+            if storage is None:
                 self._make([value])
                 storage = value.storage()
             assert storage is not None
-            if value in consumed:
+            if value in consumed and value.call:
+                storage = storage if value.held is storage else self._backend.duplicate(storage)
                 value.held = None
             elif value in call.written:
                 storage = self._backend.duplicate(storage)
@@ -219,8 +285,10 @@ class Tape:
             tensors = call.run_again(storages, self._backend.run)
         if self._unprotections != unprotections:  # a signal handler may have changed an input
             del tensors, storages
-            return self._replay(call, set())
-        self.replays += 1
+            return self._recompute(call, set())
+        self.recomputed += 1
+        self.recomputed_seconds += call.seconds
+        self.clock = call.order
         missing = _missing_outputs(call)
         for value, index in missing.items():
             self._receive(value, tensors[index])
@@ -235,6 +303,17 @@ class Tape:
             return
         self._backend.restore(value.block, storage)
         value.dropped = False
+
+
+def _fills_storage(info: OperatorInfo, tensor: torch.Tensor, args: tuple[Any, ...]) -> bool:
+    """Whether an operator that works in place leaves none of the old bytes of this operand."""
+    return (
+        info.row.overwrites
+        and tensor is args[0]
+        and not tensor.storage_offset()
+        and tensor.nbytes == storage_bytes(tensor.untyped_storage())
+        and is_dense(tensor)
+    )
 
 
 def _missing_outputs(call: Call) -> dict[Value, int]:

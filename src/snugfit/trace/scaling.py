@@ -1,0 +1,51 @@
+"""Scales a recorded step up to the top of its size bucket.
+
+Two steps with the same operators show how each result grows with the batch: not at all, as a
+weight's gradient does, in proportion, or up to its square, as attention's scores do.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+
+from snugfit.trace.recording import BlockRecord, Recording
+
+BUCKET_GROWTH = 1.125
+
+# Steps that differ by less than this in all say nothing of the powers.
+_MIN_LOG_RATIO = 0.002
+
+
+def scaled(recording: Recording, other_elements: Sequence[int], min_base_bytes: int) -> Recording:
+    """`other_elements` has `Event.elements` of another step, without the optional operators."""
+    events, blocks = list(recording.events), dict(recording.blocks)
+    required = [index for index, event in enumerate(events) if not event.guard.is_optional]
+    changed = {
+        index: (events[index].elements, other)
+        for index, other in zip(required, other_elements, strict=False)
+        if other and events[index].elements not in (0, other)
+    }
+    if not changed:
+        return recording
+    ratios = {index: abs(math.log(own / other)) for index, (own, other) in changed.items()}
+    typical = max(sorted(ratios.values())[len(ratios) // 2], _MIN_LOG_RATIO)
+
+    def grow(block: int, growth: float) -> None:
+        if record := blocks.get(block):
+            blocks[block] = record._replace(size_bytes=int(record.size_bytes * growth))
+
+    for index, ratio in ratios.items():
+        event, growth = events[index], BUCKET_GROWTH ** min(max(ratio / typical, 1), 2)
+        events[index] = event._replace(
+            elements=int(event.elements * growth),
+            workspace_bytes=int(event.workspace_bytes * growth),
+        )
+        for block in event.created:
+            grow(block, growth)
+    for block, record in recording.blocks.items():
+        if record.older and record.ended >= 0:  # the batch, or what the last step made of its own
+            grow(block, BUCKET_GROWTH)
+    larger = dataclasses.replace(recording, events=events, blocks=blocks)
+    if (missing_bytes := min_base_bytes - larger.base_bytes) > 0:
+        blocks[-1] = BlockRecord(missing_bytes, ended=-1, older=True, in_file=False, changing=True)
+    return larger
