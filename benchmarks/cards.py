@@ -8,10 +8,10 @@ import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
 
 from snugfit.plan.graph import build_graph
+from snugfit.plan.passes.swap import plan_moves
 from snugfit.plan.planner import make_plan
-from snugfit.plan.records import Card, Machine, Move, Plan
+from snugfit.plan.records import GpuModel, Machine, Move, Plan
 from snugfit.plan.simulator import simulate
-from snugfit.plan.swapping import plan_moves
 from snugfit.trace.records import Trace
 from snugfit.units import MIB
 
@@ -45,8 +45,8 @@ def compare(trace: Trace) -> list[dict]:
     for label, share in SHARES.items():
         for link, speed in LINKS.items():
             room_bytes = int(share * peak_bytes)
-            card = Card(MEMORY_BYTES_PER_SECOND / 2)
-            machine = Machine(room_bytes, speed, speed, reservation_bytes=8 * MIB, card=card)
+            card = GpuModel(MEMORY_BYTES_PER_SECOND / 2)
+            machine = Machine(room_bytes, speed, speed, reservation_bytes=8 * MIB, gpu=card)
             seconds = {
                 name: _seconds(trace, planner(trace, machine), machine)
                 for name, planner in planners.items()
@@ -109,26 +109,26 @@ def _offload(trace: Trace, machine: Machine) -> Plan:
     """Every saved activation leaves whole, and a window of them is prefetched in reverse order."""
     turn = next(i for i, operator in enumerate(trace.operators) if "backward" in operator.name)
     saved = [
-        stretch
-        for stretch in build_graph(trace).stretches
-        if stretch.start <= turn < stretch.stop < len(trace.operators)
-        and stretch.needed_again
-        and stretch.size_bytes >= _SMALLEST_BYTES
-        and trace.storages[stretch.storage].first_index is not None
+        interval
+        for interval in build_graph(trace).intervals
+        if interval.start <= turn < interval.stop < len(trace.operators)
+        and interval.needed_again
+        and interval.size_bytes >= _SMALLEST_BYTES
+        and trace.storages[interval.storage].first_index is not None
     ]
-    saved.sort(key=lambda stretch: stretch.stop)
+    saved.sort(key=lambda interval: interval.stop)
     totals = [0]
-    for stretch in saved:
-        totals.append(totals[-1] + stretch.size_bytes)
+    for interval in saved:
+        totals.append(totals[-1] + interval.size_bytes)
 
     def plan(window_bytes: int, kept_bytes: int) -> Plan:
         """The last ones saved are needed before their write has begun, and so are kept."""
         splits, merges = [], []
         for index in range(bisect.bisect_right(totals, kept_bytes) - 1, len(saved)):
-            stretch, ahead = saved[index], bisect.bisect_left(totals, totals[index] - window_bytes)
+            interval, ahead = saved[index], bisect.bisect_left(totals, totals[index] - window_bytes)
             layer = saved[ahead].stop if ahead or index == 0 else turn + 1
-            splits.append(Move(stretch.start, stretch.storage, 0, stretch.size_bytes))
-            merges.append(Move(layer, stretch.storage, 0, stretch.size_bytes))
+            splits.append(Move(interval.start, interval.storage, 0, interval.size_bytes))
+            merges.append(Move(layer, interval.storage, 0, interval.size_bytes))
         return Plan(tuple(splits), tuple(merges))
 
     plans = [plan(window * MIB, kept * MIB) for window in _WINDOWS_MIB for kept in _KEPT_MIB]

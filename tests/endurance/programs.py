@@ -13,8 +13,8 @@ import torch
 from torch.nn import functional
 from torch.utils.checkpoint import checkpoint
 
+from snugfit.plan.passes.swap import plan_moves
 from snugfit.plan.planner import make_plan
-from snugfit.plan.swapping import plan_moves
 from snugfit.units import KIB, MIB
 from support.budgets import digest, kernel_peak_bytes, runtime_with_room
 from support.processes import in_child

@@ -8,7 +8,7 @@ from benchmarks.bounds import least_written_bytes
 from benchmarks.planning import training_trace
 from snugfit.plan.graph import build_graph
 from snugfit.plan.planner import make_plan
-from snugfit.plan.records import Card, Machine, Move, Plan
+from snugfit.plan.records import GpuModel, Machine, Move, Plan
 from snugfit.plan.simulator import simulate
 from snugfit.trace.records import Operator, Storage, Trace
 from snugfit.units import KIB, MIB
@@ -52,14 +52,14 @@ def peak_bytes(trace):
     st.sampled_from([4e7, 1e9]),
     st.sampled_from([0, 8 * MIB]),
     st.booleans(),
-    st.sampled_from([None, Card(1e11)]),
+    st.sampled_from([None, GpuModel(1e11)]),
 )
 def test_a_plan_fits_wherever_the_largest_operator_does(
-    trace, share, speed, reservation, whole, card
+    trace, share, speed, reservation, whole, gpu
 ):
     least = largest_operator_bytes(trace)
     room = least + int(share * (peak_bytes(trace) - least))
-    machine = Machine(room, speed, speed, reservation_bytes=reservation, card=card)
+    machine = Machine(room, speed, speed, reservation_bytes=reservation, gpu=gpu)
     plan = make_plan(trace, machine, whole_tensors=whole)
     outcome = simulate(trace, plan, machine)
     assert outcome.peak_bytes <= room
@@ -109,9 +109,9 @@ def test_only_the_deficit_moves():
     assert make_plan(trace, machine, whole_tensors=True).splits == (Move(1, 0, 0, 100 * MIB),)
 
 
-def test_on_a_card_a_part_moves_only_where_its_copies_have_room():
+def test_on_a_gpu_a_part_moves_only_where_its_copies_have_room():
     trace = one_idle_tensor([0, 109 * MIB, 0])
-    machine = Machine(200 * MIB, 1e9, 1e9, card=Card(1e11))
+    machine = Machine(200 * MIB, 1e9, 1e9, gpu=GpuModel(1e11))
     plan = make_plan(trace, machine)
     assert plan.splits == (Move(1, 0, 0, 10 * MIB),)
     assert simulate(trace, plan, machine).peak_bytes == 199 * MIB

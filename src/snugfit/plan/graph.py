@@ -2,7 +2,7 @@
 
 There is one layer per operator, and its nodes are the storages that are live there. An edge carries
 a storage's bytes to the next layer, in memory or through the drive. Only where a storage is idle is
-there a choice, so the graph keeps each layer's total and the idle stretches of each storage.
+there a choice, so the graph keeps each layer's total and the idle intervals of each storage.
 """
 
 from collections.abc import Iterator
@@ -17,7 +17,7 @@ Window = tuple[int, int]  # the layers from the first up to, but not including, 
 
 
 @dataclass(frozen=True, slots=True)
-class Stretch:
+class IdleInterval:
     """Layers in which a storage is live but unused. A `stop` past the end is in the next step."""
 
     storage: int
@@ -25,7 +25,7 @@ class Stretch:
     start: int
     stop: int
     needed_again: bool
-    # Stretches with no write between them share a version: one copy on the drive serves them all.
+    # Intervals with no write between them share a version: one copy on the drive serves them all.
     # None if the storage never changes, so that its copy is written only once in the whole run.
     version: int | None
 
@@ -35,7 +35,7 @@ class LayeredGraph:
     load_bytes: NDArray[np.int64]  # of each layer, with every edge in memory
     added_bytes: NDArray[np.int64]  # the part of that which its operator brings
     start_seconds: NDArray[np.float64]  # of each layer in two consecutive steps, then their end
-    stretches: tuple[Stretch, ...]
+    intervals: tuple[IdleInterval, ...]
 
     @property
     def layers(self) -> int:
@@ -61,7 +61,7 @@ def build_graph(trace: Trace) -> LayeredGraph:
 
     change = [0] * (layers + 1)
     added = [operator.workspace_bytes for operator in trace.operators]
-    stretches: list[Stretch] = []
+    intervals: list[IdleInterval] = []
     for index, storage in enumerate(trace.storages):
         change[storage.first_index or 0] += storage.size_bytes
         change[layers if storage.last_index is None else storage.last_index + 1] -= (
@@ -69,8 +69,8 @@ def build_graph(trace: Trace) -> LayeredGraph:
         )
         if storage.first_index is not None:
             added[storage.first_index] += storage.size_bytes
-        found = _stretches(index, storage, uses[index], layers)
-        stretches.extend(stretch for stretch in found if stretch.start < stretch.stop)
+        found = _intervals(index, storage, uses[index], layers)
+        intervals.extend(interval for interval in found if interval.start < interval.stop)
 
     workspace = [operator.workspace_bytes for operator in trace.operators]
     seconds = [operator.seconds for operator in trace.operators]
@@ -78,13 +78,13 @@ def build_graph(trace: Trace) -> LayeredGraph:
         load_bytes=np.cumsum(change[:layers], dtype=np.int64) + np.array(workspace, dtype=np.int64),
         added_bytes=np.array(added, dtype=np.int64),
         start_seconds=np.cumsum([0.0, *seconds, *seconds]),
-        stretches=tuple(stretches),
+        intervals=tuple(intervals),
     )
 
 
-def _stretches(
+def _intervals(
     index: int, storage: Storage, uses: dict[int, bool], layers: int
-) -> Iterator[Stretch]:
+) -> Iterator[IdleInterval]:
     def version(written_at: int) -> int:
         return index * (layers + 1) + written_at + 1
 
@@ -99,13 +99,13 @@ def _stretches(
 
     for layer, is_write in uses.items():
         if start is not None:
-            yield Stretch(index, storage.size_bytes, start, layer, True, current)
+            yield IdleInterval(index, storage.size_bytes, start, layer, True, current)
         start = layer + 1
         if is_write:
             current = version(layer)
 
     if storage.persistent and uses:
-        yield Stretch(index, storage.size_bytes, start or 0, layers + min(uses), True, current)
+        yield IdleInterval(index, storage.size_bytes, start or 0, layers + min(uses), True, current)
     else:
         stop = layers if storage.last_index is None else storage.last_index + 1
-        yield Stretch(index, storage.size_bytes, start or 0, stop, False, current)
+        yield IdleInterval(index, storage.size_bytes, start or 0, stop, False, current)

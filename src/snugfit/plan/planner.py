@@ -12,12 +12,12 @@ from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from snugfit.plan.dropping import Script, choose_drops, measure_loads
-from snugfit.plan.lineage import trace_lineage
+from snugfit.plan.passes.lineage import trace_lineage
+from snugfit.plan.passes.recompute import DropSchedule, choose_drops, measure_loads
+from snugfit.plan.passes.rewriting import rewrite
+from snugfit.plan.passes.swap import plan_moves
 from snugfit.plan.records import Machine, Plan
-from snugfit.plan.rewriting import rewrite
 from snugfit.plan.simulator import Simulation, simulate
-from snugfit.plan.swapping import plan_moves
 from snugfit.trace.records import Trace
 from snugfit.units import MIB
 
@@ -105,13 +105,13 @@ class Planner:
             choice = self._try(other, allowance_bytes, must_fit=True)
             return choice is not None and choice.within_limit
 
-        most = self.peak_bytes // unit_bytes + 1
-        return bisect.bisect_left(range(most), True, key=will_do) * unit_bytes
+        max_units = self.peak_bytes // unit_bytes + 1
+        return bisect.bisect_left(range(max_units), True, key=will_do) * unit_bytes
 
     def _affordable_bytes(self, machine: Machine) -> int:
         """The allowance that the limit pays for. A byte over the room is written more than once."""
         seconds = sum(operator.seconds for operator in self._trace.operators)
-        free_bytes = machine.card.host_bytes if machine.card else 0
+        free_bytes = machine.gpu.host_bytes if machine.gpu else 0
         written_bytes = machine.allowed_bytes_per_second * seconds + free_bytes
         affordable_bytes = int(min(written_bytes / 2, self.peak_bytes))
         return affordable_bytes if affordable_bytes > 2 * machine.reservation_bytes else 0
@@ -160,20 +160,22 @@ class Planner:
         trace, room_bytes = self._trace, machine.room_bytes + allowance_bytes
         recomputation, needed_bytes = None, allowance_bytes
         if room_bytes < self.peak_bytes:
-            scripts: list[Script] = []
+            schedules: list[DropSchedule] = []
             for caution in _CAUTIONS:
-                if script := choose_drops(trace, self._lineage, self._loads, room_bytes, caution):
-                    scripts.append(script)
-                    if (allowance_bytes > 0 or must_fit) and not script.overflow_bytes:
+                if schedule := choose_drops(trace, self._lineage, self._loads, room_bytes, caution):
+                    schedules.append(schedule)
+                    if (allowance_bytes > 0 or must_fit) and not schedule.overflow_bytes:
                         break
-            if not scripts:
+            if not schedules:
                 return None
-            script = min(scripts, key=lambda script: (script.overflow_bytes, script.seconds))
-            if must_fit and script.overflow_bytes:
+            schedule = min(
+                schedules, key=lambda schedule: (schedule.overflow_bytes, schedule.seconds)
+            )
+            if must_fit and schedule.overflow_bytes:
                 return None
-            needed_bytes += script.overflow_bytes
-            if script.forgotten:
-                recomputation = rewrite(trace, self._lineage, script)
+            needed_bytes += schedule.overflow_bytes
+            if schedule.drops:
+                recomputation = rewrite(trace, self._lineage, schedule)
         rewritten = recomputation.trace if recomputation else trace
         moves = plan_moves(rewritten, machine, whole_tensors=self._whole_tensors)
         plan = dataclasses.replace(moves, recomputation=recomputation)

@@ -11,14 +11,14 @@ from snugfit.units import FRAME_BYTES
 
 
 @dataclass(frozen=True, slots=True)
-class Card:
-    """A GPU. Its link carries both directions at once, and its storages cannot shrink in place.
+class GpuModel:
+    """A GPU's link carries both directions at once, and its storages cannot shrink in place.
 
-    So the part that stays is copied out of a storage and back in, and for a moment is there twice.
+    A partial eviction copies the part that stays, so for a moment that part takes room twice.
     """
 
     copy_bytes_per_second: float  # within its own memory
-    host_bytes: float = math.inf  # of a step's writes, that stop short of the drive
+    host_bytes: float = math.inf  # of a step's writes, that host memory absorbs
 
 
 @dataclass(frozen=True, slots=True)
@@ -27,22 +27,22 @@ class Machine:
     write_bytes_per_second: float
     read_bytes_per_second: float
     frame_bytes: int = FRAME_BYTES  # storages are cut at multiples of this
-    reservation_bytes: int = 0  # held back whenever a layer is short, so that moves are not tiny
+    reservation_bytes: int = 0  # freed on top of each deficit, so that moves are not tiny
     allowed_bytes_per_second: float = math.inf  # of writes, over a whole step
     # What the kernel's work on a move takes from the operators, where they use every core.
     move_seconds_per_byte: float = 0.0
-    card: Card | None = None  # if the room is a GPU's. Writes and reads then go over its link
+    gpu: GpuModel | None = None  # if the room is a GPU's. Writes and reads then go over its link
 
     def wearing_bytes(self, written_bytes: int) -> float:
         """The part of a step's writes that reaches the drive."""
-        return max(written_bytes - self.card.host_bytes, 0) if self.card else written_bytes
+        return max(written_bytes - self.gpu.host_bytes, 0) if self.gpu else written_bytes
 
 
 @dataclass(frozen=True, slots=True)
 class Move:
-    """The vTensor `[start_bytes, stop_bytes)` of a storage starts to move before a layer.
+    """The vTensor `[start_bytes, stop_bytes)` of a storage starts to move.
 
-    A layer one past the last means the end of the step.
+    It is issued before this layer of the graph. One past the last means the end of the step.
     """
 
     layer: int
@@ -52,14 +52,14 @@ class Move:
 
 
 class Replay(NamedTuple):
-    """The step's operator runs again."""
+    """Recomputes the step's operator at this index."""
 
     operator: int
     consumes: bool  # what it changes in place is not needed afterwards
 
 
 class Forget(NamedTuple):
-    """The bytes that the step's operator made for this storage are thrown away."""
+    """Drops what the step's operator at this index wrote to this storage."""
 
     operator: int
     storage: int
@@ -67,14 +67,17 @@ class Forget(NamedTuple):
 
 @dataclass(frozen=True, slots=True)
 class Recomputation:
-    """A step, rewritten: each replay is a layer, and each life of a storage's bytes a storage."""
+    """The step with its drops and recomputations written out, as a trace of its own.
+
+    Each recomputation is a layer of that trace's graph, and each value that it makes a storage.
+    """
 
     trace: Trace
-    step_layers: Sequence[int]  # for each layer: the step's own layer that it is, or precedes
-    step_storages: Sequence[int | None]  # for each storage: the step's own, if it is one
+    step_layers: Sequence[int]  # by layer: the index of the operator that it is, or precedes
+    step_storages: Sequence[int | None]  # by storage: the step's own, or None for a temporary
     replays: Mapping[int, Replay]  # by layer
     forgets: Mapping[int, Sequence[Forget]]  # by the layer that they precede
-    recorded: frozenset[int]  # the step's operators that all that is dropped comes from
+    recorded: frozenset[int]  # the operators that dropped values come from, back to the roots
 
 
 @dataclass(frozen=True, slots=True)

@@ -1,4 +1,4 @@
-"""Runs a plan against a model of the machine: one compute queue, and a drive or a card's link.
+"""Runs a plan against a model of the machine: one compute queue, and a drive or a GPU's link.
 
 It keeps its own accounts, from the trace alone, so it also checks the graph and the planner.
 """
@@ -40,7 +40,7 @@ def simulate(
     trace: Trace, plan: Plan, machine: Machine, observer: Observer | None = None
 ) -> Simulation:
     """`trace` is the step's own, even if the plan rewrites it."""
-    kind = _CardState if machine.card else _State
+    kind = _GpuState if machine.gpu else _State
     state = kind(plan.recomputation.trace if plan.recomputation else trace, plan, machine)
     state.run_step()  # it leaves the persistent storages where a steady step finds them
     state.observer = observer
@@ -187,13 +187,13 @@ class _State:
         return ready_at
 
 
-class _CardState(_State):
+class _GpuState(_State):
     """Each direction has its own queue. Room is taken by the compute queue, which waits for it."""
 
     def __init__(self, trace: Trace, plan: Plan, machine: Machine) -> None:
         super().__init__(trace, plan, machine)
-        assert machine.card
-        self._copy_seconds_per_byte = 1 / machine.card.copy_bytes_per_second
+        assert machine.gpu
+        self._copy_seconds_per_byte = 1 / machine.gpu.copy_bytes_per_second
         self._reads_free_at = 0.0
         self._gone_at = [0.0] * len(trace.storages)
 

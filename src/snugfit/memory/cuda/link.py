@@ -8,7 +8,7 @@ import torch
 
 from snugfit.memory.cuda.device import Gpu, Stream
 from snugfit.memory.cuda.tiers import Tiers
-from snugfit.plan.records import Card, Machine
+from snugfit.plan.records import GpuModel, Machine
 from snugfit.torch_internals import bare_kernels
 from snugfit.units import MIB
 
@@ -63,5 +63,5 @@ def machine_for(
         up,
         reservation_bytes=min(8 * MIB, room_bytes // 16),
         allowed_bytes_per_second=allowed_bytes_per_second,
-        card=Card(speeds.within, pool.size_bytes if pool.is_full else math.inf),
+        gpu=GpuModel(speeds.within, pool.size_bytes if pool.is_full else math.inf),
     )

@@ -5,11 +5,11 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.plan.graph import LayeredGraph, Stretch
+from snugfit.plan.graph import IdleInterval, LayeredGraph
 from snugfit.plan.records import Machine, Move, Plan
 
 # Reads start as if the drive were this many times slower, and this much earlier still.
-_CAUTION = 3.0
+_READ_SAFETY_FACTOR = 3.0
 _LATENCY_SECONDS = 0.005
 
 # A read starts at most this many layers early, which keeps planning time linear.
@@ -17,30 +17,30 @@ _HORIZON_LAYERS = 2000
 
 
 def schedule(graph: LayeredGraph, machine: Machine, leaving_bytes: Sequence[int]) -> Plan:
-    """Times the moves that take `leaving_bytes` out of memory in each of the graph's stretches."""
+    """Times the moves that take `leaving_bytes` out of memory in each of the graph's intervals."""
     layers = graph.layers
-    moving = {s: amount for s, amount in zip(graph.stretches, leaving_bytes, strict=True) if amount}
+    moving = {s: amount for s, amount in zip(graph.intervals, leaving_bytes, strict=True) if amount}
     room = _Room(graph, machine.room_bytes, moving)
-    for stretch in moving if machine.card else ():
-        moving[stretch] = room.allow_for_copies(stretch, moving[stretch])
+    for interval in moving if machine.gpu else ():
+        moving[interval] = room.allow_for_copies(interval, moving[interval])
 
-    # On a card, the whole ones make room for the others' copies.
-    leaving = sorted(moving, key=lambda s: bool(machine.card) and moving[s] < s.size_bytes)
-    splits = [Move(stretch.start, stretch.storage, 0, moving[stretch]) for stretch in leaving]
+    # On a GPU, whole evictions go first: they make room for the copies that partial ones need.
+    leaving = sorted(moving, key=lambda s: bool(machine.gpu) and moving[s] < s.size_bytes)
+    splits = [Move(interval.start, interval.storage, 0, moving[interval]) for interval in leaving]
     returning = sorted((s for s in moving if s.needed_again), key=lambda s: s.stop % layers)
-    reads = [(stretch.stop % layers, moving[stretch]) for stretch in returning]
+    reads = [(interval.stop % layers, moving[interval]) for interval in returning]
 
     merges = []
-    for stretch, lead in zip(returning, _leads(graph, machine, reads), strict=True):
-        first, amount = max(stretch.start + 1, stretch.stop - lead), moving[stretch]
-        if machine.card:
-            returns = [(room.take_back_at_once(stretch, first, amount), amount)]
+    for interval, lead in zip(returning, _leads(graph, machine, reads), strict=True):
+        first, amount = max(interval.start + 1, interval.stop - lead), moving[interval]
+        if machine.gpu:
+            returns = [(room.take_back_at_once(interval, first, amount), amount)]
         else:
-            returns = _returns(room.left[first : stretch.stop], amount, machine.frame_bytes)
+            returns = _returns(room.left[first : interval.stop], amount, machine.frame_bytes)
         returned = 0
         for layer, back in returns:
-            merges.append(Move((first + layer) % layers, stretch.storage, returned, back))
-            room.take(first + layer, stretch.stop, back - returned)
+            merges.append(Move((first + layer) % layers, interval.storage, returned, back))
+            room.take(first + layer, interval.stop, back - returned)
             returned = back
 
     return Plan(
@@ -50,15 +50,17 @@ def schedule(graph: LayeredGraph, machine: Machine, leaving_bytes: Sequence[int]
 
 
 class _Room:
-    """What is left in each layer of two consecutive steps.
+    """The free bytes in each layer of two consecutive steps.
 
-    A card's copies come before a layer, so they can also use what its operator will take.
+    A GPU's copies come before a layer, so they can also use what its operator will take.
     """
 
-    def __init__(self, graph: LayeredGraph, room_bytes: int, moving: dict[Stretch, int]) -> None:
+    def __init__(
+        self, graph: LayeredGraph, room_bytes: int, moving: dict[IdleInterval, int]
+    ) -> None:
         change = np.zeros(graph.layers + 1, dtype=np.int64)
-        for stretch, amount in moving.items():
-            for start, stop in graph.windows(stretch.start, stretch.stop):
+        for interval, amount in moving.items():
+            for start, stop in graph.windows(interval.start, interval.stop):
                 change[start] += amount
                 change[stop] -= amount
         self.left = np.tile(room_bytes - graph.load_bytes + np.cumsum(change[:-1]), 2)
@@ -70,28 +72,28 @@ class _Room:
         for first, last in self._graph.windows(start, stop):
             self._both_steps[:, first:last] -= size_bytes
 
-    def allow_for_copies(self, stretch: Stretch, amount: int) -> int:
+    def allow_for_copies(self, interval: IdleInterval, amount: int) -> int:
         """Keeps room to cut a storage and to join it. Where there is none, all of it leaves."""
-        kept_bytes = stretch.size_bytes - amount
-        copies = [(stretch.start, stretch.size_bytes)]
-        copies += [(stretch.stop, kept_bytes)] * stretch.needed_again
+        kept_bytes = interval.size_bytes - amount
+        copies = [(interval.start, interval.size_bytes)]
+        copies += [(interval.stop, kept_bytes)] * interval.needed_again
         if kept_bytes and all(size <= self._spare(layer) for layer, size in copies):
             for layer, size_bytes in copies:
                 self._keep(layer, size_bytes)
             return amount
-        self.take(stretch.start, stretch.stop, -kept_bytes)
-        return stretch.size_bytes
+        self.take(interval.start, interval.stop, -kept_bytes)
+        return interval.size_bytes
 
-    def take_back_at_once(self, stretch: Stretch, first: int, amount: int) -> int:
+    def take_back_at_once(self, interval: IdleInterval, first: int, amount: int) -> int:
         """How long after `first` all of it can return, and be joined with what has stayed."""
-        lasting = np.minimum.accumulate(self.left[first : stretch.stop][::-1])[::-1]
+        lasting = np.minimum.accumulate(self.left[first : interval.stop][::-1])[::-1]
         soonest = first + int(lasting.searchsorted(amount))
-        kept_bytes = stretch.size_bytes - amount
-        for layer in range(soonest, stretch.stop) if kept_bytes else ():
-            if stretch.size_bytes <= self._spare(layer):
+        kept_bytes = interval.size_bytes - amount
+        for layer in range(soonest, interval.stop) if kept_bytes else ():
+            if interval.size_bytes <= self._spare(layer):
                 self._keep(layer, kept_bytes)
                 return layer - first
-        return (stretch.stop if kept_bytes else soonest) - first
+        return (interval.stop if kept_bytes else soonest) - first
 
     def _spare(self, layer: int) -> int:
         """For one more copy before this layer."""
@@ -121,7 +123,7 @@ def _leads(graph: LayeredGraph, machine: Machine, reads: Sequence[tuple[int, int
     deadline = float("inf")
     for layer, amount in reversed(reads):
         deadline = min(deadline, clock[graph.layers + layer] - _LATENCY_SECONDS)
-        deadline -= _CAUTION * amount / machine.read_bytes_per_second
+        deadline -= _READ_SAFETY_FACTOR * amount / machine.read_bytes_per_second
         start_seconds.append(deadline)
     starts = np.searchsorted(clock, start_seconds[::-1], side="right") - 1
     return [

@@ -1,22 +1,22 @@
-"""Turns a script of drops and replays into a trace, so that moves can be planned around them."""
+"""Turns a schedule of drops and replays into a trace, so that moves can be planned around them."""
 
 import dataclasses
 
-from snugfit.plan.dropping import Script
-from snugfit.plan.lineage import Lineage, Value
+from snugfit.plan.passes.lineage import Lineage, Value
+from snugfit.plan.passes.recompute import DropSchedule
 from snugfit.plan.records import Forget, Recomputation, Replay
 from snugfit.trace.records import Operator, Storage, Trace
 
 
-def rewrite(trace: Trace, lineage: Lineage, script: Script) -> Recomputation:
-    runs = script.runs
+def rewrite(trace: Trace, lineage: Lineage, schedule: DropSchedule) -> Recomputation:
+    runs = schedule.runs
     places = [index for index, run in enumerate(runs) if not run.is_replay]  # of the step's layers
-    recorded = _ancestors(lineage, [v for values in script.forgotten.values() for v in values])
+    recorded = _ancestors(lineage, [v for values in schedule.drops.values() for v in values])
     kept_until = {  # a recorded call keeps its roots alive
         value.storage: value.needed_until
         for maker in recorded
         for value in lineage.inputs[maker]
-        if not value.replayable
+        if not value.recomputable
     }
 
     def ending(index: int) -> int | None:
@@ -35,10 +35,10 @@ def rewrite(trace: Trace, lineage: Lineage, script: Script) -> Recomputation:
     operators: list[Operator] = []
     replays, forgets = {}, {}
     for layer, run in enumerate(runs):
-        for value in script.forgotten.get(layer, ()):
+        for value in schedule.drops.get(layer, ()):
             lasts[lives.pop(value, value.storage)] = layer - 1
-        if layer in script.forgotten:
-            forgets[layer] = [Forget(v.maker or 0, v.storage) for v in script.forgotten[layer]]
+        if layer in schedule.drops:
+            forgets[layer] = [Forget(v.maker or 0, v.storage) for v in schedule.drops[layer]]
 
         operator = trace.operators[run.operator]
         taken = {v.storage: lives.get(v, v.storage) for v in lineage.inputs[run.operator]}
@@ -88,16 +88,16 @@ def rewrite(trace: Trace, lineage: Lineage, script: Script) -> Recomputation:
     return Recomputation(rewritten, step_layers, homes, replays, forgets, frozenset(recorded))
 
 
-def _ancestors(lineage: Lineage, forgotten: list[Value]) -> set[int]:
+def _ancestors(lineage: Lineage, dropped: list[Value]) -> set[int]:
     """The layers that these values come from, back to the roots.
 
     The plan replays only some. With the rest on the tape too, a value that the program frees or
     changes sooner than planned need not be kept for what depends on it.
     """
     makers: set[int] = set()
-    while forgotten:
-        value = forgotten.pop()
-        if value.replayable and value.maker is not None and value.maker not in makers:
+    while dropped:
+        value = dropped.pop()
+        if value.recomputable and value.maker is not None and value.maker not in makers:
             makers.add(value.maker)
-            forgotten += lineage.inputs[value.maker]
+            dropped += lineage.inputs[value.maker]
     return makers

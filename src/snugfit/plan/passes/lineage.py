@@ -1,4 +1,4 @@
-"""Where each state of each storage comes from, and which can be made again."""
+"""Which operator made each state of each storage, and which states can be recomputed."""
 
 from dataclasses import dataclass, field
 
@@ -16,11 +16,11 @@ class Value:
     last_index: int  # through which the storage holds it
     overwritten: bool = False
     uses: list[int] = field(default_factory=list)  # the layers that take it
-    replayable: bool = False  # if not it is a root: a replay that needs it keeps it alive
+    recomputable: bool = False  # if not it is a root: a replay that needs it keeps it alive
     droppable_from: int | None = None
     # The last layer at which it, or something that can be dropped and comes from it, is used.
     needed_until: int = -1
-    children: list["Value"] = field(default_factory=list)  # the replayable ones
+    children: list["Value"] = field(default_factory=list)  # the recomputable ones
 
 
 @dataclass(frozen=True)
@@ -71,12 +71,12 @@ def trace_lineage(trace: Trace) -> Lineage:
         if not _is_worth_recording(taken, made):
             made.clear()
         for value in made:
-            value.replayable = True
+            value.recomputable = True
             for parent in taken:
                 parent.children.append(value)
     for value in values:
         value.needed_until = -1
-        if not value.replayable:
+        if not value.recomputable:
             value.droppable_from = None
     _spread_needs(inputs, outputs)
     return Lineage(values, inputs, outputs)
@@ -85,7 +85,7 @@ def trace_lineage(trace: Trace) -> Lineage:
 def _is_worth_recording(taken: list[Value], made: list[Value]) -> bool:
     """Its roots must stay as they are while a replay may need them, and take less than it gives."""
     until = max((value.needed_until for value in made), default=-1)
-    ending = [value for value in taken if not value.replayable and value.last_index < until]
+    ending = [value for value in taken if not value.recomputable and value.last_index < until]
     if until < 0 or any(value.overwritten for value in ending):
         return False
     return sum(value.size_bytes for value in ending) < sum(value.size_bytes for value in made)

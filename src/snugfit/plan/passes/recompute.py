@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.plan.lineage import Lineage, Value
+from snugfit.plan.passes.lineage import Lineage, Value
 from snugfit.trace.records import Trace
 
 # A plan that replays for longer than this many steps is thrashing.
@@ -40,9 +40,9 @@ class Run(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Script:
+class DropSchedule:
     runs: list[Run]
-    forgotten: dict[int, list[Value]]  # by the index of the run that they precede
+    drops: dict[int, list[Value]]  # by the index of the run that they precede
     overflow_bytes: int  # the most by which a run still does not fit
     seconds: float  # of the replays
 
@@ -64,7 +64,7 @@ def measure_loads(trace: Trace, lineage: Lineage) -> Loads:
         for index, storage in enumerate(trace.storages)
         if storage.persistent and not storage.changing and index not in written
     )
-    kept_until = {v.storage: v.needed_until for v in lineage.values if not v.replayable}
+    kept_until = {v.storage: v.needed_until for v in lineage.values if not v.recomputable}
     change, born = np.zeros((2, layers + 2), dtype=np.int64)
     for index, storage in enumerate(trace.storages):
         if index not in unchanging:
@@ -86,12 +86,12 @@ def measure_loads(trace: Trace, lineage: Lineage) -> Loads:
 
 def choose_drops(
     trace: Trace, lineage: Lineage, loads: Loads, room_bytes: int, caution: float
-) -> Script | None:
+) -> DropSchedule | None:
     """None if it thrashes. `caution` weighs the absent values that depend on the one to drop."""
-    return _Rehearsal(trace, lineage, loads, room_bytes, caution).play()
+    return _Greedy(trace, lineage, loads, room_bytes, caution).play()
 
 
-class _Rehearsal:
+class _Greedy:
     def __init__(
         self, trace: Trace, lineage: Lineage, loads: Loads, room_bytes: int, caution: float
     ) -> None:
@@ -107,14 +107,14 @@ class _Rehearsal:
         self._runs: list[Run] = []
         self._first_runs: list[int] = []  # of each layer
         self._last_runs: dict[Value, int] = {}  # that used it
-        self._forgotten: defaultdict[int, list[Value]] = defaultdict(list)
+        self._drops: defaultdict[int, list[Value]] = defaultdict(list)
         self._overflow_bytes = 0
 
         # By value, for those that can go: seconds per byte, at least, and the next use, at most.
         self._prices = np.full(len(lineage.values), np.inf)
         self._next_uses = np.zeros(len(lineage.values))
 
-    def play(self) -> Script | None:
+    def play(self) -> DropSchedule | None:
         loosening, ending = defaultdict(list), defaultdict(list)
         for value in self._lineage.values:
             if value.droppable_from is not None and value.droppable_from <= value.last_index:
@@ -126,7 +126,7 @@ class _Rehearsal:
             self._layer = layer
             self._first_runs.append(len(self._runs))
             for value in loosening.get(layer, ()):
-                self._offer(value)
+                self._add_candidate(value)
             if self._dropped and not self._dropped.isdisjoint(inputs):
                 self._restore(inputs)
                 if self._replay_seconds > max_seconds:
@@ -138,12 +138,14 @@ class _Rehearsal:
                 if value in self._dropped:
                     self._dropped.remove(value)
                     self._extra_bytes += value.size_bytes
-        return Script(self._runs, dict(self._forgotten), self._overflow_bytes, self._replay_seconds)
+        return DropSchedule(
+            self._runs, dict(self._drops), self._overflow_bytes, self._replay_seconds
+        )
 
     def _is_absent(self, value: Value) -> bool:
         if value.last_index >= self._layer:
             return value in self._dropped
-        return value.replayable and value not in self._spare
+        return value.recomputable and value not in self._spare
 
     def _restore(self, wanted: list[Value]) -> None:
         """Replays what is missing in its first order. The values that it still needs cannot go."""
@@ -177,20 +179,20 @@ class _Rehearsal:
             for value in made:
                 self._extra_bytes += value.size_bytes
                 self._dropped.remove(value) if value in self._dropped else self._spare.add(value)
-                self._offer(value)
+                self._add_candidate(value)
             for value in inputs[maker]:
                 waiting[value] -= 1
                 if not waiting[value]:
                     del waiting[value]
                 if self._prices[value.index] < np.inf:
-                    self._offer(value)  # less depends on it now
+                    self._add_candidate(value)  # less depends on it now
             self._discard_useless([*inputs[maker], *made], waiting)
         self._discard_useless(sorted(self._spare, key=lambda value: value.index), waiting)
 
-    def _missing_makers(self, values: list[Value], most: float = math.inf) -> set[int]:
+    def _missing_makers(self, values: list[Value], max_values: float = math.inf) -> set[int]:
         makers: set[int] = set()
         pending = list(values)
-        while pending and len(makers) < most:
+        while pending and len(makers) < max_values:
             value = pending.pop()
             if value.maker is not None and value.maker not in makers and self._is_absent(value):
                 makers.add(value.maker)
@@ -204,31 +206,33 @@ class _Rehearsal:
                 and value not in locked
                 and self._dependents(value, 0)[1] == _NEVER
             ):
-                self._forget(value)
+                self._drop(value)
 
     def _make_room(self, load_bytes: int, locked: set[Value] | dict[Value, int]) -> None:
         if load_bytes + self._extra_bytes <= self._room_bytes:
             return
-        offered = np.flatnonzero(self._prices < np.inf)
-        scores = self._prices[offered] / np.maximum(self._next_uses[offered] - self._layer + 1, 1)
+        candidates = np.flatnonzero(self._prices < np.inf)
+        scores = self._prices[candidates] / np.maximum(
+            self._next_uses[candidates] - self._layer + 1, 1
+        )
         appraised: set[Value] = set()
         while (short_bytes := load_bytes + self._extra_bytes - self._room_bytes) > 0:
             best = int(scores.argmin()) if len(scores) else None
             if best is None or scores[best] == np.inf:
                 self._overflow_bytes = max(self._overflow_bytes, short_bytes)
                 return
-            value = self._lineage.values[offered[best]]
+            value = self._lineage.values[candidates[best]]
             if value in locked:
                 scores[best] = np.inf
             elif value in appraised:
-                self._forget(value)
+                self._drop(value)
                 scores[best] = np.inf
                 appraised.clear()
             else:  # its price was a lower bound, and another may be cheaper after all
                 scores[best] = self._appraise(value)
                 appraised.add(value)
 
-    def _offer(self, value: Value) -> None:
+    def _add_candidate(self, value: Value) -> None:
         assert value.maker is not None
         self._prices[value.index] = self._seconds[value.maker] / value.size_bytes
         self._next_uses[value.index] = min(self._next_use(value), 2 * len(self._seconds))
@@ -250,15 +254,15 @@ class _Rehearsal:
         index = bisect.bisect_left(value.uses, self._layer)
         return value.uses[index] if index < len(value.uses) else _NEVER
 
-    def _dependents(self, value: Value, most: int) -> tuple[float, int]:
+    def _dependents(self, value: Value, max_values: int) -> tuple[float, int]:
         """Of the absent values that are made from this one: their seconds, and their first use.
 
-        Once it has found one that is used, it looks at no more than `most`.
+        Once it has found one that is used, it looks at no more than `max_values`.
         """
         layer, seconds, first_use = self._layer, 0.0, _NEVER
         seen, pending = {value}, [value]
         while pending:
-            if len(seen) > most and first_use != _NEVER:
+            if len(seen) > max_values and first_use != _NEVER:
                 break
             for child in pending.pop().children:
                 if child.needed_until >= layer and child not in seen and self._is_absent(child):
@@ -269,13 +273,13 @@ class _Rehearsal:
                         first_use = min(first_use, self._next_use(child))
         return seconds, first_use
 
-    def _forget(self, value: Value) -> None:
+    def _drop(self, value: Value) -> None:
         """It goes as early as it could have, which leaves more room for moves."""
         after = self._last_runs[value] + 1
         if value not in self._spare:
             after = max(after, self._first_runs[value.droppable_from or 0])
             self._dropped.add(value)
-        self._forgotten[after].append(value)
+        self._drops[after].append(value)
         self._take_away(value)
 
     def _take_away(self, value: Value) -> None:

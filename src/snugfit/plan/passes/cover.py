@@ -12,43 +12,47 @@ from snugfit.plan.graph import Window
 from snugfit.units import round_up
 
 
-class Offer(NamedTuple):
-    """Each byte taken from an offer is freed in all of its windows."""
+class EvictionCandidate(NamedTuple):
+    """Each byte taken from a candidate is freed in all of its windows."""
 
     windows: Sequence[Window]
     max_bytes: int
     unit_bytes: int  # amounts are multiples of this, or else `max_bytes`
 
 
-def freed_bytes(offers: Sequence[Offer], amounts: Sequence[int], layers: int) -> NDArray[np.int64]:
+def freed_bytes(
+    candidates: Sequence[EvictionCandidate], amounts: Sequence[int], layers: int
+) -> NDArray[np.int64]:
     """What these amounts free in each layer."""
     change = [0] * (layers + 1)
-    for offer, amount in zip(offers, amounts, strict=True):
-        for start, stop in offer.windows if amount else ():
+    for candidate, amount in zip(candidates, amounts, strict=True):
+        for start, stop in candidate.windows if amount else ():
             change[start] += amount
             change[stop] -= amount
     return np.cumsum(change[:layers], dtype=np.int64)
 
 
 def cover(
-    deficit_bytes: NDArray[np.int64], offers: Sequence[Offer], reservation_bytes: int
+    deficit_bytes: NDArray[np.int64],
+    candidates: Sequence[EvictionCandidate],
+    reservation_bytes: int,
 ) -> list[int]:
-    """How much to take of each offer so that no layer has a deficit left.
+    """How much to take of each candidate so that no layer has a deficit left.
 
-    It sweeps the layers, and meets each deficit from the offer whose window lasts longest. For
-    single windows that takes the fewest bytes possible (it is Belady's rule). A layer that is short
-    frees the reservation too, so the small deficits that follow need no moves of their own. Where
-    the offers run out, the deficit stays.
+    It sweeps the layers, and meets each deficit from the candidate whose window lasts longest.
+    For single windows that takes the fewest bytes possible (it is Belady's rule). A layer that is
+    short frees the reservation too, so the small deficits that follow need no moves of their own.
+    Where the candidates run out, the deficit stays.
     """
     layers = len(deficit_bytes)
-    amounts = [0] * len(offers)
+    amounts = [0] * len(candidates)
     opening: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
-    for index, offer in enumerate(offers):
-        for start, stop in offer.windows if offer.max_bytes else ():
+    for index, candidate in enumerate(candidates):
+        for start, stop in candidate.windows if candidate.max_bytes else ():
             reach = stop
             if stop == layers:  # it may go on in the next step
-                reach += next((last for first, last in offer.windows if first == 0), 0)
-            opening[start].append((-reach, -offer.max_bytes, index, stop))
+                reach += next((last for first, last in candidate.windows if first == 0), 0)
+            opening[start].append((-reach, -candidate.max_bytes, index, stop))
 
     open_now: list[tuple[int, int, int, int]] = []
     change = [0] * (layers + 1)
@@ -61,41 +65,45 @@ def cover(
             continue
         while open_now and (short := deficit + reservation_bytes - freed) > 0:
             _, _, index, closes = open_now[0]
-            offer = offers[index]
-            if closes <= layer or amounts[index] == offer.max_bytes:
+            candidate = candidates[index]
+            if closes <= layer or amounts[index] == candidate.max_bytes:
                 heapq.heappop(open_now)
                 continue
-            amount = min(offer.max_bytes, round_up(amounts[index] + short, offer.unit_bytes))
+            amount = min(
+                candidate.max_bytes, round_up(amounts[index] + short, candidate.unit_bytes)
+            )
             added, amounts[index] = amount - amounts[index], amount
             freed += added
-            for start, stop in offer.windows:
+            for start, stop in candidate.windows:
                 change[stop] -= added
                 change[start] += added  # no effect on layers that are already behind
     return amounts
 
 
 def trim(
-    deficit_bytes: NDArray[np.int64], offers: Sequence[Offer], amounts: Sequence[int]
+    deficit_bytes: NDArray[np.int64],
+    candidates: Sequence[EvictionCandidate],
+    amounts: Sequence[int],
 ) -> list[int]:
     """Gives back what later choices have made unnecessary, shortest windows first."""
-    surplus = freed_bytes(offers, amounts, len(deficit_bytes)) - deficit_bytes
+    surplus = freed_bytes(candidates, amounts, len(deficit_bytes)) - deficit_bytes
     trimmed = list(amounts)
     chosen = [index for index, amount in enumerate(amounts) if amount]
-    chosen.sort(key=lambda index: sum(stop - start for start, stop in offers[index].windows))
+    chosen.sort(key=lambda index: sum(stop - start for start, stop in candidates[index].windows))
     tightest = 0  # a layer that had nothing to spare; most windows hold it, which saves a search
     for index in chosen:
-        offer = offers[index]
-        least = (trimmed[index] - 1) % offer.unit_bytes + 1
-        if surplus[tightest] < least and any(a <= tightest < b for a, b in offer.windows):
+        candidate = candidates[index]
+        min_bytes = (trimmed[index] - 1) % candidate.unit_bytes + 1
+        if surplus[tightest] < min_bytes and any(a <= tightest < b for a, b in candidate.windows):
             continue
         spare = trimmed[index]
-        for start, stop in offer.windows:
+        for start, stop in candidate.windows:
             layer = start + int(surplus[start:stop].argmin())
             if surplus[layer] < spare:
                 spare, tightest = int(surplus[layer]), layer
-        returned = trimmed[index] - round_up(trimmed[index] - spare, offer.unit_bytes)
+        returned = trimmed[index] - round_up(trimmed[index] - spare, candidate.unit_bytes)
         if returned > 0:
             trimmed[index] -= returned
-            for start, stop in offer.windows:
+            for start, stop in candidate.windows:
                 surplus[start:stop] -= returned
     return trimmed
