@@ -140,7 +140,7 @@ MISTAKES = {
 
 
 @pytest.mark.parametrize("words", MISTAKES)
-def test_what_torch_refuses_is_refused_in_its_words(words):
+def test_a_mistake_raises_the_error_of_plain_pytorch(words):
     with runtime_with_room(ROOM_MIB):
         matrix = noise(4500, 4500)
         before = fingerprint(matrix)

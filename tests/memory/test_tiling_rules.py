@@ -12,7 +12,6 @@ from snugfit.memory.cpu.core import CoreOutOfMemory
 from snugfit.memory.operands import tensors_in
 from snugfit.memory.tiling.elementwise import elementwise
 from snugfit.memory.tiling.rules import rule_for
-from snugfit.memory.tiling.work import TiledWork
 from snugfit.torch_internals import bare_kernels
 from support.budgets import digest
 from support.tiling_cases import Maker, arguments_for, checks_shapes, kernels_with_rules, spoil
@@ -62,8 +61,7 @@ def compare(tiler, name, info, seed):
     args, kwargs, tiles = call_for(name, seed)
     tiler.exact = True
     try:
-        work = TiledWork(tiler, info, args, kwargs, tiles * 2**28, 2**30)
-        actual = outcome(work.finish, args)
+        actual = outcome(lambda: tiler.run_in_tiles(info, args, kwargs, tiles * 2**28, 2**30), args)
     except CoreOutOfMemory:
         return "out of memory", None
     if isinstance(expected, Exception) or isinstance(actual, Exception):

@@ -8,7 +8,6 @@ from snugfit.memory.cpu.core import CoreOutOfMemory
 from snugfit.memory.operands import are_ordinary
 from snugfit.memory.recompute.calls import Call, produced
 from snugfit.memory.tiling.rules import rule_for
-from snugfit.memory.tiling.work import TiledWork
 from snugfit.torch_internals import bare_kernels
 from support.budgets import digest
 
@@ -57,7 +56,7 @@ class SecondRuns:
         def run(info, args, kwargs):
             if info.shape_only:  # a replay passes a tensor that has only its layout
                 args = torch.empty_like(args[0], device="cpu"), *args[1:]
-            return TiledWork(self._tiler, info, args, kwargs, 3 * 2**28, 2**30).finish()
+            return self._tiler.run_in_tiles(info, args, kwargs, 3 * 2**28, 2**30)
 
         self._tiler.exact = True
         actual = call.run_again({}, run)

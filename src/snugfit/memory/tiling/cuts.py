@@ -11,7 +11,7 @@ from snugfit.ops.table import Row
 
 Arguments = dict[int | str, Any]  # by position, or by name for those that have no position
 
-# From this length on, no tile has length 1.
+# A dimension this long or longer is cut into tiles of length 2 or more.
 SHORTEST_PAIRED_CUT = 4
 
 
@@ -25,7 +25,7 @@ class Join(enum.Enum):
 @dataclass(frozen=True)
 class Cut:
     length: int  # of the dimension that is cut
-    inputs: Mapping[int | str, int]  # where each argument has it. One that broadcasts stays whole
+    inputs: Mapping[int | str, int]  # its place in each argument. One that broadcasts stays whole
     outputs: Sequence[int | Join]  # the same for each result
     exact: bool  # whether every bit comes out as the whole operator's would
     # Changes other arguments for the tile from one index to another.
@@ -37,7 +37,7 @@ class Cut:
     broadcasts: bool = False  # whether an argument may have length 1 there
 
     def agrees_with(self, arguments: Arguments) -> bool:
-        """An operand of another length would go whole to every tile, and might even fit one."""
+        """False for an operand of a wrong length. Passed whole, it could match a tile's."""
         return all(
             tensor.shape[dim] in (self.length, 0, int(self.broadcasts))
             for place, dim in self.inputs.items()
@@ -82,6 +82,6 @@ Rule = Callable[[Work], Any]
 
 
 def even_bounds(length: int, tiles: int) -> list[int]:
-    """A tile of length 1 would not show where its dimension lies in memory, so it is avoided."""
+    """Avoids tiles of length 1, whose strides do not show the order of dimensions in memory."""
     tiles = min(tiles, length if length < SHORTEST_PAIRED_CUT else length // 2)
     return [length * index // tiles for index in range(tiles + 1)]

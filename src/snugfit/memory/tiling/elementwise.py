@@ -11,7 +11,7 @@ from snugfit.memory.tiling.overlap import is_dense
 
 _NARROW = (torch.bfloat16, torch.float16)
 
-# No vector loop takes more elements in a round.
+# The most elements that a vectorized loop of torch's takes in one iteration.
 _LANES = 128
 
 # torch gives a thread no fewer elements than this.
@@ -34,7 +34,7 @@ def elementwise(work: Work) -> Any:
         # In the order of memory, each thread's share of the work can be cut on its own.
         count, strides = math.prod(shape), large[0].stride()
         flat = {k: v.as_strided((v.numel(),), (1,)) for k, v in tensors.items() if v.dim()}
-        # With fewer elements, each kernel has its own idea of how many threads to use.
+        # With fewer elements, the number of threads used differs from kernel to kernel.
         exact = rounds_once or count >= torch.get_num_threads() * _GRAIN
         bounds = functools.partial(_keeping_tails, count)
         cut = Cut(count, dict.fromkeys(flat, 0), [0], exact, bounds=bounds)
@@ -43,7 +43,7 @@ def elementwise(work: Work) -> Any:
     is_narrow = any(tensor.dtype in _NARROW for tensor in tensors.values())
 
     def along(dim: int) -> Cut:
-        # In 16 bits, a kernel skips a rounding for an operand that is one number all over a tile.
+        # In 16 bits, a kernel skips one rounding if an operand is a scalar within the tile.
         becomes_number = is_narrow and any(_varies_only_along(t, dim) for t in tensors.values())
         exact = rounds_once and not becomes_number
         inputs = dict.fromkeys(tensors, dim)
@@ -62,7 +62,7 @@ def _without_format(work: Work) -> Arguments:
 
 
 def _order(tensor: torch.Tensor) -> list[int]:
-    """Of the dimensions that are longer than 1, in memory."""
+    """The dimensions that are longer than 1, innermost first."""
     return sorted((d for d, size in enumerate(tensor.shape) if size > 1), key=tensor.stride)
 
 
@@ -80,9 +80,9 @@ def _alike(tensors: list[torch.Tensor], shape: tuple[int, ...]) -> bool:
 def _keeping_tails(count: int, tiles: int) -> list[int]:
     """Cuts so that the same elements fall to the scalar code as in the whole operator.
 
-    There each thread takes an equal share, and ends it with scalar code, whose last bits may
-    differ. Here a tile is a whole number of vectors for every thread, or else it ends a share, and
-    is too small to be divided.
+    In the whole operator each thread takes an equal share and finishes it with scalar code, whose
+    last bits may differ. So a tile either gives every thread whole vectors, or is the end of a
+    share and small enough to run on one thread.
     """
     threads = torch.get_num_threads()
     share, unit = -(-count // min(threads, -(-count // _GRAIN))), _LANES * threads

@@ -1,7 +1,7 @@
 """Operators that write memory which they also reach by another way, as `a += a.T` does.
 
-Their result depends on the order of the elements, so they cannot be tiled. torch refuses the cases
-that it can tell cheaply, but it would not see them in a tile.
+Their result depends on the order of the elements, so they cannot be tiled. torch raises an error
+for the cases that it can detect cheaply, but it would not detect them in a tile.
 """
 
 from types import SimpleNamespace
@@ -17,7 +17,7 @@ _MAX_WORK = 10_000  # for NumPy's exact search
 
 
 def has_overlap(written: torch.Tensor, operands: list[torch.Tensor]) -> bool:
-    """True too where that is hard to tell. Reading just the element that is written is harmless."""
+    """True if in doubt. An operand that is the written tensor itself does not count."""
     return _overlaps_itself(written) or any(_aliases(written, other) for other in operands)
 
 
@@ -32,7 +32,7 @@ def raise_as_torch_would(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict
             return argument
         if argument.is_set_to(written):
             return first
-        if _aliases(written, argument) and _torch_can_tell(written, argument):
+        if _aliases(written, argument) and _torch_detects(written, argument):
             return memory[1:]
         return argument.new_ones([2] if argument.dim() else [])
 
@@ -49,7 +49,7 @@ def is_dense(tensor: torch.Tensor) -> bool:
     return True
 
 
-def _torch_can_tell(one: torch.Tensor, other: torch.Tensor) -> bool:
+def _torch_detects(one: torch.Tensor, other: torch.Tensor) -> bool:
     addresses = {storage_address(tensor.untyped_storage()) for tensor in (one, other)}
     return len(addresses) == 1 and is_dense(one) and is_dense(other)
 
@@ -71,10 +71,10 @@ def _overlaps_itself(tensor: torch.Tensor) -> bool:
 def _aliases(written: torch.Tensor, other: torch.Tensor) -> bool:
     ours, theirs = _addresses(written), _addresses(other.expand(written.shape))
     if ours.__array_interface__ == theirs.__array_interface__:
-        return written.stride() != other.stride() and _torch_can_tell(written, other)
+        return written.stride() != other.stride() and _torch_detects(written, other)
     try:
         return bool(np.shares_memory(ours, theirs, _MAX_WORK))  # type: ignore[arg-type]
-    except RuntimeError:  # it is too hard
+    except RuntimeError:  # the search gave up
         return True
 
 

@@ -40,7 +40,7 @@ def _softmax(work: Work) -> Any:
     places = _tensors(work)
     shape = work.arguments[0].shape
     along = work.arguments[len(places)] % len(shape)
-    exact = along == len(shape) - 1  # along any other, neighbours share a vector
+    exact = along == len(shape) - 1  # along any other, vectors span the cut dimension
     others = [dim for dim in range(len(shape)) if dim != along]
     return work.across([Cut(shape[d], dict.fromkeys(places, d), [d], exact) for d in others])
 
@@ -171,7 +171,7 @@ def _convolution_backward(work: Work) -> Any:
 
 @_rule
 def _pooling(work: Work) -> Any:
-    """Each plane is pooled on its own. Averages of channels that lie side by side share vectors."""
+    """Each plane is pooled on its own. With channels last, averages are vectorized by plane."""
     planes = work.arguments[0].shape[: -3 if "3d" in work.name else -2]
     places = _tensors(work)
 
@@ -245,7 +245,7 @@ def _embedding(work: Work) -> Any:
 
 @_rule
 def _embedding_backward(work: Work) -> Any:
-    """Each row of the table adds up its own gradients, in the same order as ever."""
+    """Each row of the table adds up its own gradients, in the whole operator's order."""
     gradient, indexes, rows, padding, scaled = (work.arguments[place] for place in range(5))
     gradient, indexes = gradient.reshape(-1, gradient.shape[-1]), indexes.reshape(-1)
     result = work.unbacked([rows, gradient.shape[-1]], gradient.new_empty(()))

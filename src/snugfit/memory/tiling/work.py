@@ -3,31 +3,38 @@
 import itertools
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, cast
+from typing import Any, Protocol, cast
 
 import torch
 
 from snugfit.memory.cpu.core import CoreOutOfMemory
 from snugfit.memory.operands import span_bytes
 from snugfit.memory.tiling.cuts import Arguments, Cut, Join, even_bounds
+from snugfit.memory.tiling.memory import TileMemory, empty_in_order
 from snugfit.memory.tiling.overlap import has_overlap, raise_as_torch_would
 from snugfit.memory.tiling.rules import rule_for
 from snugfit.torch_internals import OperatorInfo, bare_kernels, operator_named
 from snugfit.units import FRAME_BYTES, MIB
 
-if TYPE_CHECKING:
-    from snugfit.memory.tiling.tiler import Tiler
-
 # A tile takes about this share of the room, so that the drive can work on those around it.
 _TILE_SHARE = 1 / 4
 
 
+class Runner(Protocol):
+    """Runs each tile, and cuts it again if it does not fit."""
+
+    memory: TileMemory
+
+    def run(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any: ...
+    def give_up_exactness(self, name: str) -> None: ...
+
+
 class TiledWork:
-    """The `Work` of one operator, which needs so many bytes where there is so much room."""
+    """The `Work` of one operator that needs `needed_bytes`, where only `room_bytes` are left."""
 
     def __init__(
         self,
-        tiler: "Tiler",
+        runner: Runner,
         info: OperatorInfo,
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
@@ -37,7 +44,8 @@ class TiledWork:
         self.name, self.row = info.name, info.row
         self.arguments: Arguments = dict([*enumerate(info.complete(args)), *kwargs.items()])
         self.tiles = max(math.ceil(needed_bytes / (_TILE_SHARE * max(room_bytes, MIB))), 2)
-        self._tiler, self._info, self._call_arguments = tiler, info, (args, kwargs)
+        self._runner, self._memory = runner, runner.memory
+        self._info, self._call_arguments = info, (args, kwargs)
         self._written = [place for place, is_written in info.positional if is_written]
         self._needed_bytes, self._room_bytes = needed_bytes, room_bytes
 
@@ -54,15 +62,13 @@ class TiledWork:
             return rule(self)
 
     def run(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        return self._tiler.run(operator_named(f"aten::{name}"), args, kwargs)
+        return self._runner.run(operator_named(f"aten::{name}"), args, kwargs)
 
     def unbacked(self, shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-        """Its dimensions lie in memory in the same order as those of `like`, if it has as many."""
-        with self._tiler.unbacked_allocations():
-            return _empty(shape, like)
+        return self._memory.unbacked(shape, like)
 
     def give_up_exactness(self) -> None:
-        self._tiler.give_up_exactness(self.name)
+        self._runner.give_up_exactness(self.name)
 
     def across(self, cuts: Sequence[Cut], changes: Arguments | None = None) -> Any:
         arguments = self.arguments | (changes or {})
@@ -86,7 +92,7 @@ class TiledWork:
             returned = self._call(tile | (cut.adjust(start, stop) if cut.adjust else {}))
             for place in (*written, *self.row.hidden_writes):
                 if place in views and tile[place] is not views[place]:
-                    self._tiler.copy(views[place], tile[place])
+                    self._memory.copy(views[place], tile[place])
             is_sequence = isinstance(returned, tuple)
             if not written:
                 parts = returned if is_sequence else (returned,)
@@ -112,10 +118,10 @@ class TiledWork:
         return cast(torch.Tensor, self._info.run(*map(corner, args), **kwargs))
 
     def _check_arguments(self, tensors: list[torch.Tensor]) -> None:
-        """Raises torch's own error for what is wrong with the whole call, but not with a tile."""
+        """Raises torch's own error for a mistake that no single tile would show."""
         info, (args, kwargs) = self._info, self._call_arguments
         if not self._written:
-            self._tiler.check_arguments(info, args, kwargs)
+            self._memory.check_arguments(info, args, kwargs)
             return
         for tensor in tensors:
             tensor.expand(args[0].shape)
@@ -124,7 +130,7 @@ class TiledWork:
             raise self._out_of_memory()
 
     def _out_of_memory(self) -> CoreOutOfMemory:
-        return CoreOutOfMemory(0, self._tiler.limit_bytes - self._room_bytes + self._needed_bytes)
+        return self._memory.out_of_memory(self._needed_bytes)
 
     def _rank(self, cut: Cut, arguments: Arguments) -> tuple[bool, bool, int]:
         """Cuts whose tiles fit come first, then exact ones, then those that move least."""
@@ -146,21 +152,21 @@ class TiledWork:
         return not fits, not cut.exact, whole_bytes + 2 * scattered_bytes
 
     def _compact(self, view: torch.Tensor) -> torch.Tensor:
-        """Pinning a view takes all that it spans, and gaps can change a kernel's path."""
+        """Copies a view with gaps, which would pin all that it spans and could change the bits."""
         if span_bytes(view) <= view.nbytes:
             return view
         if view.nbytes > _TILE_SHARE * self._room_bytes:  # it will be cut again
             gathered = self.unbacked(view.shape, view)
-            self._tiler.copy(gathered, view)
+            self._memory.copy(gathered, view)
         else:
-            gathered = _empty(view.shape, view)
-            self._tiler.gather(gathered, view)
+            gathered = empty_in_order(view.shape, view)
+            self._memory.gather(gathered, view)
         return gathered
 
     def _call(self, arguments: Arguments) -> Any:
         args = tuple(value for place, value in arguments.items() if isinstance(place, int))
         kwargs = {place: value for place, value in arguments.items() if isinstance(place, str)}
-        return self._tiler.run(self._info, args, kwargs)
+        return self._runner.run(self._info, args, kwargs)
 
     def _join(
         self, result: Any, part: Any, join: int | Join, start: int, stop: int, cut: Cut
@@ -175,18 +181,11 @@ class TiledWork:
             shape[join] = cut.length
             result = self.unbacked(shape, part if cut.layout is None else cut.layout.to(part.dtype))
         target = result.narrow(join, start, stop - start)
-        self._tiler.copy(target, part)
-        self._tiler.finish_tile(self._info, target)
+        self._memory.copy(target, part)
+        if self.row.zeros:
+            self._memory.release_zero_pages(target)
         return result
 
 
 def _is_scattered(view: torch.Tensor) -> bool:
     return span_bytes(view) > max(2 * view.nbytes, FRAME_BYTES)
-
-
-def _empty(shape: Sequence[int], like: torch.Tensor) -> torch.Tensor:
-    dims = list(range(len(shape)))
-    if like.dim() == len(shape) and all(like.stride()):
-        # A dimension of length 1 lies inside another that has its stride.
-        dims.sort(key=lambda dim: (-like.stride()[dim], like.shape[dim] == 1))
-    return torch.empty_permuted(shape, dims, dtype=like.dtype, device="cpu")
