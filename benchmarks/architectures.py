@@ -5,15 +5,15 @@ from collections.abc import Callable
 import torch
 from torch import nn
 
-from benchmarks.workloads import Classifier, Workload
+from benchmarks.workloads import Batch, Classifier, Sampler, Workload
 
-Batch = dict[str, torch.Tensor]
+MakeBatch = Callable[[Sampler], Batch]
 
 
-def _of(build: Callable[[], nn.Module], make_batch: Callable[[], Batch]) -> Callable[[], Workload]:
+def _of(build: Callable[[], nn.Module], make_batch: MakeBatch) -> Callable[[], Workload]:
     def load() -> Workload:
         model = build().train()
-        return Workload(model, torch.optim.AdamW(model.parameters(), 2e-5), make_batch(), [])
+        return Workload(model, torch.optim.AdamW(model.parameters(), 2e-5), make_batch)
 
     return load
 
@@ -48,23 +48,57 @@ def _repeatable(build: Callable[[], nn.Module]) -> Callable[[], nn.Module]:
     return build_repeatable
 
 
-def _images(count: int, pixels: int = 224, *, per_pixel: bool = False) -> Callable[[], Batch]:
-    return lambda: {
-        "pixel_values": torch.randn(count, 3, pixels, pixels),
-        "labels": torch.randint(2, (count, pixels, pixels) if per_pixel else (count,)),
-    }
+def _images(
+    count: int, pixels: int = 224, *, per_pixel: bool = False, name: str = "pixel_values"
+) -> MakeBatch:
+    """Their width grows."""
+
+    def batch(data: Sampler) -> Batch:
+        size = pixels, data.length(pixels)
+        labels = data.integers(2, count, *(size if per_pixel else ()))
+        return {name: data.normal(count, 3, *size), "labels": labels}
+
+    return batch
 
 
-def _texts(count: int, length: int, targets: int = 0) -> Callable[[], Batch]:
+def _patches(count: int, pixels: int, **options: bool) -> MakeBatch:
+    """A square image cannot gain 1% of patches, so a growing one is a single row of as many."""
+
+    def batch(data: Sampler) -> Batch:
+        if not data.growth:
+            return _images(count)(data)
+        row = data.normal(count, 3, pixels, pixels * data.length((224 // pixels) ** 2))
+        return {"pixel_values": row, "labels": data.integers(2, count), **options}
+
+    return batch
+
+
+def _texts(count: int, length: int, targets: int = 0) -> MakeBatch:
     """With no target tokens, each has a class."""
-    return lambda: {
-        "input_ids": torch.randint(5, 8000, (count, length)),
-        "labels": torch.randint(5, 8000, (count, targets)) if targets else torch.arange(count) % 2,
-    }
+
+    def batch(data: Sampler) -> Batch:
+        def tokens(length: int) -> torch.Tensor:
+            return data.integers(8000, count, data.length(length), start=5)
+
+        labels = tokens(targets) if targets else data.integers(2, count)
+        return {"input_ids": tokens(length), "labels": labels}
+
+    return batch
 
 
-def _speech(name: str, *shape: int) -> Callable[[], Batch]:
-    return lambda: {name: torch.randn(shape), "labels": torch.randint(5, 30, (shape[0], 32))}
+def _spectrograms(data: Sampler) -> Batch:
+    """Whisper takes exactly 30 s of sound, so only the transcript grows."""
+    labels = data.integers(30, 3, data.length(32), start=5)
+    return {"input_features": data.normal(3, 80, 3000), "labels": labels}
+
+
+def _waveforms(data: Sampler) -> Batch:
+    labels = data.integers(30, 2, 32, start=5)
+    return {"input_values": data.normal(2, data.length(80_000)), "labels": labels}
+
+
+def _series(data: Sampler) -> Batch:
+    return {"inputs": data.normal(96, data.length(256), 64), "labels": data.integers(2, 96)}
 
 
 class _Recurrent(nn.Module):
@@ -85,7 +119,7 @@ class _UNet(nn.Module):
     def forward(self, images: torch.Tensor) -> torch.Tensor:
         skipped = self.before(images)
         inner = self.inner(nn.functional.max_pool2d(skipped, 2))
-        larger = nn.functional.interpolate(inner, scale_factor=2, mode="bilinear")
+        larger = nn.functional.interpolate(inner, skipped.shape[2:], mode="bilinear")
         return self.after(torch.cat([skipped, larger], 1))
 
     @staticmethod
@@ -111,8 +145,11 @@ ARCHITECTURES = {
         _pretrained("AutoModelForSeq2SeqLM", "google-t5/t5-small", **_NO_CACHE), _texts(8, 128, 64)
     ),
     "Mixtral": _of(_random("MixtralForCausalLM", **_MIXTURE, **_NO_CACHE), _texts(8, 256, 256)),
-    "ViT": _of(_pretrained(_IMAGES, "google/vit-base-patch16-224"), _images(6)),
-    "DINOv2": _of(_pretrained(_IMAGES, "facebook/dinov2-small"), _images(12)),
+    "ViT": _of(
+        _pretrained(_IMAGES, "google/vit-base-patch16-224"),
+        _patches(6, 16, interpolate_pos_encoding=True),
+    ),
+    "DINOv2": _of(_pretrained(_IMAGES, "facebook/dinov2-small"), _patches(12, 14)),
     "Swin": _of(_random("SwinForImageClassification"), _images(10)),
     "ConvNeXt": _of(_random("ConvNextForImageClassification"), _images(10)),
     "MobileNetV2": _of(_random("MobileNetV2ForImageClassification"), _images(16)),
@@ -121,22 +158,16 @@ ARCHITECTURES = {
         _repeatable(
             _pretrained("WhisperForConditionalGeneration", "openai/whisper-tiny", **_NO_CACHE)
         ),
-        _speech("input_features", 3, 80, 3000),
+        _spectrograms,
     ),
     "wav2vec2": _of(
         # Its masking of frames would draw from NumPy, which is not seeded.
         _pretrained("Wav2Vec2ForCTC", "facebook/wav2vec2-base-960h", apply_spec_augment=False),
-        _speech("input_values", 2, 80_000),
+        _waveforms,
     ),
-    "LSTM": _of(
-        lambda: Classifier(_Recurrent(), nn.Linear(256, 2)),
-        lambda: {"inputs": torch.randn(96, 256, 64), "labels": torch.randint(2, (96,))},
-    ),
+    "LSTM": _of(lambda: Classifier(_Recurrent(), nn.Linear(256, 2)), _series),
     "U-Net": _of(
         lambda: Classifier(_UNet(3, 16, 3), nn.Conv2d(16, 2, 1)),
-        lambda: {
-            "inputs": torch.randn(12, 3, 256, 256),
-            "labels": torch.randint(2, (12, 256, 256)),
-        },
+        _images(12, 256, per_pixel=True, name="inputs"),
     ),
 }

@@ -54,6 +54,7 @@ def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_p
 
     from benchmarks.architectures import ARCHITECTURES
     from benchmarks.offloader import Offloader
+    from benchmarks.small_operators import SMALL_OPERATORS
     from benchmarks.workloads import WORKLOADS
     from snugfit.system.limits import peak_bytes
     from snugfit.torch_internals import settle_vector_maths
@@ -65,11 +66,10 @@ def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_p
     torch.manual_seed(0)
     runtime = _runtime(contender, trace_path) if contender.method == "snugfit" else None
     with runtime or contextlib.nullcontext():
-        workload = (WORKLOADS | ARCHITECTURES)[workload_name]()
+        workload = (WORKLOADS | ARCHITECTURES | SMALL_OPERATORS)[workload_name]()
         workload.model.train(contender.training)
         if contender.cuda:
             workload.model.cuda()
-            workload.batch = {name: tensor.cuda() for name, tensor in workload.batch.items()}
         around = runtime.step if runtime else contextlib.nullcontext
         if contender.method == "checkpoint":
             for block in workload.blocks:
@@ -100,9 +100,12 @@ def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_p
         for _ in sys.stdin:
             written_before, seconds = _written_bytes(), []
             for _ in range(steps_per_turn):
+                batch = workload.next_batch()
+                if contender.cuda:
+                    batch = {name: tensor.cuda() for name, tensor in batch.items()}
                 started = time.perf_counter()
                 with around():
-                    workload.step()
+                    workload.train(batch)
                 if contender.cuda:
                     torch.cuda.synchronize()
                 # Transfers must not finish for free while other contenders have their turn.

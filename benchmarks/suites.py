@@ -17,7 +17,7 @@ from benchmarks.planning import planning_seconds
 from benchmarks.race import ContenderFailedError, race
 from snugfit.units import MIB
 
-BUDGETS_MIB = {"R": 1000, "D": 1000, "S": 1100, "H": 1300}
+BUDGETS_MIB = {"R": 1000, "D": 1000, "S": 1100}
 NO_WRITE_BUDGETS_MIB = {"R": 1300, "D": 1750, "S": 950, "B": 900}
 TILING_MIB = 650
 AMPLE_MIB = 8000
@@ -211,10 +211,10 @@ SUITES = {
     "no-help": (no_help, ("D", "R"), 20),
     "cards": (lambda case, _: simulated_cards(case), ("R", "D", "S"), 1),
     "cuda": (cuda, ("R", "D", "S"), 10),
-    "peers": (peers, ("R", "D", "S", "H"), 5),
+    "peers": (peers, ("R", "D", "S"), 5),
     "offloading": (offloading, ("R", "D", "S"), 3),
     "slow-drive": (slow_drive, ("R", "D", "S"), 2),
-    "smallest": (smallest_budget, ("R", "D", "S", "H"), 1),
+    "smallest": (smallest_budget, ("R", "D", "S"), 1),
     "short-steps": (short_steps, ("small",), 5),
     "planning": (planning, ("10000", "100000"), 3),
 }

@@ -1,33 +1,71 @@
 """The models and batches that are measured. Each loads with an unmodified `from_pretrained`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
 from torch import nn
 
+Batch = dict[str, torch.Tensor]
+
+
+class Sampler:
+    """The random data of one step. Its own generator leaves the model's random state alone."""
+
+    def __init__(self, step: int, growth: float) -> None:
+        self._step, self.growth = step, growth
+        self._generator = torch.Generator().manual_seed(step)
+
+    def length(self, first: int) -> int:
+        return first + self._step * max(round(first * self.growth), 1) if self.growth else first
+
+    def normal(self, *shape: int) -> torch.Tensor:
+        return torch.randn(shape, generator=self._generator)
+
+    def integers(self, stop: int, *shape: int, start: int = 0) -> torch.Tensor:
+        return torch.randint(start, stop, shape, generator=self._generator)
+
 
 @dataclass
 class Workload:
     model: nn.Module
     optimizer: torch.optim.Optimizer
-    batch: dict[str, torch.Tensor]
-    blocks: list[nn.Module]  # what `torch.utils.checkpoint` wraps
+    make_batch: Callable[[Sampler], Batch]
+    blocks: Sequence[nn.Module] = ()  # what `torch.utils.checkpoint` wraps
+    growth: float = 0  # of `Sampler.length` in each step, as a share of the first
+    batches: int = 0
+
+    def next_batch(self) -> Batch:
+        """A new one each time, in the same order in every process."""
+        self.batches += 1
+        return self.make_batch(Sampler(self.batches - 1, self.growth))
 
     def step(self) -> float:
-        loss = self.model(**self.batch).loss
+        return self.train(self.next_batch())
+
+    def train(self, batch: Batch) -> float:
+        loss = self.model(**batch).loss
         loss.backward()
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.item()
 
 
+class Classifier(nn.Sequential):
+    def forward(self, inputs, labels):
+        return SimpleNamespace(loss=nn.functional.cross_entropy(super().forward(inputs), labels))
+
+
+def labelled(classes: int, *shape: int, name: str = "inputs") -> Callable[[Sampler], Batch]:
+    return lambda data: {name: data.normal(*shape), "labels": data.integers(classes, shape[0])}
+
+
 def resnet() -> Workload:
     from transformers import AutoModelForImageClassification
 
     model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").train()
-    batch = {"pixel_values": torch.randn(32, 3, 224, 224), "labels": torch.randint(1000, (32,))}
+    batch = labelled(1000, 32, 3, 224, 224, name="pixel_values")
     blocks = [layer for stage in model.resnet.encoder.stages for layer in stage.layers]
     return Workload(model, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9), batch, blocks)
 
@@ -37,7 +75,10 @@ def distilbert() -> Workload:
 
     name = "distilbert/distilbert-base-uncased"
     model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=2).train()
-    batch = {"input_ids": torch.randint(30_000, (16, 256)), "labels": torch.randint(2, (16,))}
+
+    def batch(data: Sampler) -> Batch:
+        return {"input_ids": data.integers(30_000, 16, 256), "labels": data.integers(2, 16)}
+
     blocks = list(model.distilbert.transformer.layer)
     return Workload(model, torch.optim.AdamW(model.parameters(), 2e-5), batch, blocks)
 
@@ -50,9 +91,11 @@ def smollm() -> Workload:
     base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     base.config.use_cache = False
     model = get_peft_model(base, LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
-    tokens = torch.randint(49_000, (2, 512))
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    batch = {"input_ids": tokens, "labels": tokens}
+
+    def batch(data: Sampler) -> Batch:
+        return dict.fromkeys(("input_ids", "labels"), data.integers(49_000, 2, 512))
+
     return Workload(model, torch.optim.AdamW(trained, 1e-4), batch, list(base.model.layers))
 
 
@@ -64,37 +107,22 @@ def bart() -> Workload:
     base = AutoModelForSequenceClassification.from_pretrained("facebook/bart-large-mnli")
     base.config.use_cache = False
     model = get_peft_model(base, LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
-    tokens = torch.randint(4, 50_000, (4, 128))
-    tokens[:, -1] = base.config.eos_token_id
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
-    batch = {"input_ids": tokens, "labels": torch.randint(3, (4,))}
+
+    def batch(data: Sampler) -> Batch:
+        tokens = data.integers(50_000, 4, 128, start=4)
+        tokens[:, -1] = base.config.eos_token_id
+        return {"input_ids": tokens, "labels": data.integers(3, 4)}
+
     blocks = [*base.model.encoder.layers, *base.model.decoder.layers]
     return Workload(model, torch.optim.AdamW(trained, 1e-4), batch, blocks)
 
 
-class Classifier(nn.Sequential):
-    def forward(self, inputs, labels):
-        return SimpleNamespace(loss=nn.functional.cross_entropy(super().forward(inputs), labels))
-
-
-def segmentation() -> Workload:
-    """A few huge tensors: a full-resolution network, from random weights, on one large image."""
-    blocks = [
-        nn.Sequential(
-            nn.Conv2d(inputs, 32, 3, padding=1), nn.BatchNorm2d(32), nn.ReLU(inplace=True)
-        )
-        for inputs in (3, 32, 32, 32, 32)
-    ]
-    model = Classifier(*blocks, nn.Conv2d(32, 8, 1))
-    batch = {"inputs": torch.randn(1, 3, 1024, 1536), "labels": torch.randint(8, (1, 1024, 1536))}
-    return Workload(model, torch.optim.SGD(model.parameters(), 1e-2, momentum=0.9), batch, blocks)
-
-
 def small() -> Workload:
-    """Steps of about 10 ms, where any cost per operator or per step shows."""
+    """Steps of about 10 ms, for trying a change to the benchmark itself."""
     blocks = [nn.Sequential(nn.Linear(256, 256), nn.LayerNorm(256), nn.GELU()) for _ in range(9)]
     model = Classifier(*blocks, nn.Linear(256, 10))
-    batch = {"inputs": torch.randn(128, 256), "labels": torch.randint(10, (128,))}
+    batch = labelled(10, 128, 256)
     return Workload(model, torch.optim.AdamW(model.parameters(), 1e-4), batch, blocks)
 
 
@@ -103,6 +131,5 @@ WORKLOADS: dict[str, Callable[[], Workload]] = {
     "D": distilbert,
     "S": smollm,
     "B": bart,
-    "H": segmentation,
     "small": small,
 }
