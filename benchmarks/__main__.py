@@ -2,15 +2,44 @@
 
 import argparse
 import json
+import os
+import platform
+import re
+import sys
+import time
 from pathlib import Path
 
+import torch
+
 from benchmarks import report
-from benchmarks.suites import SUITES
+from benchmarks.race import ContenderFailedError
+from benchmarks.suites import DEFAULT_SUITES, SUITES
+
+
+def _processor() -> str:
+    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
+    cores, vectors = len(os.sched_getaffinity(0)), torch.backends.cpu.get_cpu_capability()
+    model = name[1] if name else platform.machine()
+    return f"{cores} cores of {model} ({vectors}), torch {torch.__version__}"
 
 
 def _processor_ticks() -> list[int]:
     """By kind of work. The last are those that a virtual machine's host has given to others."""
     return [int(field) for field in Path("/proc/stat").read_text().split()[1:9]]
+
+
+def _run(suite: str, case: str, turns: int | None) -> dict:
+    print(f"running {suite}:{case}", flush=True)
+    run, _, default_turns = SUITES[suite]
+    started, ticks = time.monotonic(), _processor_ticks()
+    try:
+        outcome = {"records": run(case, turns or default_turns)}
+    except ContenderFailedError as error:
+        outcome = {"failure": str(error)}
+    spent = [now - then for now, then in zip(_processor_ticks(), ticks, strict=True)]
+    seconds, stolen = time.monotonic() - started, spent[-1] / max(sum(spent), 1)
+    print(f"  {seconds:.0f} s, of which the host gave {stolen:.0%} to other guests", flush=True)
+    return outcome | {"processor": _processor()}
 
 
 def main() -> None:
@@ -19,35 +48,38 @@ def main() -> None:
         "cases",
         nargs="*",
         metavar="SUITE[:CASE]",
-        help=f"such as peers:R. The default is every suite: {', '.join(SUITES)}",
+        help=f"such as headline:S. The default is {', '.join(DEFAULT_SUITES)}. The other suites "
+        f"are {', '.join(suite for suite in SUITES if suite not in DEFAULT_SUITES)}",
     )
-    parser.add_argument("--turns", type=int, help="steady steps per contender")
+    parser.add_argument("--turns", type=int, help="counted steps per contender")
     parser.add_argument("--out", type=Path, default=Path("runs/bench"))
-    parser.add_argument("--report-only", action="store_true", help="use the records in --out")
+    parser.add_argument(
+        "--report-only", action="store_true", help="run nothing, and print the records in --out"
+    )
     options = parser.parse_args()
 
-    options.out.mkdir(parents=True, exist_ok=True)
-    for selection in () if options.report_only else options.cases or SUITES:
+    paths = {}
+    for selection in options.cases or (SUITES if options.report_only else DEFAULT_SUITES):
         suite, _, only = selection.partition(":")
-        if suite not in SUITES or (only and only not in SUITES[suite][1]):
+        if suite not in SUITES or (only and only not in SUITES[suite].cases):
             parser.error(f"there is no benchmark {selection!r}")
-        run, cases, turns = SUITES[suite]
-        for case in [only] if only else cases:
-            print(f"running {suite}:{case}", flush=True)
-            ticks = _processor_ticks()
-            records = run(case, options.turns or turns)
-            spent = [now - then for now, then in zip(_processor_ticks(), ticks, strict=True)]
-            print(f"  the host took {spent[-1] / max(sum(spent), 1):.0%} of the time", flush=True)
-            (options.out / f"{suite}.{case}.json").write_text(json.dumps(records, indent=1))
+        for case in [only] if only else SUITES[suite].cases:
+            paths[suite, case] = options.out / f"{suite}.{case}.json"
 
-    results = {
-        (suite, case): json.loads(path.read_text())
-        for suite, (_, cases, _) in SUITES.items()
-        for case in cases
-        if (path := options.out / f"{suite}.{case}.json").exists()
-    }
+    options.out.mkdir(parents=True, exist_ok=True)
+    if not options.report_only:
+        for (suite, case), path in paths.items():
+            path.write_text(json.dumps(_run(suite, case, options.turns), indent=1))
+
+    outcomes = {key: json.loads(path.read_text()) for key, path in paths.items() if path.exists()}
+    results = {key: outcome["records"] for key, outcome in outcomes.items() if "records" in outcome}
+    for processor in sorted({outcome["processor"] for outcome in outcomes.values()}):
+        print(f"\nMeasured on {processor}.")
     print(report.tables(results))
     report.plot(results, options.out / "time-against-memory.png")
+    if failed := [key for key in outcomes if key not in results]:
+        lines = (f"{':'.join(key)} failed: {outcomes[key]['failure']}" for key in failed)
+        sys.exit("\n" + "\n".join(lines))
 
 
 if __name__ == "__main__":

@@ -1,16 +1,10 @@
-"""Limits to judge a plan by."""
-
-import bisect
-import dataclasses
+"""A limit to judge a plan by."""
 
 import numpy as np
 from scipy.optimize import linprog
 from scipy.sparse import coo_array
 
 from snugfit.plan.graph import build_graph
-from snugfit.plan.records import Machine
-from snugfit.plan.simulator import simulate
-from snugfit.plan.swapping import plan_moves
 from snugfit.trace.records import Trace
 from snugfit.units import MIB
 
@@ -55,15 +49,3 @@ def least_written_bytes(trace: Trace, room_bytes: int) -> float:
         + [(0, None)] * len(versions),
     )
     return solution.fun * MIB if solution.success else float("inf")
-
-
-def smallest_room_bytes(trace: Trace, machine: Machine, *, whole_tensors: bool) -> int:
-    """The least room, in whole MiB, in which the planner's plan fits in the simulator."""
-
-    def fits(room_mib: int) -> bool:
-        tight = dataclasses.replace(machine, room_bytes=room_mib * MIB)
-        plan = plan_moves(trace, tight, whole_tensors=whole_tensors)
-        return simulate(trace, plan, tight).peak_bytes <= tight.room_bytes
-
-    most_mib = int(build_graph(trace).load_bytes.max()) // MIB + 1
-    return bisect.bisect_left(range(most_mib), True, key=fits) * MIB

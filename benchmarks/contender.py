@@ -1,4 +1,4 @@
-"""One way to run a workload, in a process of its own that takes a turn whenever it is told to."""
+"""One way to run a workload, in a process of its own that takes a step whenever it is told to."""
 
 import contextlib
 import ctypes
@@ -7,14 +7,13 @@ import functools
 import hashlib
 import json
 import os
-import pickle
-import statistics
+import resource
 import sys
 import time
 import warnings
 from pathlib import Path
 
-_PR_SET_THP_DISABLE = 41
+_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4  # from <malloc.h>
 
 # The share of the activations that `torch.compile` may keep.
 _ACTIVATION_MEMORY_BUDGET = 0.3
@@ -23,18 +22,25 @@ _ACTIVATION_MEMORY_BUDGET = 0.3
 @dataclasses.dataclass(frozen=True)
 class Contender:
     label: str
-    method: str  # plain, tuned, checkpoint, compile, offload, save_on_cpu or snugfit
+    method: str  # plain, checkpoint, compile, offload, save_on_cpu or snugfit
     budget_mib: int = 0
+    # How many steps run before malloc is tuned. Tuning inflates the peak, so that is taken in them.
+    tuned_after: int | None = None
+    write_limit: str = "unlimited"
     drive_mb_per_second: int = 0  # 0 leaves the drive as it is
     whole_tensors: bool = False
-    huge_pages: bool = True
-    recompute: bool = False
-    write_limit: str = "unlimited"
+    recompute: bool = True
     compute: str = "cpu"
     one_thread: bool = False  # for torch, and one for PoCL
-    training: bool = True  # if not, there is no dropout and batch norm keeps its statistics
     cuda: bool = False  # with deterministic algorithms
     gpu_mib: int = 0
+
+
+def tune_malloc() -> None:
+    """As `MALLOC_MMAP_MAX_=0` and a huge `MALLOC_TRIM_THRESHOLD_`: freed pages are kept."""
+    mallopt = ctypes.CDLL(None).mallopt
+    if not (mallopt(_M_MMAP_MAX, 0) and mallopt(_M_TRIM_THRESHOLD, -1)):
+        raise OSError("this C library's malloc cannot be tuned")
 
 
 def take_one_core_each() -> None:
@@ -44,16 +50,12 @@ def take_one_core_each() -> None:
     os.sched_setaffinity(0, {max(os.sched_getaffinity(0))})
 
 
-def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_path: Path) -> None:
-    if not contender.huge_pages:
-        ctypes.CDLL(None).prctl(_PR_SET_THP_DISABLE, 1, 0, 0, 0)
+def serve(workload_name: str, contender: Contender, growth: float) -> None:
     if contender.one_thread:
         take_one_core_each()
     import torch
-    from torch.utils.checkpoint import checkpoint
 
     from benchmarks.architectures import ARCHITECTURES
-    from benchmarks.offloader import Offloader
     from benchmarks.small_operators import SMALL_OPERATORS
     from benchmarks.workloads import WORKLOADS
     from snugfit.system.limits import peak_bytes
@@ -64,81 +66,71 @@ def serve(workload_name: str, contender: Contender, steps_per_turn: int, trace_p
         os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
         torch.use_deterministic_algorithms(True)
     torch.manual_seed(0)
-    runtime = _runtime(contender, trace_path) if contender.method == "snugfit" else None
+    runtime = _runtime(contender) if contender.method == "snugfit" else None
     with runtime or contextlib.nullcontext():
         workload = (WORKLOADS | ARCHITECTURES | SMALL_OPERATORS)[workload_name]()
-        workload.model.train(contender.training)
+        workload.growth = growth
         if contender.cuda:
             workload.model.cuda()
-        around = runtime.step if runtime else contextlib.nullcontext
-        if contender.method == "checkpoint":
-            for block in workload.blocks:
-                block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
-        if contender.method == "compile":
-            import torch._functorch.config
-            import torch._inductor.config
-
-            torch._functorch.config.activation_memory_budget = _ACTIVATION_MEMORY_BUDGET
-            torch._inductor.config.fallback_random = True  # so that gradients can be compared
-            workload.model.compile()
-        if contender.method == "save_on_cpu":
-            around = functools.partial(torch.autograd.graph.save_on_cpu, pin_memory=True)
-        if contender.method == "offload":
-            offloader = Offloader(workload.model, contender.drive_mb_per_second * 1e6)
-            around = lambda: offloader  # noqa: E731
-
-        gradients: list[float] = []
-
-        def sample_first_gradients(optimizer, *_) -> None:
-            parameters = () if gradients else optimizer.param_groups[0]["params"]
-            for gradient in (p.grad for p in parameters if p.grad is not None):
-                flat = gradient.reshape(-1)
-                gradients.extend(flat[:: len(flat) // 8 + 1].tolist())
-
-        workload.optimizer.register_step_pre_hook(sample_first_gradients)
-        _reply({})
-        for _ in sys.stdin:
-            written_before, seconds = _written_bytes(), []
-            for _ in range(steps_per_turn):
-                batch = workload.next_batch()
-                if contender.cuda:
-                    batch = {name: tensor.cuda() for name, tensor in batch.items()}
-                started = time.perf_counter()
-                with around():
-                    workload.train(batch)
-                if contender.cuda:
-                    torch.cuda.synchronize()
-                # Transfers must not finish for free while other contenders have their turn.
-                while runtime and runtime._manager.counters().transfers:
-                    time.sleep(0.001)
-                seconds.append(time.perf_counter() - started)
-            written_bytes = (_written_bytes() - written_before) // steps_per_turn
-            _reply({"seconds": statistics.median(seconds), "written_bytes": written_bytes})
+        peer, untuned_peak_bytes = _apply_peer(contender, workload), 0
+        for step, _ in enumerate(sys.stdin):
+            if step == contender.tuned_after:
+                untuned_peak_bytes = peak_bytes() if step else 0
+                tune_malloc()
+                if contender.method == "offload":
+                    peer.reads_into_heap = True
+            batch = workload.next_batch()
+            if contender.cuda:
+                batch = {name: tensor.cuda() for name, tensor in batch.items()}
+            started = time.perf_counter()
+            with runtime.step() if runtime else peer:
+                workload.train(batch)
+            if contender.cuda:
+                torch.cuda.synchronize()
+            # Transfers must not finish for free while other contenders have their turn.
+            while runtime and runtime._manager.counters().transfers:
+                time.sleep(0.001)
+            seconds = time.perf_counter() - started
+            peak = untuned_peak_bytes or peak_bytes()
+            _reply({"seconds": seconds, "peak_bytes": peak, "totals": _totals(runtime)})
 
         digest = hashlib.sha256(torch.get_rng_state().numpy())
         for tensor in workload.model.state_dict().values():
             digest.update(tensor.cpu().contiguous().reshape(-1).numpy())
-        fixed_bytes = runtime._manager.counters().fixed_bytes if runtime else 0
         gpu_peak_bytes = torch.cuda.max_memory_reserved() if contender.cuda else 0
-    outcome = {
-        "digest": digest.hexdigest(),
-        "gradients": gradients,
-        "gpu_peak_bytes": gpu_peak_bytes,
-    }
+    outcome = {"digest": digest.hexdigest(), "gpu_peak_bytes": gpu_peak_bytes}
     if runtime and (sharing := runtime._compute.sharing):
         share = sharing.device_flops / sharing.flops
         outcome |= {"device_share": share, "copied_bytes": sharing.moved_bytes}
-    _reply(outcome | {"peak_bytes": peak_bytes(), "fixed_bytes": fixed_bytes})
+    _reply(outcome | {"peak_bytes": untuned_peak_bytes or peak_bytes()})
 
 
-def _runtime(contender: Contender, trace_path: Path):
+def _apply_peer(contender: Contender, workload) -> contextlib.AbstractContextManager:
+    """Changes the model as the method needs, and returns what wraps each step."""
+    import torch
+    from torch.utils.checkpoint import checkpoint
+
+    if contender.method == "checkpoint":
+        for block in workload.blocks:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+    if contender.method == "compile":
+        import torch._functorch.config
+
+        torch._functorch.config.activation_memory_budget = _ACTIVATION_MEMORY_BUDGET
+        workload.model.compile()
+    if contender.method == "save_on_cpu":
+        return torch.autograd.graph.save_on_cpu(pin_memory=True)
+    if contender.method == "offload":
+        from benchmarks.offloader import Offloader
+
+        return Offloader(workload.model)
+    return contextlib.nullcontext()
+
+
+def _runtime(contender: Contender):
     import snugfit
     from snugfit.memory.manager import Tuning
     from snugfit.plan.planner import make_plan
-
-    def planner(trace, machine):
-        trace_path.write_bytes(pickle.dumps((trace, machine)))
-        return make_plan(trace, machine, whole_tensors=contender.whole_tensors)
 
     warnings.filterwarnings("ignore", "Swapping writes|.*runs in tiles|Heavy operators")
     runtime = snugfit.Runtime(
@@ -147,16 +139,23 @@ def _runtime(contender: Contender, trace_path: Path):
         compute=contender.compute,
         gpu_memory=contender.gpu_mib * 2**20 or None,
     )
-    speed = contender.drive_mb_per_second * 10**6
     runtime._tuning = Tuning(
-        planner=planner, drive_bytes_per_second=speed, recompute=contender.recompute
+        planner=functools.partial(make_plan, whole_tensors=contender.whole_tensors),
+        drive_bytes_per_second=contender.drive_mb_per_second * 10**6,
+        recompute=contender.recompute,
     )
     return runtime
 
 
-def _written_bytes() -> int:
+def _totals(runtime) -> dict[str, int]:
     fields = dict(line.split(": ") for line in Path("/proc/self/io").read_text().splitlines())
-    return int(fields["write_bytes"])
+    stats = runtime.stats() if runtime else None
+    return {
+        "written_bytes": int(fields["write_bytes"]),
+        "page_faults": resource.getrusage(resource.RUSAGE_SELF).ru_minflt,
+        "plans": stats.plans if stats else 0,
+        "recomputed_ops": stats.recomputed_ops if stats else 0,
+    }
 
 
 def _reply(message: dict) -> None:
@@ -164,5 +163,5 @@ def _reply(message: dict) -> None:
 
 
 if __name__ == "__main__":
-    name, fields, steps, path = sys.argv[1:]
-    serve(name, Contender(**json.loads(fields)), int(steps), Path(path))
+    name, fields, growth = sys.argv[1:]
+    serve(name, Contender(**json.loads(fields)), float(growth))

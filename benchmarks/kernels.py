@@ -1,13 +1,11 @@
 """Single operators on torch, on the OpenCL device and on both. Each side has one thread."""
 
 import json
-import os
 import subprocess
 import sys
 import time
 
-from benchmarks.contender import take_one_core_each
-from benchmarks.race import NO_PAGE_FAULTS
+from benchmarks.contender import take_one_core_each, tune_malloc
 
 _SETTLING_CALLS = 10
 
@@ -15,9 +13,7 @@ _SETTLING_CALLS = 10
 def kernel_seconds(turns: int) -> list[dict]:
     """One record for each operator, with the seconds of each way in each turn."""
     command = [sys.executable, "-m", __name__, str(turns)]
-    environment = os.environ | NO_PAGE_FAULTS
-    ended = subprocess.run(command, env=environment, stdout=subprocess.PIPE, check=True)
-    return json.loads(ended.stdout)
+    return json.loads(subprocess.check_output(command))
 
 
 def _operators():
@@ -87,4 +83,5 @@ def _time(operator) -> float:
 
 if __name__ == "__main__":
     take_one_core_each()
+    tune_malloc()
     print(json.dumps(_measure(int(sys.argv[1]))))

@@ -9,7 +9,6 @@ import ctypes
 import mmap
 import os
 import threading
-import time
 import weakref
 from collections import deque
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -41,14 +40,13 @@ class _Saved:
 class Offloader(torch.autograd.graph.saved_tensors_hooks):
     """Wraps a whole step."""
 
-    def __init__(self, model: torch.nn.Module, drive_bytes_per_second: float = 0) -> None:
+    def __init__(self, model: torch.nn.Module) -> None:
         super().__init__(self._pack, self._unpack)
         self._weights = {p.untyped_storage().data_ptr() for p in model.parameters()}
         self._fd = os.open(choose_swap_directory(None), os.O_TMPFILE | os.O_RDWR | os.O_DIRECT)
         self._threads = ThreadPoolExecutor(2)
-        self._speed = drive_bytes_per_second
-        self._drive_lock = threading.Lock()
-        self._drive_free_at = 0.0
+        self._lock = threading.Lock()
+        self.reads_into_heap = False  # where malloc is tuned, that spares it all page faults
 
     def __enter__(self) -> None:
         self._known: weakref.WeakKeyDictionary = weakref.WeakKeyDictionary()
@@ -96,23 +94,30 @@ class Offloader(torch.autograd.graph.saved_tensors_hooks):
         if saved.recalled:
             return
         self._prefetched_bytes += saved.size_bytes
-        with self._drive_lock:
+        with self._lock:
             saved.recalled = True
             if saved.storage is None:
-                saved.read = self._threads.submit(self._read, saved)
+                saved.read = self._threads.submit(self._read, saved, self._buffer(saved))
             else:
                 saved.write.cancel()
 
     def _write(self, saved: _Saved) -> None:
         self._transfer(os.pwritev, saved.storage.data_ptr() - saved.lead_bytes, saved)
-        with self._drive_lock:
+        with self._lock:
             if not saved.recalled:
                 saved.storage = None
 
-    def _read(self, saved: _Saved) -> None:
+    def _buffer(self, saved: _Saved):
+        """Aligned to a page."""
+        if self.reads_into_heap:
+            block = torch.empty(saved.span_bytes + mmap.PAGESIZE, dtype=torch.uint8)
+            return block[-block.data_ptr() % mmap.PAGESIZE :].numpy()
         # Huge pages spare it page faults, and a mapping of its own keeps the heap from fragmenting.
         buffer = mmap.mmap(-1, saved.span_bytes, mmap.MAP_PRIVATE)
         buffer.madvise(mmap.MADV_HUGEPAGE)
+        return buffer
+
+    def _read(self, saved: _Saved, buffer) -> None:
         data = torch.frombuffer(
             buffer, dtype=torch.uint8, count=saved.size_bytes, offset=saved.lead_bytes
         )
@@ -124,12 +129,6 @@ class Offloader(torch.autograd.graph.saved_tensors_hooks):
             if call is os.pwritev and saved.recalled:
                 return
             size_bytes = min(_CHUNK_BYTES, saved.span_bytes - done)
-            finish_at = 0.0
-            if self._speed:  # the same throttle as the core's
-                with self._drive_lock:
-                    start = max(self._drive_free_at, time.monotonic())
-                    finish_at = self._drive_free_at = start + size_bytes / self._speed
             chunk = (ctypes.c_char * size_bytes).from_address(address + done)
             if call(self._fd, [chunk], saved.offset + done) != size_bytes:
                 raise OSError("short transfer")
-            time.sleep(max(finish_at - time.monotonic(), 0))

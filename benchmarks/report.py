@@ -1,143 +1,160 @@
 """Tables and a plot, from the records of the races."""
 
-import math
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import geometric_mean, median
+from statistics import geometric_mean, mean, median
 
 from benchmarks.cards import OFFLOADER
 from snugfit.units import MIB
 
 Results = dict[tuple[str, str], list[dict]]  # by suite and case
 
-# By method and write limit.
+_PEERS = "checkpointing", "offloading", "compiled"
 _STYLES = {
-    ("snugfit", "0"): ("snugfit, no writes", "C0o"),
-    ("snugfit", "unlimited"): ("snugfit, unlimited writes", "C9v"),
-    ("checkpoint", "unlimited"): ("checkpointing", "C3^"),
-    ("plain", "unlimited"): ("plain", "C1s"),
+    "snugfit, no writes": "C0o",
+    "snugfit": "C9v",
+    "snugfit, ample": "C0*",
+    "plain": "C1s",
+    "checkpointing": "C3^",
+    "whole-tensor offload": "C4D",
+    "torch.compile": "C2P",
 }
 
 
 def tables(results: Results) -> str:
+    """Those that have a row."""
     sections = {
-        "Budgets": _races(results, "budgets", "plain"),
-        "Against checkpointing": _speedups(
-            results, "budgets", "snugfit at that peak", "checkpointing"
-        ),
+        "Large models": _large(results),
+        "Small operators": _small_operators(results),
         "Other architectures": _breadth(results),
-        "At 250 MB/s": _races(results, "throttled", "whole-tensor swapping"),
-        "torch.compile": _compiled(results),
+        "Against peers": _duels(results, *_PEERS),
+        "At 250 MB/s": _duels(results, "slow-drive"),
+        "snugfit's own time": _own_time(results),
         "Forecasts": _forecasts(results),
         "OpenCL kernels": _kernels(results),
         "With a device, one thread each": _shared(results, "together"),
         "With a device that does not help": _shared(results, "no-help"),
         "A GPU, simulated": _cards(results),
         "CUDA": _cuda(results),
-        "Swapping alone": _races(results, "peers", "plain"),
-        "Against offloading": _races(results, "offloading", "whole-tensor offload"),
-        "Against offloading, at 250 MB/s": _races(results, "slow-drive", "whole-tensor offload"),
-        "Short steps": _races(results, "short-steps", "plain"),
-        "Ample memory": _ample(results),
-        "Writes": _writes(results),
-        "Smallest budget": _smallest(results),
-        "Planning time": _planning(results),
     }
-    return "\n\n".join(f"## {title}\n\n" + "\n".join(lines) for title, lines in sections.items())
+    lines = {title: list(section) for title, section in sections.items()}
+    return "\n".join(
+        f"\n## {title}\n\n" + "\n".join(some) for title, some in lines.items() if len(some) > 2
+    )
 
 
 def plot(results: Results, path: Path) -> None:
+    """Only where there is a headline record for each panel."""
+    titles = {"R": "R: ResNet-50", "D": "D: DistilBERT", "S": "S: SmolLM2 with LoRA"}
+    if not all(("headline", case) in results for case in titles):
+        return
     import matplotlib.pyplot as plt
 
-    titles = {"R": "R: ResNet-50", "D": "D: DistilBERT", "S": "S: SmolLM2 with LoRA"}
     figure, panels = plt.subplots(1, 3, figsize=(11, 3.8), sharey=True, layout="constrained")
     legend = {}
     for panel, (case, title) in zip(panels, titles.items(), strict=True):
-        records = results.get(("budgets", case), [])
-        for record in records:
-            point = record["peak_bytes"] / MIB, median(_ratios(record, _find(records, "plain")))
-            kind = record["method"], record["write_limit"]
-            [legend[_STYLES[kind][0]]] = panel.plot(*point, _STYLES[kind][1])
+        for suite in ("headline", "tight", *_PEERS):
+            for record in (records := results.get((suite, case), [])):
+                if style := _STYLES.get(record["label"]):
+                    ratio = median(_ratios(record, _find(records, "tuned plain")))
+                    [legend[record["label"]]] = panel.plot(record["peak_bytes"] / MIB, ratio, style)
         panel.axhline(1, color="0.8", zorder=0)
         panel.set(title=title, xlabel="peak memory (MiB)", xlim=(0, None))
-    panels[0].set(ylabel="step time against plain PyTorch", ylim=(0, 1.1 * panels[0].get_ylim()[1]))
-    figure.legend(legend.values(), legend, loc="outside lower center", ncols=5, frameon=False)
+    panels[0].set(ylabel="step time against tuned plain", ylim=(0, 1.1 * panels[0].get_ylim()[1]))
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=7, frameon=False)
     figure.savefig(path, dpi=110)
 
 
-def _races(results: Results, suite: str, reference_label: str) -> Iterator[str]:
+def _large(results: Results) -> Iterator[str]:
     yield from header(
-        "Workload", "Contender", "Budget (MiB)", "Peak (MiB)", "Step (s)",
-        f"Against {reference_label}", "Written (MiB)", "Same bits",
+        "Workload", "Contender", "Budget (MiB)", "Peak (MiB)", "Step (s)", "Against tuned plain",
+        "Against plain", "Written (MiB)", "Same bits",
     )  # fmt: skip
-    speedups = []
-    for case, records in _cases(results, suite):
-        reference = _find(records, reference_label)
-        for record in records:
-            if record["label"] == "snugfit":
-                speedups.append(1 / median(_ratios(record, reference)))
-            yield row(
-                case,
-                record["label"],
-                record["budget_mib"] or "",
-                round(record["peak_bytes"] / MIB),
-                f"{median(record['seconds']):.3g}",
-                "1" if record is reference else _spread(_ratios(record, reference)),
-                round(median(record["written_bytes"]) / MIB),
-                "yes" if record["digest"] == reference["digest"] else "no",
-            )
-    if speedups and reference_label != "plain":
-        yield f"\nGeometric mean of the throughput ratios: {geometric_mean(speedups):.2f}x."
+    for suite in ("headline", "tight"):
+        for case, records in _cases(results, suite):
+            plain, tuned = _find(records, "plain"), _find(records, "tuned plain")
+            is_repeat = suite == "tight" and ("headline", case) in results
+            for record in records:
+                if record["budget_mib"] or not is_repeat:
+                    yield row(
+                        case, record["label"], record["budget_mib"] or "", _peak(record),
+                        _step(record), _against(record, tuned), _against(record, plain),
+                        _written(record), _same(record, tuned),
+                    )  # fmt: skip
+
+
+def _small_operators(results: Results) -> Iterator[str]:
+    yield from header(
+        "Network", "Operators", "Tensors (MiB)", "Plain's peak (MiB)", "Budget (MiB)", "Peak (MiB)",
+        "Tuned plain's step (s)", "Against tuned plain", "Against plain", "Written (MiB)",
+        "Same bits",
+    )  # fmt: skip
+    for case, (plain, ours, tuned) in _cases(results, "small-operators"):
+        yield row(
+            case, ours["operators"], round(ours["tensor_bytes"] / MIB), _peak(plain),
+            ours["budget_mib"], _peak(ours), _step(tuned), _against(ours, tuned),
+            _against(ours, plain), _written(ours), _same(ours, tuned),
+        )  # fmt: skip
 
 
 def _breadth(results: Results) -> Iterator[str]:
+    """By total time, since a median would hide a step that stops to plan."""
     yield from header(
-        "Architecture", "Plain's peak (MiB)", "Share", "Budget (MiB)", "Peak (MiB)",
-        "Plain's step (s)", "Against plain", "Written (MiB)",
-        "Unlimited, against plain", "Unlimited, written (MiB)", "Same bits",
+        "Architecture", "Length", "Plain's peak (MiB)", "Budget (MiB)", "Peak (MiB)",
+        "Tuned plain's step (s)", "Against tuned plain", "Written (MiB)", "Plans (while timed)",
+        "Same bits",
     )  # fmt: skip
-    for case, (default, plain, unlimited) in _cases(results, "breadth"):
-        both = default, unlimited
-        yield row(
-            case,
-            round(plain["peak_bytes"] / MIB),
-            default["label"],
-            default["budget_mib"],
-            round(max(record["peak_bytes"] for record in both) / MIB),
-            f"{median(plain['seconds']):.3g}",
-            _spread(_ratios(default, plain)),
-            round(median(default["written_bytes"]) / MIB),
-            _spread(_ratios(unlimited, plain)),
-            round(median(unlimited["written_bytes"]) / MIB),
-            "yes" if all(record["digest"] == plain["digest"] for record in both) else "no",
+    means = []
+    for suite, length in {"breadth": "fixed", "growing": "growing"}.items():
+        ratios = []
+        for case, (tuned, ours) in _cases(results, suite):
+            ratios.append(sum(ours["seconds"]) / sum(tuned["seconds"]))
+            yield row(
+                case, length, _peak(tuned), ours["budget_mib"], _peak(ours), _step(tuned),
+                f"{ratios[-1]:.2f} {_range(_ratios(ours, tuned))}", _written(ours),
+                f"{ours['total_plans']} ({sum(ours['plans'])})", _same(ours, tuned),
+            )  # fmt: skip
+        if ratios:
+            means.append(_mean_line(f"with a {length} length", ratios))
+    yield from means
+
+
+def _duels(results: Results, *suites: str) -> Iterator[str]:
+    """Where two cells are joined, the peer's is first."""
+    yield from header(
+        "Workload", "Peer", "Budget (MiB)", "Peaks (MiB)", "Peer against tuned plain",
+        "snugfit against tuned plain", "Throughput against the peer", "Written (MiB)", "Same bits",
+    )  # fmt: skip
+    means = []
+    for suite in suites:
+        gains = []
+        for case, (peer, ours, tuned) in _cases(results, suite):
+            gains.append(median(_ratios(peer, ours)))
+            yield row(
+                case, peer["label"], ours["budget_mib"], f"{_peak(peer)}, {_peak(ours)}",
+                _against(peer, tuned), _against(ours, tuned), _against(peer, ours),
+                f"{_written(peer)}, {_written(ours)}",
+                f"{_same(peer, tuned)}, {_same(ours, tuned)}",
+            )  # fmt: skip
+        if gains:
+            means.append(_mean_line(f"of the throughput against {peer['label']}", gains))
+    yield from means
+
+
+def _own_time(results: Results) -> Iterator[str]:
+    yield from header("Work", "Time", "Conditions")
+    for _, (_, ours, tuned) in _cases(results, "overhead"):
+        pairs = zip(ours["seconds"], tuned["seconds"], strict=True)
+        microseconds = [1e6 * (a - b) / ours["operators"] for a, b in pairs]
+        conditions = (
+            f"{ours['operators']} operators a step, {mean(ours['recomputed_ops']):.0f} recomputed, "
+            f"{_written(ours)} MiB written. Plans: {ours['total_plans']}. "
+            f"Same bits: {_same(ours, tuned)}"
         )
-
-
-def _speedups(results: Results, suite: str, label: str, reference_label: str) -> Iterator[str]:
-    yield from header("Workload", f"Throughput against {reference_label}")
-    speedups = []
-    for case, records in _cases(results, suite):
-        if any(record["label"] == label for record in records):
-            ratios = _ratios(_find(records, reference_label), _find(records, label))
-            speedups.append(median(ratios))
-            yield row(case, _spread(ratios))
-    if speedups:
-        yield row("Geometric mean", f"{geometric_mean(speedups):.2f}")
-
-
-def _compiled(results: Results) -> Iterator[str]:
-    def error(records: list[dict]) -> str:
-        plain, compiled = (record["gradients"] for record in records)
-        return f"{math.dist(plain, compiled) / math.hypot(*plain):.0e}"
-
-    yield from header(
-        "Workload", "Peak (MiB)", "Step (s)", "Against plain", "Gradient error", "In evaluation"
-    )  # fmt: skip
-    for case, records in _cases(results, "compiled"):
-        (plain, compiled), checked = records, results.get(("compiled-gradients", case))
-        peak_mib, seconds = round(compiled["peak_bytes"] / MIB), median(compiled["seconds"])
-        errors = error(records), error(checked) if checked else ""
-        yield row(case, peak_mib, f"{seconds:.3g}", _spread(_ratios(compiled, plain)), *errors)
+        yield row("An operator of a planned step (µs)", _spread(microseconds), conditions)
+    for case, [record] in _cases(results, "planning"):
+        work = f"A plan for {int(case):,} operators (s)"
+        yield row(work, _spread(record["seconds"]), "A synthetic trace")
 
 
 def _forecasts(results: Results) -> Iterator[str]:
@@ -183,7 +200,7 @@ def _cuda(results: Results) -> Iterator[str]:
                 round(record["gpu_peak_bytes"] / MIB),
                 round(1000 * median(record["seconds"])),
                 _spread(_ratios(record, plain)),
-                "yes" if record["digest"] == plain["digest"] else "no",
+                _same(record, plain),
             )
 
 
@@ -205,41 +222,9 @@ def _shared(results: Results, suite: str) -> Iterator[str]:
     )  # fmt: skip
     for case, (*others, shared) in _cases(results, suite):
         for other in others:
-            times = f"{median(other['seconds']):.3g}", _spread(_ratios(other, shared))
+            times = _step(other), _spread(_ratios(other, shared))
             share = f"{shared['device_share']:.0%}"
             yield row(case, other["label"], *times, share, shared["copied_bytes"])
-
-
-def _ample(results: Results) -> Iterator[str]:
-    yield from header("Workload", "Against tuned plain")
-    for case, records in (*_cases(results, "peers"), *_cases(results, "short-steps")):
-        for record in records:
-            if record["label"] == "snugfit, ample":
-                yield row(case, _spread(_ratios(record, _find(records, "tuned plain"))))
-
-
-def _writes(results: Results) -> Iterator[str]:
-    yield from header("Workload", "Contender", "Written (MiB)", "Lower bound (MiB)", "Ratio")
-    for case, records in _cases(results, "peers"):
-        for record in records:
-            if record["label"] in ("snugfit", "snugfit, whole tensors"):
-                written, least = median(record["written_bytes"]), record["least_written_bytes"]
-                sizes = round(written / MIB), round(least / MIB)
-                yield row(case, record["label"], *sizes, f"{written / least:.2f}")
-
-
-def _smallest(results: Results) -> Iterator[str]:
-    yield from header("Workload", "Contender", "Simulated (MiB)", "Ran in (MiB)", "Step (s)")
-    for case, records in _cases(results, "smallest"):
-        for record in records:
-            budgets = record["simulated_mib"], record["budget_mib"]
-            yield row(case, record["label"], *budgets, f"{median(record['seconds']):.3g}")
-
-
-def _planning(results: Results) -> Iterator[str]:
-    yield from header("Operators", "Seconds")
-    for case, [record] in _cases(results, "planning"):
-        yield row(f"{int(case):,}", _spread(record["seconds"]))
 
 
 def _cases(results: Results, suite: str) -> list[tuple[str, list[dict]]]:
@@ -254,8 +239,37 @@ def _ratios(record: dict, reference: dict) -> list[float]:
     return [a / b for a, b in zip(record["seconds"], reference["seconds"], strict=True)]
 
 
+def _against(record: dict, reference: dict) -> str:
+    return "1" if record is reference else _spread(_ratios(record, reference))
+
+
+def _peak(record: dict) -> int:
+    return round(record["peak_bytes"] / MIB)
+
+
+def _step(record: dict) -> str:
+    return f"{median(record['seconds']):.3g}"
+
+
+def _written(record: dict) -> int:
+    """The mean, since a median would hide a write in one step."""
+    return round(mean(record["written_bytes"]) / MIB)
+
+
+def _same(record: dict, reference: dict) -> str:
+    return "yes" if record["digest"] == reference["digest"] else "no"
+
+
+def _mean_line(subject: str, values: list[float]) -> str:
+    return f"\nGeometric mean {subject} (n = {len(values)}): {geometric_mean(values):.2f}x."
+
+
 def _spread(values: list[float]) -> str:
-    return f"{median(values):.2f} ({min(values):.2f}-{max(values):.2f})"
+    return f"{median(values):.2f} {_range(values)}"
+
+
+def _range(values: list[float]) -> str:
+    return f"({min(values):.2f}-{max(values):.2f})"
 
 
 def header(*names: str) -> list[str]:
