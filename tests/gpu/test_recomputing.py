@@ -57,7 +57,7 @@ def test_a_users_generator_and_running_statistics_end_as_they_would(card):
         own["norm"] = nn.BatchNorm1d(64, device=weight.device)
         own["earlier"] = own.get("now")
         own["now"] = own["generator"], own["norm"]
-        return chain(weight, link, 8)
+        return chain(weight, link, 12)
 
     def earlier_state(*_):
         generator, norm = own["earlier"] or own["now"]
