@@ -15,6 +15,7 @@ import torch
 
 import snugfit
 from snugfit.system.limits import resident_bytes
+from snugfit.torch_internals import interceptor
 from snugfit.units import KIB, MIB
 from support.budgets import (
     crowd_out,
@@ -35,13 +36,12 @@ def test_the_longest_batch_comes_last():
 
 def test_ample_memory_writes_and_traces_nothing():
     with snugfit.Runtime() as runtime:
-        headroom = runtime._manager._pinner.workspaces
         with runtime.step():
             pattern().sin()
+        assert "sin" in [event.name for event in runtime._manager.loop.recording.events]
+        interceptor().handler = None, "it must not be called"
         with runtime.step():
             pattern().cos()
-        assert "sin" in headroom._samples
-        assert "cos" not in headroom._samples
     assert (runtime.stats().swap_written_bytes, runtime.stats().plans) == (0, 0)
 
 

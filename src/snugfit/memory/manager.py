@@ -237,11 +237,12 @@ class Manager:
         usable_bytes = self.budget.limit_bytes - self.budget.slack_bytes(
             counters.fixed_bytes, traced=False
         )
-        needed_bytes = counters.fixed_bytes + counters.peak_live_bytes
         # A step that starts as ample has no program. After an evaluation, training would swap.
-        is_on_call = any(e.is_limited and e.program.records for e in self.plan_cache.entries)
-        may_rest = not (is_on_call or self._tuning.dry_run)
-        return may_rest and needed_bytes <= _AMPLE_SHARE * usable_bytes
+        entries = self.plan_cache.entries
+        if self._tuning.dry_run or any(entry.program.has_actions for entry in entries):
+            return False
+        peak_bytes = max([counters.peak_live_bytes, *(e.predicted.peak_bytes for e in entries)])
+        return bool(counters.fixed_bytes + peak_bytes <= _AMPLE_SHARE * usable_bytes)
 
     def _set_ample(self, ample: bool) -> None:
         if ample != self._ample:

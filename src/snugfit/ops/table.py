@@ -11,6 +11,10 @@ from dataclasses import dataclass
 _EVERYWHERE, _CUDA = ("cpu", "cuda"), ("cuda",)
 
 
+# The kinds of operator that stream through their operands, and keep nothing on the side.
+_WITHOUT_WORKSPACE = ("elementwise", "softmax", "loss", "loss_backward")
+
+
 class Zeros(enum.Enum):
     """Which result is mostly zeros, so that its pages can be released."""
 
@@ -129,9 +133,11 @@ def row_for(name: str, *, pointwise: bool = False) -> Row:
     """`pointwise` is torch's tag, on an overload that draws no random numbers."""
     row = TABLE.get(name) or TABLE.get(name.removesuffix("_"), Row())
     if pointwise:
-        return dataclasses.replace(
+        row = dataclasses.replace(
             row, recomputable_on=_EVERYWHERE, tiling="elementwise", restartable=True
         )
+    if row.tiling in _WITHOUT_WORKSPACE:
+        row = dataclasses.replace(row, workspace=0)
     if name.endswith("_") and row.tiling != "elementwise":  # the other rules make new results
         return dataclasses.replace(row, tiling=None)
     return row
