@@ -6,13 +6,14 @@ import functools
 import math
 import multiprocessing
 from concurrent.futures import ProcessPoolExecutor
+from unittest import mock
 
 from snugfit.plan.graph import build_graph
 from snugfit.plan.passes.swap import plan_moves
 from snugfit.plan.planner import make_plan
 from snugfit.plan.records import GpuModel, Machine, Move, Plan
 from snugfit.plan.simulator import simulate
-from snugfit.trace.records import Trace
+from snugfit.trace.records import Operator, Trace
 from snugfit.units import MIB
 
 # What a small card sustains: an operator takes the longest of its arithmetic, its traffic and its
@@ -61,43 +62,42 @@ def record_trace(workload_name: str) -> Trace:
     import snugfit
     from benchmarks.workloads import WORKLOADS
     from snugfit.memory.manager import Tuning
-    from snugfit.memory.tiling.tiler import Tiler
-    from snugfit.memory.tracer import Tracer
 
-    traces, flops, trace_operator = [], [], Tracer._trace
-
-    def counting(tracer, operator):
-        result = trace_operator(tracer, operator)
-        flops.append(_flops(operator.info, operator.args, result))
-        return result
-
-    Tracer._trace, Tiler.squeeze = counting, lambda *_: 0  # a GPU has no zero pages
+    traces = []
+    # A GPU has no zero pages. A default mock would keep every result alive.
+    mock.patch("snugfit.memory.cpu.backend.release_zero_pages", lambda *_: 0).start()  # noqa: PT008
     runtime = snugfit.Runtime("8GiB")
     runtime._tuning = Tuning(dry_run=traces.append)
     with runtime:
         workload = WORKLOADS[workload_name]()
         for _ in range(2):
-            flops.clear()
             with runtime.step():
                 workload.step()
     trace, operators = traces[-1], []
-    for operator, count in zip(trace.operators, flops, strict=True):
+    for operator in trace.operators:
         touched_bytes = sum(trace.storages[i].size_bytes for i in operator.reads + operator.writes)
-        seconds = max(count / FLOPS, touched_bytes / MEMORY_BYTES_PER_SECOND, LAUNCH_SECONDS)
+        seconds = max(
+            _flops(operator) / FLOPS, touched_bytes / MEMORY_BYTES_PER_SECOND, LAUNCH_SECONDS
+        )
         changes = {"seconds": seconds, "tileable": False, "kernel_seconds": None}
         operators.append(dataclasses.replace(operator, **changes))
     return Trace(tuple(operators), trace.storages, 2 / MEMORY_BYTES_PER_SECOND)
 
 
-def _flops(info, args, result) -> float:
-    import torch
-    from torch.utils.flop_counter import flop_registry
-
-    if "flash_attention" in info.name:  # two products forward, and five backward
-        *_, length, _ = args[0].shape
-        return (10 if "backward" in info.name else 4) * args[0].numel() * length
-    count = flop_registry.get(getattr(torch.ops.aten, info.name))
-    return count(*info.complete(args), out_val=result) if count else 0
+def _flops(operator: Operator) -> int:
+    """Of products, convolutions and attention. Other operators are bound by memory."""
+    operands = [layout.shape for layout in operator.operand_layouts]
+    results = [layout.shape for layout in operator.result_layouts]
+    if operator.name in ("mm", "addmm", "bmm", "baddbmm"):
+        return 2 * math.prod(results[0]) * operands[-1][-2]
+    if operator.name == "convolution":
+        return 2 * math.prod(results[0]) * math.prod(operands[1][1:])
+    if operator.name == "convolution_backward":
+        gradients = sum(len(shape) > 1 for shape in results)  # the bias's is only a sum
+        return 2 * gradients * math.prod(operands[0]) * math.prod(operands[2][1:])
+    if "flash_attention" in operator.name:  # two products forward, and five backward
+        return (10 if "backward" in operator.name else 4) * math.prod(operands[0]) * operands[0][-2]
+    return 0
 
 
 def _seconds(trace: Trace, plan: Plan, machine: Machine) -> float | None:
