@@ -57,7 +57,7 @@ int Core::start(const Settings& settings, const std::string& swap_directory) {
   counters_.live_bytes = counters_.peak_live_bytes = largest_live_bytes_ = live_bytes;
   drive_error_ = 0;
   error_reported_ = false;
-  slack_bytes_ = 0;
+  slack_bytes_ = poolable_bytes_ = 0;
   drops_ = {};
   allocations_held_ = avoids_writes_ = fault_server_stopped_ = false;
   first_step_ = steps_ + 1;

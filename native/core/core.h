@@ -128,7 +128,7 @@ class Core {
   void read_through(char* to, Range from);
 
   // room.cpp
-  void set_slack(int64_t bytes);
+  void set_slack(int64_t bytes, int64_t poolable_bytes);
   void avoid_writes(bool on);  // whether to use up the slack before writing
   void set_limit(int64_t bytes);
   void set_uncounted(int64_t bytes) { gauge_.set_uncounted(bytes); }
@@ -240,6 +240,7 @@ class Core {
   void require_room_below_limit(size_t bytes, size_t still_to_come);
   [[noreturn]] void report_drive_error();
   int64_t excess_bytes();
+  int64_t target_bytes() const;
   int64_t fixed_bytes(MemoryGauge::Reading reading);
   void watch();
 
@@ -323,6 +324,7 @@ class Core {
   bool error_reported_ = false;
 
   int64_t slack_bytes_ = 0;  // kept free below the limit, for what cannot be gated
+  int64_t poolable_bytes_ = 0;  // of the slack. Spare frames may take it, since they go at once
   bool avoids_writes_ = false;
   int64_t mapped_floor_ = 0;     // mapped pages that could not be dropped: libraries, mostly
   bool swap_is_cached_ = false;  // an I/O thread is to drop it from the page cache

@@ -28,6 +28,16 @@ char* FramePool::take_piece(size_t bytes) {
   return take_whole(bytes);
 }
 
+char* FramePool::carve(size_t bytes) {
+  const auto shelf = shelves_.upper_bound(bytes);
+  if (shelf == shelves_.end()) return nullptr;
+  const Range range =
+      shelf->first > kFrameBytes ? Range{take_piece(kFrameBytes), kFrameBytes} : remove(shelf, true);
+  if (range.bytes == kFrameBytes) pages::split_huge_page(range.begin);
+  give({range.begin + bytes, range.bytes - bytes});
+  return range.begin;
+}
+
 void FramePool::shrink(size_t bytes) {
   for (size_t released = 0; released < bytes && !shelves_.empty();) {
     const Range range = remove(oldest([](size_t) { return true; }), true);

@@ -21,6 +21,9 @@ class FramePool {
   // A frame or a shorter piece, cut from a larger range if need be. Null if there is none.
   char* take_piece(size_t bytes);
 
+  // A piece shorter than a frame, cut from the least spare that is larger. Null if there is none.
+  char* carve(size_t bytes);
+
   // Returns about this much to the kernel, longest unused first.
   void shrink(size_t bytes);
 

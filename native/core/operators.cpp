@@ -44,8 +44,15 @@ std::vector<BlockRecord> Core::end_trace() {
 BlockRecord Core::record_of(const Block& block, int64_t last_index) const {
   // A change is expected again for twice as long as the last one took to come.
   const int64_t patience = std::max<int64_t>(2 * block.steps_between_changes, 2);
-  const bool changing =
-      block.changed_in_step >= first_step_ && steps_ - block.changed_in_step <= patience;
+  // Not every write passes `begin_operator`. State that has been rewritten is taken to go on
+  // changing until it is seen to stay clean.
+  const auto is_dirty = [](const VTensor& part) {
+    return part.place == Place::Memory && !part.clean;
+  };
+  const bool is_state =
+      block.steps_between_changes && std::any_of(block.parts.begin(), block.parts.end(), is_dirty);
+  const bool changing = block.changed_in_step >= first_step_ &&
+                        (is_state || steps_ - block.changed_in_step <= patience);
   // A mapped file is adopted at its first use, and was there before.
   const bool older = block.id < trace_.first_id || block.origin == Origin::File;
   const bool in_file = block.source && block.changed_in_step == 0;

@@ -20,6 +20,7 @@ namespace {
 
 // Named here because the headers of older distributions lack them.
 constexpr int kRemapKeepSource = 4;  // MREMAP_DONTUNMAP, Linux 5.7
+constexpr int kCold = 20;            // MADV_COLD, Linux 5.4
 constexpr int kPageOut = 21;         // MADV_PAGEOUT, Linux 5.4
 constexpr int kPopulateWrite = 23;   // MADV_POPULATE_WRITE, Linux 5.14
 
@@ -81,6 +82,9 @@ char* create(size_t bytes) {
 void destroy(Range range) {
   if (range.bytes) munmap(range.begin, range.bytes);
 }
+
+// Advice on a part of a huge page makes the kernel split it.
+void split_huge_page(char* frame) { madvise(frame, page_bytes(), kCold); }
 
 bool move(Range from, char* to) { return remap(from, to, 0); }
 

@@ -36,6 +36,9 @@ char* create(size_t bytes);
 
 void destroy(Range range);
 
+// Or else unmapping a part of the frame would free none of it until memory is short.
+void split_huge_page(char* frame);
+
 // Moves the pages of `from`, which lies in one mapping, over `to` in one atomic step.
 bool move(Range from, char* to);
 

@@ -29,9 +29,10 @@ constexpr double kShortestNapSeconds = 0.001, kLongestNapSeconds = 0.02;
 
 }  // namespace
 
-void Core::set_slack(int64_t bytes) {
+void Core::set_slack(int64_t bytes, int64_t poolable_bytes) {
   Lock lock(mutex_);
   slack_bytes_ = bytes;
+  poolable_bytes_ = poolable_bytes;
   work_.notify_one();
 }
 
@@ -101,8 +102,17 @@ char* Core::try_salloc(size_t bytes) {
   const int64_t hoarded =
       counters_.live_bytes + pooled - largest_live_bytes_ * 9 / 8 - 32 * int64_t{MiB};
   if (excess + growth > pooled) return nullptr;
-  pool_.shrink(static_cast<size_t>(std::max<int64_t>({excess + growth, hoarded, 0})));
-  return pages::create(bytes);
+  // Where spares must make way for a short piece, it is cut from one, or from a new frame. A huge
+  // page comes several times quicker than its small ones would.
+  const bool carves = bytes < kFrameBytes && excess + growth > 0;
+  if (char* piece = carves ? pool_.carve(bytes) : nullptr) return piece;
+  const int64_t frame = int64_t{kFrameBytes};
+  const int64_t created = carves && excess + frame <= pooled ? frame : growth;
+  pool_.shrink(static_cast<size_t>(std::max<int64_t>({excess + created, hoarded, 0})));
+  char* data = pages::create(static_cast<size_t>(created));
+  if (!data || created == growth) return data;
+  pool_.give({data, kFrameBytes});
+  return pool_.carve(bytes);
 }
 
 // Takes one step toward freeing this much, which may be to wait. False if there is none left.
@@ -240,7 +250,12 @@ int64_t Core::excess_bytes() {
   if (headroom) {  // less what the operator has taken of it
     headroom -= std::clamp<int64_t>(fixed_bytes(reading) - operator_.fixed_at_start, 0, headroom);
   }
-  return reading.resident_bytes + headroom + slack_bytes_ - settings_.limit_bytes;
+  return reading.resident_bytes + headroom - target_bytes();
+}
+
+int64_t Core::target_bytes() const {
+  const int64_t pooled = std::min(static_cast<int64_t>(pool_.bytes()), poolable_bytes_);
+  return settings_.limit_bytes - slack_bytes_ + pooled;
 }
 
 // Resident memory that the core cannot move.
@@ -265,7 +280,8 @@ void Core::watch() {
     const bool mapping = std::exchange(mapped_bytes, reading.mapped_bytes) != reading.mapped_bytes;
     const double shortest = mapping ? kShortestNapSeconds / 5 : kShortestNapSeconds;
     double nap = shortest;
-    if (reading.resident_bytes > target + slack_bytes_ / 4) {
+    const int64_t pooled = target_bytes() - target;
+    if (reading.resident_bytes > target + pooled + (slack_bytes_ - pooled) / 4) {
       drop_mapped_pages();
       pool_.shrink(
           static_cast<size_t>(std::max<int64_t>(gauge_.read().resident_bytes - target, 0)));
@@ -276,7 +292,7 @@ void Core::watch() {
       }
     } else {
       nap = std::clamp(
-          static_cast<double>(target - reading.resident_bytes) / kFastestGrowthBytesPerSecond,
+          static_cast<double>(target + pooled - reading.resident_bytes) / kFastestGrowthBytesPerSecond,
           shortest, kLongestNapSeconds);
     }
     if (!reads_.empty() && running_reads_ == 0) work_.notify_one();  // room may have appeared

@@ -204,7 +204,7 @@ int main(int, char** arguments) {
   const Settings settings{
       gauge.read().resident_bytes + room + slack, atol(arguments[2]), 65536, 10000, 0, 200, 0};
   check(core.start(settings, arguments[1]) == 0, "start");
-  core.set_slack(slack);
+  core.set_slack(slack, slack / 4);
   core.begin_step();
   core.begin_trace();
 

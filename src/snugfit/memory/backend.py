@@ -49,12 +49,15 @@ class Backend(Protocol):
         """Runs one of the program's operators, with its operands restored, resident and pinned."""
 
     def run_plain(
-        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], /
+        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], has_blocks: bool, /
     ) -> Any:
         """Runs one that needs no room made for it, by the quickest way that is safe."""
 
     def assume_resident(self, since_evictions: int | None, /) -> None:
         """Lets `run_plain` skip pinning for as long as `evictions` gives this count."""
+
+    def stand_down(self) -> bool:
+        """Stops intercepting until the step ends or memory runs short, if that is safe."""
 
     def evictions(self) -> int:
         """A count that rises whenever bytes are moved out."""

@@ -23,7 +23,8 @@ from snugfit.trace.recording import Guard
 
 
 class Executor:
-    """`on_mismatch` runs an operator that fails its guard. `on_growth` hears of a larger size."""
+    """`on_mismatch` runs an operator that fails its guard. `on_growth` hears of a result that is
+    larger than planned, and `on_idle` that the program has no instructions left."""
 
     def __init__(
         self,
@@ -32,12 +33,13 @@ class Executor:
         saved: SavedTensors | None,
         on_mismatch: Handler,
         on_growth: Callable[[], None],
+        on_idle: Callable[[], None],
     ) -> None:
         self.position = 0
         self.sizes: list[tuple[int, int]] = []  # as `Program.growth` takes them
         self.calls: dict[int, weakref.ref[Call]] = {}  # by position
         self._backend, self._tape, self._saved = backend, tape, saved
-        self._on_mismatch, self._on_growth = on_mismatch, on_growth
+        self._on_mismatch, self._on_growth, self._on_idle = on_mismatch, on_growth, on_idle
         self._run_plain = backend.run_plain
         self._last_optional: Place = (0, 0)
 
@@ -62,7 +64,7 @@ class Executor:
         instruction = self._table[self.position]
         if instruction.is_plain and instruction.name == info.name:
             self.position += 1
-            return self._run_plain(info, args, kwargs)
+            return self._run_plain(info, args, kwargs, instruction.has_blocks)
         guard = info.name, torch.is_grad_enabled(), in_backward()
         if guard == instruction.guard:
             return self._run_instruction(instruction, info, args, kwargs)
@@ -77,10 +79,12 @@ class Executor:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        _, _, _, before, launches, records, watches, checks_size = instruction
+        _, _, has_blocks, guard, before, launches, records, watches, checks_size = instruction
         position, saved = self.position, self._saved
         self.position = position + 1
-        if before:
+        if position >= self._program.idle_from and not guard.in_backward:
+            self._on_idle()
+        elif before:
             self._act(before)
         if launches:
             taping = Taping.PLANNED if records else Taping.NO
@@ -92,7 +96,7 @@ class Executor:
                 saved.note_results(info, args, launch, self._tape)
                 self.calls[position] = weakref.ref(launch.call)
         else:
-            result = self._run_plain(info, args, kwargs)
+            result = self._run_plain(info, args, kwargs, has_blocks)
         if watches and saved:
             saved.note_node(result, None)
         if checks_size:

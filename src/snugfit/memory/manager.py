@@ -91,6 +91,7 @@ class Manager:
         self._interceptor = interceptor()
         self._adopter = Adopter(core, max(tuning.smallest_bytes, tuning.page_bytes))
         backend = CpuBackend(core, self._adopter, budget.limit_bytes, tuning.page_bytes)
+        self._backend = backend
         self.tiler, self.tape, self._pinner = backend.tiler, backend.tape, backend.pinner
         self.loop = StepLoop(backend, self.tape, self.plan_cache, recomputes=tuning.recompute)
         self.device_host = DeviceHost(core, self._pinner)
@@ -161,7 +162,9 @@ class Manager:
                 has_finished = True
             finally:
                 after = self._end_step(before, has_finished=has_finished)
-                self._interceptor.turn(not self._ample and pinner.thread == home_thread)
+                self._backend.sleep() if self._ample else self._backend.wake()
+                if pinner.thread != home_thread:
+                    self._interceptor.turn(False)
         finally:
             pinner.thread = home_thread
 
@@ -214,7 +217,7 @@ class Manager:
         if self.loop.greedy or self.plan_cache.records:
             self._fault_server.wake()
         core.request_drops(bool(self.loop.greedy))
-        self._interceptor.turn(not self._ample)
+        self._backend.sleep() if self._ample else self._backend.wake()
         return before
 
     def _end_step(self, before: Counters, *, has_finished: bool) -> Counters:
@@ -224,7 +227,7 @@ class Manager:
         self.loop.end(has_finished=has_finished)
         core.end_step()
         after = core.counters()
-        self._set_ample(after.evicted_bytes == before.evicted_bytes and self._fits_easily(after))
+        self._ample = after.evicted_bytes == before.evicted_bytes and self._fits_easily(after)
         self._set_slack(traced=False)
         return after
 
@@ -244,23 +247,14 @@ class Manager:
         peak_bytes = max([counters.peak_live_bytes, *(e.predicted.peak_bytes for e in entries)])
         return bool(counters.fixed_bytes + peak_bytes <= _AMPLE_SHARE * usable_bytes)
 
-    def _set_ample(self, ample: bool) -> None:
-        if ample != self._ample:
-            self._ample = ample
-            self._core.set_alarm(self._on_shortage if ample else None)
-
-    def _on_shortage(self) -> None:
-        """Runs on the main thread, between two bytecodes, when memory stops being ample."""
-        if threading.get_ident() == self._pinner.thread:
-            self._interceptor.turn(True)
-
     def _set_slack(self, *, traced: bool) -> None:
         counters = self.counters()
         slack_bytes = self.budget.slack_bytes(counters.fixed_bytes, traced=traced)
+        poolable_bytes = slack_bytes - self.budget.slack_bytes(counters.fixed_bytes, traced=True)
         if self._tuning.dry_run:  # it keeps the frames that its largest operator needs, and no more
             kept_bytes = counters.fixed_bytes + max(counters.largest_operator_bytes, 64 * MIB)
             slack_bytes = max(slack_bytes, self.budget.limit_bytes - kept_bytes)
-        self._core.set_slack(slack_bytes)
+        self._core.set_slack(slack_bytes, 0 if self._tuning.dry_run else poolable_bytes)
 
     def _stop_intercepting(self) -> None:
         self._core.set_alarm(None)

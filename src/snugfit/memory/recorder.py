@@ -58,7 +58,7 @@ class Recorder:
 
         saved, events, taping = self._saved, self.events, Taping.NO
         if events is None and not (with_grad or is_backward):
-            return self._backend.run_plain(info, args, kwargs)
+            return self._backend.run_plain(info, args, kwargs, True)
         if saved and events is not None:
             saved.look(len(events))
             if with_grad or self.phase <= Phase.FORWARD:  # or else no node can depend on it

@@ -42,6 +42,7 @@ class StepLoop:
         self._recorder: Recorder | None = None
         self._executor: Executor | None = None
         self._entry: Entry | None = None
+        self._has_strayed = False  # from every program, in this step
 
     def begin(self, *, room_bytes: int, is_ample: bool, drops_greedily: bool) -> None:
         """An ample step is not noted. Its operators come here only if memory does run short."""
@@ -52,14 +53,16 @@ class StepLoop:
         self._base_bytes, self._evictions = backend.live_bytes(), backend.evictions()
         self._room_bytes = room_bytes
         self._is_seeking = not is_ample and not self.cache.wants_recording()
-        self._has_strayed = False
+        self._strayed_last_time, self._has_strayed = self._has_strayed, False
         self._record(Phase.EVALUATION, notes=not is_ample)
 
     def end(self, *, has_finished: bool) -> None:
         """Also after an exception."""
         recorder, executor, saved = self._recorder, self._executor, self._saved
-        if recorder and self.greedy:  # more slack is kept between steps, which is not worth a write
+        if recorder and self.greedy and not self._entry:
+            # More slack is kept between steps, which is not worth a write.
             self._backend.avoid_writes(True)
+        self._has_dropped = bool(self.greedy and self.greedy.has_dropped)
         self.run = self.greedy = self._recorder = self._executor = self._saved = None
         if executor and has_finished:
             executor.finish()
@@ -71,7 +74,7 @@ class StepLoop:
         # What follows a failed guard is a sequence of its own only if training starts in it.
         if events and recorder and not (self._has_strayed and recorder.phase is Phase.EVALUATION):
             self.recording = recording
-        elif recorder and self._backend.evictions() > self._strayed_at_evictions:
+        elif recorder and (self._has_dropped or self._backend.evictions() > self._evictions_then):
             self._entry = None
 
     def learn(self, machine: Machine, *, wrote_too_much: bool) -> Entry | None:
@@ -80,7 +83,8 @@ class StepLoop:
         if recording:
             entry = self.cache.learn(recording, machine, wrote_too_much)
         else:
-            entry = self.cache.note_executed(self._entry, machine, wrote_too_much)
+            ran_short = wrote_too_much or self._has_dropped
+            entry = self.cache.note_executed(self._entry, machine, ran_short)
         if entry:
             self._backend.avoid_writes(entry.avoids_writes)
         return entry
@@ -103,10 +107,10 @@ class StepLoop:
             max_operators=min(max_operators, _MAX_OPERATORS) if notes else 0,
             max_tape_bytes=int(_TAPE_SHARE * self._room_bytes) if speculates else 0,
         )
-        self._strayed_at_evictions = self._backend.evictions()
+        self._evictions_then = self._backend.evictions()
+        self._backend.assume_resident(None)
         if self._entry is None:
             self._backend.avoid_writes(False)
-            self._backend.assume_resident(None)
         self._executor, self.run = None, recorder.run
 
     def _seek_program(self) -> None:
@@ -132,7 +136,8 @@ class StepLoop:
             return
 
         parts = self._backend, self._tape, self._saved
-        executor = self._executor = Executor(*parts, self._on_mismatch, self._on_growth)
+        executor = Executor(*parts, self._on_mismatch, self._on_growth, self._on_idle)
+        self._executor = executor
         offset, program = offsets[entry], entry.program
         executor.position, executor.sizes = offset + len(events), sizes[entry]
         for index in range(max(-offset, 0), len(events)):
@@ -165,6 +170,18 @@ class StepLoop:
         if not self._entry.fits(self._executor.sizes, self._base_bytes):
             self._change_program([])
 
+    def _on_idle(self) -> None:
+        """The rest of the step needs no Python, unless a longer sequence begins like this one."""
+        assert self._entry
+        assert self._executor
+        position, program = self._executor.position, self._entry.program
+        alike = self.cache.starting_with([*program.guards[:position]])
+        if (
+            all(entry.program.idle_from < position for entry in alike)
+            and self._backend.stand_down()
+        ):
+            self._record(Phase.UPDATE, notes=False)
+
     def _change_program(self, next_guards: list[Guard]) -> None:
         entry, executor = self._entry, self._executor
         assert entry
@@ -176,8 +193,9 @@ class StepLoop:
             if other is not entry:
                 self._follow(other, None)
             return
-        # A program has done its work if only the update differs, and memory stays ample in that.
+        # A program has done its work if only the update differs, now and then.
         has_trained = program.training_from < program.update_from <= position
+        has_trained &= not self._strayed_last_time
         is_early = position <= program.training_from and bool(next_guards)
         self._entry, self._has_strayed = entry if has_trained else None, True
         self._is_seeking = is_early

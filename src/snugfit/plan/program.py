@@ -4,6 +4,7 @@ A position in the table counts the operators that every step of the sequence has
 accumulate gradients have none, so one program serves every step of an accumulation.
 """
 
+import bisect
 import functools
 import heapq
 from collections import defaultdict
@@ -11,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from snugfit.plan.records import Plan
+from snugfit.plan.records import Plan, Recomputation
 from snugfit.trace.recording import Anchor, Guard
 from snugfit.trace.records import Operator, Phase, Trace
 from snugfit.units import MIB
@@ -54,12 +55,17 @@ class Instruction(NamedTuple):
 
     name: str
     is_plain: bool
+    has_blocks: bool  # or else all its tensors are too small to move
     guard: Guard
     before: tuple[Action, ...] = ()
     launches: bool = False  # with its operands pinned, and room made for its workspace
     records: bool = False  # its call goes on the tape
     watches: bool = False  # its autograd node saves something that is dropped
     checks_size: bool = False
+
+    @property
+    def has_work(self) -> bool:
+        return bool(self.before or self.launches or self.watches or self.checks_size)
 
 
 @dataclass(frozen=True)
@@ -72,6 +78,7 @@ class Program:
     elements: Sequence[int]  # of each operator's results, as planned for
     weights: Sequence[int]  # the bytes of all results that have the same shape
     anchors: frozenset[Place]  # the operators whose blocks a `Transfer` names
+    idle_from: int  # the position from which there is nothing left to do
 
     @functools.cached_property
     def records(self) -> bool:
@@ -111,29 +118,30 @@ def compile_program(
         before[position + bool(extra)].append(action)
     named = frozenset(a.place for some in before.values() for a in some if isinstance(a, Transfer))
     rewritten = plan.recomputation
-    recorded = rewritten.recorded if rewritten else frozenset()
+    recorded = _needed_on_tape(trace, rewritten) if rewritten else set()
     dropped = (
         {f.storage for some in rewritten.forgets.values() for f in some} if rewritten else set()
     )
     weights, checks = _size_checks(trace, operators)
 
     table, mode = [], None
-    written: set[int] = set()
     intern = functools.cache(Instruction)
     for position, (index, operator) in enumerate(zip(required, operators, strict=True)):
         guard, records = guards[index], index in recorded
-        # The backend learns which state keeps changing from the writes that it sees.
-        state = {i for i in operator.writes if trace.storages[i].first_index is None} - written
-        written |= state
         needs_room = operator.tiled or operator.workspace_bytes >= _NOTICEABLE_WORKSPACE_BYTES
-        launches = bool(records or needs_room or state or (position, 0) in named)
+        launches = bool(records or needs_room or (position, 0) in named)
         watches = not dropped.isdisjoint(operator.saves)
         flags = launches, records, watches, position in checks
         actions = tuple(before.get(position, ()))
         is_plain = not (actions or any(flags)) and guard[1:] == mode
-        table.append(intern(guard.name, is_plain, guard, actions, *flags))
+        has_blocks = bool(operator.reads or operator.writes)
+        table.append(intern(guard.name, is_plain, has_blocks, guard, actions, *flags))
         mode = guard[1:]
-    table.append(Instruction("", False, Guard("", False, False), tuple(before[len(required)])))
+    table.append(Instruction("", False, False, Guard("", False, False), tuple(before[len(table)])))
+
+    idle_from = max((at + 1 for at, entry in enumerate(table) if entry.has_work), default=0)
+    if idle_from < len(table):  # there the executor sees whether it can stop intercepting
+        table[idle_from] = table[idle_from]._replace(is_plain=False)
 
     training = [
         at for at, op in enumerate(operators) if op.phase in (Phase.FORWARD, Phase.BACKWARD)
@@ -146,6 +154,7 @@ def compile_program(
         [operator.elements for operator in operators],
         weights,
         named,
+        idle_from,
     )
 
 
@@ -177,15 +186,45 @@ def _actions(
             yield index, Recompute(places[replay.operator][0], replay.consumes)
 
 
+def _needed_on_tape(trace: Trace, plan: Recomputation) -> set[int]:
+    """The operators that are recomputed, and the makers of those inputs that do not last.
+
+    Any other input is a root, which the tape holds for no longer than the program does.
+    """
+    writers = defaultdict(list)
+    for index, operator in enumerate(trace.operators):
+        for storage in operator.writes:
+            writers[storage].append(index)
+
+    def end(storage: int) -> int:
+        last = trace.storages[storage].last_index
+        return len(trace.operators) if last is None else last
+
+    # For each needed operator: until when something that comes from it keeps its call alive.
+    until = {replay.operator: 0 for replay in plan.replays.values()}
+    until |= {forget.operator: 0 for some in plan.forgets.values() for forget in some}
+    for index in sorted(plan.recorded, reverse=True):
+        if index in until:
+            operator = trace.operators[index]
+            last = max([until[index], *map(end, operator.results)])
+            for storage in (*operator.reads, *operator.writes):
+                earlier = bisect.bisect_left(writers[storage], index)
+                maker = writers[storage][earlier - 1] if earlier else None
+                lasts = earlier == len(writers[storage]) and end(storage) >= last
+                if maker is not None and maker in plan.recorded and (maker in until or not lasts):
+                    until[maker] = max(until.get(maker, 0), last)
+    return set(until)
+
+
 def _size_checks(trace: Trace, operators: Sequence[Operator]) -> tuple[list[int], set[int]]:
     """Each operator's weight, and the positions to check."""
     totals: defaultdict[object, int] = defaultdict(int)
     firsts: dict[object, int] = {}
     for position, operator in enumerate(operators):
-        if operator.elements:
+        if operator.elements and operator.phase is not Phase.UPDATE:
             firsts.setdefault(operator.result_layouts, position)
             size_bytes = sum(trace.storages[index].size_bytes for index in operator.writes)
             totals[operator.result_layouts] += size_bytes
     heaviest = heapq.nlargest(_SIZE_CHECKS, totals, key=totals.__getitem__)
-    weights = [totals[op.result_layouts] if op.elements else 0 for op in operators]
+    weights = [totals.get(op.result_layouts, 0) if op.elements else 0 for op in operators]
     return weights, {firsts[layouts] for layouts in heaviest}

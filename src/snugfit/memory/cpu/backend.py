@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import errno
+import threading
 from collections.abc import Mapping, Sequence
 from time import perf_counter
 from typing import Any
@@ -19,7 +20,13 @@ from snugfit.memory.recompute.calls import Call, Edges, Value, aligned_storage, 
 from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.tiling.tiler import Tiler
 from snugfit.ops.table import Zeros
-from snugfit.torch_internals import OperatorInfo, has_dispatch_modes, is_ordinary, storage_address
+from snugfit.torch_internals import (
+    OperatorInfo,
+    has_dispatch_modes,
+    interceptor,
+    is_ordinary,
+    storage_address,
+)
 from snugfit.trace.recording import Event, Recording
 
 
@@ -51,10 +58,13 @@ class CpuBackend:
                     raise
         return self._launch_tiled(info, args, kwargs, tensors, extents)
 
-    def run_plain(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_plain(
+        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], has_blocks: bool
+    ) -> Any:
         """An operand that is away or protected after all is served by page faults."""
-        if self._evictions.value == self._resident_since and not (
-            info.row.zeros or (info.writes and self.tape.is_protecting)
+        if not has_blocks or (
+            self._evictions.value == self._resident_since
+            and not (info.row.zeros or (info.writes and self.tape.is_protecting))
         ):
             try:
                 return info.run(*args, **kwargs)
@@ -65,6 +75,21 @@ class CpuBackend:
 
     def assume_resident(self, since_evictions: int | None) -> None:
         self._resident_since = since_evictions
+
+    def stand_down(self) -> bool:
+        if self._evictions.value != self._resident_since or not self.tape.release():
+            return False
+        self.sleep()
+        return True
+
+    def sleep(self) -> None:
+        """Turns interception off. The core turns it on again if memory runs short."""
+        interceptor().turn(False)
+        self._core.set_alarm(self._on_shortage)
+
+    def wake(self) -> None:
+        self._core.set_alarm(None)
+        interceptor().turn(True)
 
     def evictions(self) -> int:
         return self._evictions.value
@@ -81,11 +106,13 @@ class CpuBackend:
     def own_references(self, block: int) -> int:
         return 0
 
-    def edges(self, storage: torch.UntypedStorage) -> Edges:
+    def edges(self, storage: torch.UntypedStorage) -> Edges | None:
         """Where it is managed in place, these are its bytes outside whole pages."""
         start = storage_address(storage)
         stop = start + storage.nbytes()
         head_bytes, tail_bytes = -start % self._page_bytes, stop % self._page_bytes
+        if not (head_bytes or tail_bytes):
+            return None
         return ctypes.string_at(start, head_bytes), ctypes.string_at(stop - tail_bytes, tail_bytes)
 
     def restore(self, block: int, storage: torch.UntypedStorage) -> None:
@@ -118,6 +145,11 @@ class CpuBackend:
             laid_out = tensor.new_empty_strided(tensor.shape, strides)
         self.tiler.copy(laid_out, tensor)
         return laid_out
+
+    def _on_shortage(self) -> None:
+        """Runs on the main thread, between two bytecodes."""
+        if threading.get_ident() == self.pinner.thread:
+            interceptor().turn(True)
 
     def _launch_whole(
         self,

@@ -49,7 +49,9 @@ class CudaBackend:
         assert self.current
         return self.launch_operator(self.current, taping)
 
-    def run_plain(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    def run_plain(
+        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], has_blocks: bool
+    ) -> Any:
         """With no page faults to fall back on, every operator is launched."""
         return self.launch(info, args, kwargs, Taping.NO).result
 
@@ -94,6 +96,9 @@ class CudaBackend:
 
     def assume_resident(self, since_evictions: int | None) -> None:
         """It would change nothing."""
+
+    def stand_down(self) -> bool:
+        return False
 
     def evictions(self) -> int:
         return self._vtensors.evicted_bytes

@@ -30,6 +30,7 @@ class Greedy:
     """For one step. It runs on the fault server's thread, while the step's waits."""
 
     def __init__(self, tape: Tape, saved: SavedTensors) -> None:
+        self.has_dropped = False
         self._tape, self._saved = tape, saved
         self._capacity_bytes = 0  # the most that the tape's values have had in memory
 
@@ -51,6 +52,7 @@ class Greedy:
             if scored_at == drops:
                 if tape.drop(value):
                     wanted_bytes, drops = wanted_bytes - value.size_bytes, drops + 1
+                    self.has_dropped = True
             elif scored_at >= 0 or self._saved.is_saved_only(block):
                 run = [value, *_absent(value, _parents), *_absent(value, _children)]
                 # A longer run could not be restored in one pass, and would be recomputed often.

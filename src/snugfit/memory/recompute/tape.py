@@ -181,6 +181,13 @@ class Tape:
                     self._make(dropped)
             self._clear()
 
+    def release(self) -> bool:
+        """Forgets every call, unless something is still dropped."""
+        with self.lock:
+            if is_unused := not self._dropped():
+                self._clear()
+            return is_unused
+
     def _clear(self) -> None:
         self._cleared_at = next(self._order)
         for value in self._homes.copy().values():
