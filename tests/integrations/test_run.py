@@ -63,7 +63,7 @@ def test_steady_steps_write_nothing_whatever_lies_between_them(tmp_path):
     script = write_script(tmp_path, START, loop, END)
     fields = assert_same_as_plain(script, room_mib=64, write_limit=0).fields
     assert (fields["optimizer_steps"], fields["steps"]) == (5, 12)
-    assert fields["swap_written_bytes"] == fields["learning_written_bytes"] > 0
+    assert fields["swap_written_bytes"] == 0
     assert fields["recomputed_ops"] > 0
 
 

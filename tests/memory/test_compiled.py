@@ -70,7 +70,7 @@ def test_a_compiled_model_keeps_the_budget_with_no_writes():
         assert train(model, model, runtime.step, 2**16) == expected
     stats = runtime.stats()
     assert kernel_peak_bytes() <= stats.budget_bytes
-    assert stats.swap_written_bytes == stats.learning_written_bytes > 0
+    assert stats.swap_written_bytes == 0
 
 
 @pytest.mark.filterwarnings("ignore:torch.compile is off")

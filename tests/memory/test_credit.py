@@ -222,15 +222,14 @@ def test_the_programs_own_files_and_a_trickle_of_saves_hold_nothing_up(drive_pat
 
 
 def test_steps_that_are_always_new_wait_too():
-    def link(value):
-        return chance.choice((torch.sin, torch.cos))(value)
-
     chance = random.Random(0)
     overdraw()
     with automatic() as runtime, answering(lambda text: allow(runtime.stats().steps)) as answered:
+        state = [torch.zeros(MIB) for _ in range(24)]
         for _ in range(7):
             with runtime.step():
-                chain(torch.ones(MIB, requires_grad=True), link).sum().backward()
+                for tensor in state:
+                    chance.choice((torch.sin_, torch.cos_))(tensor)
     assert answered.result() <= 4
 
 

@@ -154,7 +154,7 @@ def test_a_signal_handler_changes_an_input_in_the_middle_of_its_replay(way, monk
         return digest(*torch.autograd.grad(chain(chain(weight, link, 12), links=12).sum(), weight))
 
     def interrupted(call, *arguments):
-        if call._kernel.name == "add":
+        if call._info.name == "add":
             monkeypatch.undo()
             signal.raise_signal(signal.SIGUSR1)
         return run_again(call, *arguments)

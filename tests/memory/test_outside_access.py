@@ -105,7 +105,7 @@ def test_a_save_in_the_background_while_the_tensor_is_evicted(tmp_path):
     core, done = load_core(), threading.Event()
     with tight():
         tensor = pattern()
-        block = core.lend(tensor.data_ptr(), 1)
+        block = core.export_block(tensor.data_ptr(), 1)
         core.end_export(block, None)
         with open(tmp_path / "out", "wb", buffering=0) as file:
             for _ in range(60):

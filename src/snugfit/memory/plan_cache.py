@@ -13,7 +13,7 @@ from snugfit.plan.records import Machine, Plan
 from snugfit.plan.simulator import simulate
 from snugfit.trace.recording import Guard, Recording
 from snugfit.trace.records import Trace
-from snugfit.trace.scaling import BUCKET_GROWTH, scaled
+from snugfit.trace.scaling import BUCKET_GROWTH, retimed, scaled
 from snugfit.units import MIB
 
 _MAX_ENTRIES = 24
@@ -111,12 +111,16 @@ class PlanCache:
         self._missed_at = steps
 
     def note_executed(
-        self, entry: Entry | None, machine: Machine, wrote_too_much: bool
+        self, entry: Entry | None, machine: Machine, ran_short: bool, seconds: float
     ) -> Entry | None:
-        """After a step that `entry` has served, or that has left every program."""
-        if entry is None:
-            self.note_miss()
-        return self._end_step(entry and self._revise(entry, machine, wrote_too_much))
+        """After a step that `entry` has served, or that has had no program to its end."""
+        if entry and ran_short and entry.recording and not entry.find_room_bytes:
+            # A recorded step is slower than an executed one, so it can afford more writes.
+            actual = dataclasses.replace(entry.predicted, step_seconds=seconds)
+            if not is_within_limit(actual, machine):
+                entry.recording = retimed(entry.recording, seconds / entry.predicted.step_seconds)
+                entry.served += 1
+        return self._end_step(entry and self._revise(entry, machine, ran_short))
 
     def learn(self, recording: Recording, machine: Machine, wrote_too_much: bool) -> Entry | None:
         """After a recorded step. Plans for it if no program fits, and one is worth it."""

@@ -5,6 +5,7 @@ for a program, and again where training starts after an evaluation. If a guard t
 program with the same beginning takes over, or else the recorder does, and drops greedily.
 """
 
+from time import monotonic
 from typing import Any
 
 import torch
@@ -51,7 +52,7 @@ class StepLoop:
         self.greedy = Greedy(self._tape, self._saved) if self._saved and drops_greedily else None
         self.recording = self._executor = self._entry = None
         self._base_bytes, self._evictions = backend.live_bytes(), backend.evictions()
-        self._room_bytes = room_bytes
+        self._room_bytes, self._began_at = room_bytes, monotonic()
         self._is_seeking = not is_ample and not self.cache.wants_recording()
         self._strayed_last_time, self._has_strayed = self._has_strayed, False
         self._record(Phase.EVALUATION, notes=not is_ample)
@@ -74,8 +75,11 @@ class StepLoop:
         # What follows a failed guard is a sequence of its own only if training starts in it.
         if events and recorder and not (self._has_strayed and recorder.phase is Phase.EVALUATION):
             self.recording = recording
-        elif recorder and (self._has_dropped or self._backend.evictions() > self._evictions_then):
-            self._entry = None
+        elif recorder and has_finished and (self._entry or self._has_strayed):
+            ran_short = self._has_dropped or self._backend.evictions() > self._evictions_then
+            if ran_short or not self._entry:
+                self._entry = None
+                self.cache.note_miss()
 
     def learn(self, machine: Machine, *, wrote_too_much: bool) -> Entry | None:
         """After a step that has finished. Returns the program that such steps now have."""
@@ -83,8 +87,8 @@ class StepLoop:
         if recording:
             entry = self.cache.learn(recording, machine, wrote_too_much)
         else:
-            ran_short = wrote_too_much or self._has_dropped
-            entry = self.cache.note_executed(self._entry, machine, ran_short)
+            ran_short, seconds = wrote_too_much or self._has_dropped, monotonic() - self._began_at
+            entry = self.cache.note_executed(self._entry, machine, ran_short, seconds)
         if entry:
             self._backend.avoid_writes(entry.avoids_writes)
         return entry

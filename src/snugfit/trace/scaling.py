@@ -1,4 +1,4 @@
-"""Scales a recorded step up to the top of its size bucket.
+"""Scales a recorded step: up to the top of its size bucket, or to another speed.
 
 Two steps with the same operators show how each result grows with the batch: not at all, as a
 weight's gradient does, in proportion, or up to its square, as attention's scores do.
@@ -49,3 +49,11 @@ def scaled(recording: Recording, other_elements: Sequence[int], min_base_bytes: 
     if (missing_bytes := min_base_bytes - larger.base_bytes) > 0:
         blocks[-1] = BlockRecord(missing_bytes, ended=-1, older=True, in_file=False, changing=True)
     return larger
+
+
+def retimed(recording: Recording, factor: float) -> Recording:
+    events = [
+        event._replace(seconds=factor * event.seconds, kernel_seconds=factor * event.kernel_seconds)
+        for event in recording.events
+    ]
+    return dataclasses.replace(recording, events=events)
