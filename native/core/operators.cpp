@@ -94,6 +94,9 @@ bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
     touch(*block);
     block->exposed = false;
     operator_.exported |= block->exports > 0;
+    if (operand.written && trace_.open && !block->steps_between_changes) {
+      block->steps_between_changes = 1;  // such as an optimizer's state, in its first step
+    }
     if (operand.written && block->changed_in_step != steps_) {
       block->steps_between_changes = steps_ - std::max(block->changed_in_step, first_step_ - 1);
       block->changed_in_step = steps_;

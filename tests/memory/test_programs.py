@@ -106,6 +106,7 @@ def test_control_flow_that_never_repeats_is_recomputed_greedily():
         for _ in range(8):
             with step():
                 chain(weight, lambda v: rng.choice((torch.sin, torch.cos))(v)).sum().backward()
+                weight.data.sub_(weight.grad, alpha=0.1)
         return digest(weight.grad)
 
     assert assert_recomputed_as_plain(work, write_limit=0).swap_written_bytes == 0
@@ -118,10 +119,13 @@ def test_a_step_that_goes_on_past_its_program_is_caught_and_then_planned():
             with step():
                 for _ in range(1 if index < 4 else 2):
                     chain(weight).sum().backward()
-                    weight.grad.mul_(0.5)
-        return digest(weight.grad)
+                    weight.data.sub_(weight.grad, alpha=0.1)
+                    weight.grad = None
+        return digest(weight)
 
-    assert assert_recomputed_as_plain(work, write_limit=0).plans <= 3
+    stats = assert_recomputed_as_plain(work, write_limit=0)
+    assert stats.swap_written_bytes == 0
+    assert 2 <= stats.plans <= 4
 
 
 def test_an_input_that_has_died_is_not_kept_for_a_call_that_may_never_be_needed():

@@ -33,7 +33,7 @@ class Executor:
         saved: SavedTensors | None,
         on_mismatch: Handler,
         on_growth: Callable[[], None],
-        on_idle: Callable[[], None],
+        on_idle: Callable[[], object],
     ) -> None:
         self.position = 0
         self.sizes: list[tuple[int, int]] = []  # as `Program.growth` takes them
@@ -41,6 +41,7 @@ class Executor:
         self._backend, self._tape, self._saved = backend, tape, saved
         self._on_mismatch, self._on_growth, self._on_idle = on_mismatch, on_growth, on_idle
         self._run_plain = backend.run_plain
+        self._was_in_backward = False
         self._last_optional: Place = (0, 0)
 
     def follow(self, program: Program, blocks: dict[Place, Sequence[int]]) -> None:
@@ -81,10 +82,14 @@ class Executor:
     ) -> Any:
         _, _, has_blocks, guard, before, launches, records, watches, checks_size = instruction
         position, saved = self.position, self._saved
-        self.position = position + 1
+        if guard.in_backward != self._was_in_backward and saved:
+            self._was_in_backward = guard.in_backward
+            if guard.in_backward:
+                saved.look_at_all()
         if position >= self._program.idle_from and not guard.in_backward:
             self._on_idle()
-        elif before:
+        self.position = position + 1
+        if before:
             self._act(before)
         if launches:
             taping = Taping.PLANNED if records else Taping.NO
@@ -127,7 +132,7 @@ class Executor:
             elif not (saved and (call := self._call_at(action.position))):
                 continue
             elif isinstance(action, Drop):
-                tape.drop_output(call, action.output, saved.is_saved_only)
+                tape.drop_output(call, action.output, saved.was_saved_only)
             else:
                 tape.recompute(call, consumes=action.consumes)
 

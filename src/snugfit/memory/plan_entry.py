@@ -13,9 +13,10 @@ from snugfit.units import MIB
 
 Sizes = Sequence[tuple[int, int]]  # as `Program.growth` takes them
 
-# How much more than planned a step may need. The core's slack absorbs the first. The second is a
-# share of the room, for a program whose steps may write the difference.
-_TOLERANCE_BYTES, _WRITING_TOLERANCE = 4 * MIB, 0.06
+# How much more than planned a step may need, as a share of the room. The core's slack absorbs the
+# first, up to some bytes. The second is for a program whose steps may write the difference.
+_TOLERANCE, _MAX_TOLERANCE_BYTES = 1 / 64, 6 * MIB
+_WRITING_TOLERANCE = 0.06
 
 
 @dataclass(eq=False)
@@ -58,9 +59,10 @@ class Entry:
         return peak_bytes + grown_bytes + base_bytes - self.base_bytes - self.machine.room_bytes
 
     def fits(self, sizes: Sizes, base_bytes: int) -> bool:
-        writes_freely = not self.is_limited or self.predicted.written_bytes
-        tolerance_bytes = _WRITING_TOLERANCE * self.machine.room_bytes if writes_freely else 0
-        return self.excess_bytes(sizes, base_bytes) <= max(tolerance_bytes, _TOLERANCE_BYTES)
+        room_bytes, excess_bytes = self.machine.room_bytes, self.excess_bytes(sizes, base_bytes)
+        if self.avoids_writes:
+            return excess_bytes <= min(_TOLERANCE * room_bytes, _MAX_TOLERANCE_BYTES)
+        return excess_bytes <= _WRITING_TOLERANCE * room_bytes
 
     def is_outdated(self, now: Machine) -> bool:
         """Whether the room, the drive or the limit has changed by more than a plan can absorb."""

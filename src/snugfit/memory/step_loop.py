@@ -86,6 +86,8 @@ class StepLoop:
         recording, self.recording = self.recording, None
         if recording:
             entry = self.cache.learn(recording, machine, wrote_too_much)
+            if entry:
+                entry.resident_since = self._evictions
         else:
             ran_short, seconds = wrote_too_much or self._has_dropped, monotonic() - self._began_at
             entry = self.cache.note_executed(self._entry, machine, ran_short, seconds)
@@ -164,7 +166,15 @@ class StepLoop:
     def _on_mismatch(
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        self._change_program([Guard(info.name, torch.is_grad_enabled(), in_backward())])
+        guard = Guard(info.name, torch.is_grad_enabled(), in_backward())
+        # A first step's update, which makes the optimizer's state, is not like the later ones.
+        is_in_update = (
+            self._entry
+            and self._executor
+            and self._entry.program.is_in_update(self._executor.position)
+        )
+        if guard.with_grad or guard.in_backward or not (is_in_update and self._on_idle()):
+            self._change_program([guard])
         assert self.run
         return self.run(info, args, kwargs)
 
@@ -174,17 +184,16 @@ class StepLoop:
         if not self._entry.fits(self._executor.sizes, self._base_bytes):
             self._change_program([])
 
-    def _on_idle(self) -> None:
+    def _on_idle(self) -> bool:
         """The rest of the step needs no Python, unless a longer sequence begins like this one."""
         assert self._entry
         assert self._executor
         position, program = self._executor.position, self._entry.program
         alike = self.cache.starting_with([*program.guards[:position]])
-        if (
-            all(entry.program.idle_from < position for entry in alike)
-            and self._backend.stand_down()
-        ):
+        is_idle = all(entry.program.idle_from <= position for entry in alike)
+        if is_idle := is_idle and self._backend.stand_down():
             self._record(Phase.UPDATE, notes=False)
+        return is_idle
 
     def _change_program(self, next_guards: list[Guard]) -> None:
         entry, executor = self._entry, self._executor

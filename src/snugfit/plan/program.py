@@ -88,6 +88,9 @@ class Program:
     def has_actions(self) -> bool:
         return any(instruction.before for instruction in self.table)
 
+    def is_in_update(self, position: int) -> bool:
+        return self.training_from < self.update_from <= position < len(self.guards)
+
     def growth(self, sizes: Sequence[tuple[int, int]]) -> float:
         """Estimates a step's size against the planned one, from (position, elements) so far."""
         known = [(at, count) for at, count in sizes if self.elements[at]]

@@ -150,6 +150,16 @@ class SavedTensors:
         own_references = self._backend.own_references(block)
         return bool(watched and watched.unexplained(own_references) == _saved_only_counts())
 
+    def was_saved_only(self, block: int) -> bool:
+        """Now, or at an earlier look. A running backward node also holds what it has unpacked."""
+        if block not in self.saved_only_from and self.is_saved_only(block):
+            self.saved_only_from[block] = 0
+        return block in self.saved_only_from
+
+    def look_at_all(self) -> None:
+        for block in self._watched:
+            self.was_saved_only(block)
+
     def look(self, index: int) -> None:
         """Before the operator with this index. What stays held is looked at ever less often."""
         for block in self._due.pop(index, ()):
