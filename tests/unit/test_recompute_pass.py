@@ -3,6 +3,7 @@
 import dataclasses
 import math
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -82,7 +83,9 @@ def test_every_operand_is_there_and_the_limit_is_kept(trace, share, allowed):
     plan, outcome, within_limit, _ = planner.choose(machine)
     if plan.recomputation:
         follow(trace, plan.recomputation)
-    assert outcome == simulate(trace, plan, machine)
+    assert plan.predicted is outcome
+    simulated = dataclasses.astuple(simulate(trace, plan, machine))
+    assert dataclasses.astuple(outcome) == pytest.approx(simulated, rel=1e-12)
     assert outcome.unplanned_reads == 0
     assert within_limit == (outcome.written_bytes <= allowed * outcome.step_seconds)
 

@@ -4,6 +4,7 @@ import dataclasses
 import statistics
 from collections.abc import Sequence
 
+from snugfit.plan.passes.costs import need_bytes
 from snugfit.trace.records import Operator, Trace
 from snugfit.units import MIB
 
@@ -28,7 +29,7 @@ def in_room(trace: Trace, room_bytes: int) -> Trace:
     """As it would be traced there: what does not fit is tiled, and so is never replayed."""
     operators = tuple(
         dataclasses.replace(operator, results=(), tiled=True)
-        if _need_bytes(trace, operator) > room_bytes
+        if need_bytes(trace, operator) > room_bytes
         else operator
         for operator in trace.operators
     )
@@ -37,18 +38,13 @@ def in_room(trace: Trace, room_bytes: int) -> Trace:
 
 def untiled_room_bytes(trace: Trace) -> int:
     """The least room in which every operator runs whole."""
-    return max((_need_bytes(trace, operator) for operator in trace.operators), default=0)
+    return max((need_bytes(trace, operator) for operator in trace.operators), default=0)
 
 
 def smallest_room_bytes(trace: Trace) -> int:
-    def need_bytes(operator: Operator) -> int:
-        whole_bytes = _need_bytes(trace, operator)
+    def min_bytes(operator: Operator) -> int:
+        whole_bytes = need_bytes(trace, operator)
         tiled_bytes = max(int(_TILING_SHARE * whole_bytes), _TILING_ROOM_BYTES)
         return min(whole_bytes, tiled_bytes) if operator.tileable else whole_bytes
 
-    return max(map(need_bytes, trace.operators), default=0)
-
-
-def _need_bytes(trace: Trace, operator: Operator) -> int:
-    storages = {*operator.reads, *operator.writes}
-    return operator.workspace_bytes + sum(trace.storages[index].size_bytes for index in storages)
+    return max(map(min_bytes, trace.operators), default=0)

@@ -1,34 +1,39 @@
 """Finds the fastest plan whose writes are within the limit.
 
-A plan is made in two parts. Dropping brings the step's need down to the room plus an allowance, and
-moves take care of the rest. An allowance of 0 needs no writes, and one as large as the whole excess
-needs no replays. The planner tries a few, and the simulator judges them.
+A plan comes from two passes. The recompute pass brings the step's load down to the room plus an
+allowance, and the swap pass moves the rest. An allowance of 0 needs no writes, and one as large as
+the whole excess needs no recomputing. The planner starts from an estimate of the best allowance,
+and tries its neighbours for as long as the simulator finds them better.
 """
 
 import bisect
+import contextlib
 import dataclasses
+import gc
 import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
-from snugfit.plan.passes.lineage import trace_lineage
-from snugfit.plan.passes.recompute import DropSchedule, choose_drops, measure_loads
-from snugfit.plan.passes.rewriting import rewrite
+from snugfit.plan.passes.costs import measure_loads, recompute_seconds
+from snugfit.plan.passes.lineage import Lineage, trace_lineage
+from snugfit.plan.passes.recompute import Drops, plan_drops
 from snugfit.plan.passes.swap import plan_moves
-from snugfit.plan.records import Machine, Plan
-from snugfit.plan.simulator import Simulation, simulate
+from snugfit.plan.records import Machine, Plan, Simulation
+from snugfit.plan.simulator import simulate
 from snugfit.trace.records import Trace
 from snugfit.units import MIB
 
 # The allowances to try, as shares of the excess.
-_SHARES = (1, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0)
+_SHARES = (1, 0.85, 0.7, 0.5, 0.35, 0.25, 0.18, 0.12, 0)
 
-# Where nothing may be written, it can pay to leave this much free for reading weights ahead.
-_READ_AHEAD_BYTES = 32 * MIB
+# Where reads stall the step for more than this share of it, it can pay to leave room for
+# prefetching unchanging storages. That is a negative allowance.
+_STALL_SHARE = 0.02
+_PREFETCH_BYTES = (16 * MIB, 48 * MIB, 128 * MIB)
 
-# See `choose_drops`. The first is mostly best. The others are tried where room is shortest.
-_CAUTIONS = (0.25, 0.0, 1.0)
+# The first allowance keeps the drive busy for at most this share of the step.
+_BUSY_SHARE = 0.6
 
 # A drive is less steady than a processor, and wears. So this share of the time that it spends
 # writing counts against a plan, even where operators hide it.
@@ -37,8 +42,8 @@ _WRITING_PENALTY = 0.25
 # Writes are predicted no better than this, so a smaller saving is worth no time.
 _WRITES_TOLERANCE = 1.05
 
-# The search ends once so many plans in a row are worse than the best.
-_PATIENCE = 2
+# Once a plan is within the limit, others are tried only up to this many operators in all.
+_SEARCH_OPERATORS = 40_000
 
 
 class Choice(NamedTuple):
@@ -50,8 +55,6 @@ class Choice(NamedTuple):
 
 def make_plan(trace: Trace, machine: Machine, *, whole_tensors: bool = False) -> Plan:
     """Where no plan is within the limit, the one that writes least."""
-    if all(storage.saved_only_from is None for storage in trace.storages):
-        return plan_moves(trace, machine, whole_tensors=whole_tensors)
     return Planner(trace, whole_tensors=whole_tensors).choose(machine).plan
 
 
@@ -78,110 +81,134 @@ def best_of(choices: list[Choice], machine: Machine) -> Choice:
     return min([choice for choice in choices if choice.within_limit] or frugal, key=seconds)
 
 
+@contextlib.contextmanager
+def _without_collector() -> Iterator[None]:
+    """Planning makes many objects and no cycles. A full collection would also scan all of torch."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
 class Planner:
     """Plans one step for any number of machines."""
 
     def __init__(self, trace: Trace, *, whole_tensors: bool = False) -> None:
         self._trace, self._whole_tensors = trace, whole_tensors
-        self._lineage = trace_lineage(trace)
-        self._loads = measure_loads(trace, self._lineage)
+        self._loads = measure_loads(trace)
+        self._seconds = sum(operator.seconds for operator in trace.operators)
 
-    @cached_property
+    @property
     def peak_bytes(self) -> int:
-        """The room in which the step needs no write and no replay."""
-        return max(self._loads.during, default=0)
+        """The room in which the step needs no write and no recomputing."""
+        return self._loads.peak_bytes
 
+    @_without_collector()
     def choose(self, machine: Machine) -> Choice:
-        choices: list[Choice] = []
-        for choice in self._choices(machine):
-            choices.append(choice)
-            best = best_of(choices, machine)
-            if best.within_limit and not any(best is other for other in choices[-_PATIENCE:]):
-                break
+        """It keeps only the best plan so far, since a long step's plans are large."""
+        ladder = self._allowances(machine)
+        at = bisect.bisect_right(ladder, self._first_allowance_bytes(machine)) - 1
+        tried = {at}
+        best = self._try(machine, ladder[at])
+        while not best.within_limit and ladder[at] > 0 and best.needed_bytes <= ladder[at]:
+            tried.add(at := at - 1)
+            best = best_of([self._try(machine, ladder[at]), best], machine)
+        if not best.within_limit:
+            return self._with_floor(best, machine)
+
+        for direction in (-1, 1):
+            while 0 <= (other := at + direction) < len(ladder) and other not in tried:
+                stalls = best.simulation.stall_seconds > _STALL_SHARE * best.simulation.step_seconds
+                is_long = (len(tried) + 1) * len(self._trace.operators) > _SEARCH_OPERATORS
+                if is_long or (ladder[other] < 0 and not stalls):
+                    break
+                tried.add(other)
+                better = best_of([best, self._try(machine, ladder[other])], machine)
+                if better is not best:
+                    best, at = better, other
         return best
 
+    @_without_collector()
     def min_room_bytes(self, machine: Machine, unit_bytes: int = 4 * MIB) -> int:
         """About the least room in which a plan is within the machine's limit. One is, there."""
 
         def will_do(units: int) -> bool:
             other = dataclasses.replace(machine, room_bytes=units * unit_bytes)
-            allowance_bytes = self._affordable_bytes(other)
-            choice = self._try(other, allowance_bytes, must_fit=True)
-            return choice is not None and choice.within_limit
+            allowance_bytes = self._first_allowance_bytes(other)
+            drops = self._drop(other.room_bytes + allowance_bytes)
+            fits = drops.loads.peak_bytes <= other.room_bytes + allowance_bytes
+            return fits and self._with_moves(drops, other).within_limit
 
         max_units = self.peak_bytes // unit_bytes + 1
         return bisect.bisect_left(range(max_units), True, key=will_do) * unit_bytes
 
+    def _allowances(self, machine: Machine) -> list[int]:
+        """In ascending order."""
+        excess_bytes = self.peak_bytes - machine.room_bytes
+        if not self._can_drop:
+            return [0]
+        shares = (max(int(share * excess_bytes), 0) for share in _SHARES)
+        max_bytes = 2 * self._affordable_bytes(machine)
+        found = {self._first_allowance_bytes(machine), *(a for a in shares if a <= max_bytes)}
+        if self._loads.unchanging:
+            found.update(-size_bytes for size_bytes in _PREFETCH_BYTES)
+        return sorted(found)
+
+    def _first_allowance_bytes(self, machine: Machine) -> int:
+        speeds = machine.write_bytes_per_second, machine.read_bytes_per_second
+        hidden_bytes = _BUSY_SHARE * self._seconds / sum(1 / speed for speed in speeds)
+        excess_bytes = max(self.peak_bytes - machine.room_bytes, 0)
+        return int(min(self._affordable_bytes(machine), hidden_bytes, excess_bytes))
+
     def _affordable_bytes(self, machine: Machine) -> int:
-        """The allowance that the limit pays for. A byte over the room is written more than once."""
-        seconds = sum(operator.seconds for operator in self._trace.operators)
-        free_bytes = machine.gpu.host_bytes if machine.gpu else 0
-        written_bytes = machine.allowed_bytes_per_second * seconds + free_bytes
+        """The allowance that the limit pays for. A byte over the room may be written twice."""
+        allowed = machine.allowed_bytes_per_second
+        written_bytes = allowed if allowed == math.inf else allowed * self._seconds
+        written_bytes += machine.gpu.host_bytes if machine.gpu else 0
         affordable_bytes = int(min(written_bytes / 2, self.peak_bytes))
         return affordable_bytes if affordable_bytes > 2 * machine.reservation_bytes else 0
 
-    def _choices(self, machine: Machine) -> Iterator[Choice]:
-        """From the most writes to the fewest."""
-        excess_bytes = self.peak_bytes - machine.room_bytes
-        affordable_bytes = self._affordable_bytes(machine)
-        allowances = {max(int(share * excess_bytes), 0) for share in _SHARES}
-        first = {affordable_bytes} if affordable_bytes < excess_bytes else set()
-        first |= {a for a in allowances if a <= 2 * affordable_bytes}
-        if excess_bytes > 0 and self._loads.unchanging and not affordable_bytes:
-            first.add(-_READ_AHEAD_BYTES)
-
-        tried = []
-        for allowance_bytes in sorted(first, reverse=True):
-            if choice := self._try(machine, allowance_bytes):
-                tried.append(choice)
-                yield choice
-        if not any(choice.within_limit for choice in tried):
-            # Dropping goes to any length for a layer that it cannot bring into the room.
-            least = sorted(choice.needed_bytes for choice in tried)[:1]
-            yield from self._frugal_choices(machine, allowances.union(least) - first)
-
-    def _frugal_choices(self, machine: Machine, allowances: set[int]) -> Iterator[Choice]:
+    def _with_floor(self, best: Choice, machine: Machine) -> Choice:
         """Where the limit cannot be met.
 
         Writes have a floor, such as the optimizer's state that does not fit. What is written anyway
-        makes room too, so an allowance below the floor buys nothing with its replays.
+        makes room too, so an allowance up to the floor may save recomputing at no cost.
         """
-        floor_bytes = None
-        for allowance_bytes in sorted(allowances, reverse=True):
-            if not (choice := self._try(machine, allowance_bytes)):
-                break
-            yield choice
-            written_bytes = choice.simulation.written_bytes
-            if floor_bytes is not None and written_bytes >= floor_bytes > allowance_bytes:
-                break
-            floor_bytes = min(written_bytes, floor_bytes or written_bytes)
-        if floor_bytes and (choice := self._try(machine, floor_bytes)):
-            yield choice
+        floor_bytes = best.simulation.written_bytes
+        if not best.plan.recomputation or floor_bytes <= best.needed_bytes:
+            return best
+        return best_of([best, self._try(machine, floor_bytes)], machine)
 
-    def _try(
-        self, machine: Machine, allowance_bytes: int, *, must_fit: bool = False
-    ) -> Choice | None:
-        trace, room_bytes = self._trace, machine.room_bytes + allowance_bytes
-        recomputation, needed_bytes = None, allowance_bytes
-        if room_bytes < self.peak_bytes:
-            schedules: list[DropSchedule] = []
-            for caution in _CAUTIONS:
-                if schedule := choose_drops(trace, self._lineage, self._loads, room_bytes, caution):
-                    schedules.append(schedule)
-                    if (allowance_bytes > 0 or must_fit) and not schedule.overflow_bytes:
-                        break
-            if not schedules:
-                return None
-            schedule = min(
-                schedules, key=lambda schedule: (schedule.overflow_bytes, schedule.seconds)
-            )
-            if must_fit and schedule.overflow_bytes:
-                return None
-            needed_bytes += schedule.overflow_bytes
-            if schedule.drops:
-                recomputation = rewrite(trace, self._lineage, schedule)
-        rewritten = recomputation.trace if recomputation else trace
-        moves = plan_moves(rewritten, machine, whole_tensors=self._whole_tensors)
-        plan = dataclasses.replace(moves, recomputation=recomputation)
-        simulation = simulate(trace, plan, machine)
+    @cached_property
+    def _can_drop(self) -> bool:
+        return any(storage.saved_only_from is not None for storage in self._trace.storages)
+
+    @cached_property
+    def _lineage(self) -> tuple[Lineage, list[float]]:
+        lineage = trace_lineage(self._trace)
+        return lineage, recompute_seconds(self._trace, lineage)
+
+    def _try(self, machine: Machine, allowance_bytes: int) -> Choice:
+        return self._with_moves(self._drop(machine.room_bytes + allowance_bytes), machine)
+
+    def _drop(self, room_bytes: int) -> Drops:
+        if room_bytes >= self.peak_bytes or not self._can_drop:
+            return Drops(None, self._loads)
+        return plan_drops(self._trace, *self._lineage, self._loads, room_bytes)
+
+    def _with_moves(self, drops: Drops, machine: Machine) -> Choice:
+        trace = drops.recomputation.trace if drops.recomputation else self._trace
+        plan = Plan(recomputation=drops.recomputation)
+        if drops.loads.full_peak_bytes <= machine.room_bytes:  # nothing moves, so nothing stalls
+            seconds = sum(operator.seconds for operator in trace.operators)
+            simulation = Simulation(seconds, 0.0, drops.loads.full_peak_bytes, 0, 0, 0)
+        else:
+            moves = plan_moves(trace, machine, whole_tensors=self._whole_tensors)
+            plan = dataclasses.replace(plan, splits=moves.splits, merges=moves.merges)
+            simulation = simulate(self._trace, plan, machine)
+        plan = dataclasses.replace(plan, predicted=simulation)
+        needed_bytes = drops.loads.peak_bytes - machine.room_bytes
         return Choice(plan, simulation, is_within_limit(simulation, machine), needed_bytes)

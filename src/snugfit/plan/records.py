@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from snugfit.trace.recording import Recording
@@ -81,6 +81,18 @@ class Recomputation:
 
 
 @dataclass(frozen=True, slots=True)
+class Simulation:
+    """One steady step."""
+
+    step_seconds: float
+    stall_seconds: float
+    peak_bytes: int  # above the machine's room if the plan does not fit
+    written_bytes: int
+    read_bytes: int
+    unplanned_reads: int  # operands that the plan had not asked back
+
+
+@dataclass(frozen=True, slots=True)
 class Plan:
     """Before each layer its splits are issued first, then its merges, each in the order given.
 
@@ -90,6 +102,8 @@ class Plan:
     splits: tuple[Move, ...] = ()
     merges: tuple[Move, ...] = ()
     recomputation: Recomputation | None = None
+    # On the machine that it was made for. `make_plan` and `Planner.choose` always give it.
+    predicted: Simulation | None = field(default=None, compare=False)
 
 
 @dataclass(frozen=True, slots=True)

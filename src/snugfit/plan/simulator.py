@@ -5,23 +5,12 @@ It keeps its own accounts, from the trace alone, so it also checks the graph and
 
 from collections import defaultdict, deque
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Protocol
 
-from snugfit.plan.records import Machine, Move, Plan
+from snugfit.plan.records import Machine, Move, Plan, Simulation
 from snugfit.trace.records import Operator, Trace
 
-
-@dataclass(frozen=True, slots=True)
-class Simulation:
-    """One steady step."""
-
-    step_seconds: float
-    stall_seconds: float
-    peak_bytes: int  # above the machine's room if the plan does not fit
-    written_bytes: int
-    read_bytes: int
-    unplanned_reads: int  # operands that the plan had not asked back
+__all__ = ["Observer", "Simulation", "simulate"]
 
 
 class Observer(Protocol):

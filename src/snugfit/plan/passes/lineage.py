@@ -1,102 +1,123 @@
-"""Which operator made each state of each storage, and which states can be recomputed."""
+"""Which operator made each value, and which values can be dropped and recomputed.
 
-from dataclasses import dataclass, field
+A value is one state of a storage, from a write to the next write or to the storage's end. A
+storage's last value has the storage's own index, and the overwritten ones are numbered after all
+the storages. So most operators' `reads` already name their inputs.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
 
 from snugfit.trace.records import Trace
 
 
-@dataclass(slots=True, eq=False)
-class Value:
-    """One state of a storage: from a write to the next write, or to its end."""
-
-    index: int
-    storage: int
-    size_bytes: int
-    maker: int | None  # the layer that wrote it. None if the step did not
-    last_index: int  # through which the storage holds it
-    overwritten: bool = False
-    uses: list[int] = field(default_factory=list)  # the layers that take it
-    recomputable: bool = False  # if not it is a root: a replay that needs it keeps it alive
-    droppable_from: int | None = None
-    # The last layer at which it, or something that can be dropped and comes from it, is used.
-    needed_until: int = -1
-    children: list["Value"] = field(default_factory=list)  # the recomputable ones
-
-
 @dataclass(frozen=True)
 class Lineage:
-    values: list[Value]
-    inputs: list[list[Value]]  # of each layer
-    outputs: list[list[Value]]  # of each layer: those that a replay gives
+    """A value that cannot be recomputed is a root. A recorded operator keeps its roots alive."""
+
+    # By value:
+    storages: list[int]
+    sizes: list[int]
+    last_indexes: list[int]  # the last operator through which the storage holds it
+    makers: list[int | None]  # None for a root
+    droppable_from: dict[int, int]  # only for the values that can be dropped
+    kept_until: dict[int, int]  # only for the roots that recomputing keeps past their last index
+
+    # By operator:
+    inputs: list[tuple[int, ...]]
+    outputs: list[tuple[int, ...]]  # empty if it is never recomputed
+
+    def is_overwritten(self, value: int) -> bool:
+        return self.storages[value] != value
+
+    def ancestors(self, values: Iterable[int]) -> set[int]:
+        """The operators that these values come from, back to the roots."""
+        found: set[int] = set()
+        pending = list(values)
+        while pending:
+            maker = self.makers[pending.pop()]
+            if maker is not None and maker not in found:
+                found.add(maker)
+                pending += self.inputs[maker]
+        return found
 
 
 def trace_lineage(trace: Trace) -> Lineage:
-    layers = len(trace.operators)
-    values: list[Value] = []
-    current: dict[int, Value] = {}
-    inputs: list[list[Value]] = []
-    outputs: list[list[Value]] = []
-
-    def begin(index: int, maker: int | None) -> Value:
-        storage = trace.storages[index]
-        last_index = layers if storage.last_index is None else storage.last_index
-        values.append(Value(len(values), index, storage.size_bytes, maker, last_index))
-        current[index] = values[-1]
-        return values[-1]
-
-    for layer, operator in enumerate(trace.operators):
-        changed = [
-            index
-            for index in operator.writes
-            if index in current or trace.storages[index].first_index != layer
-        ]
-        taken = [
-            current.get(i) or begin(i, None) for i in dict.fromkeys((*operator.reads, *changed))
-        ]
-        for value in taken:
-            value.uses.append(layer)
-            if value.storage in changed:
-                value.last_index, value.overwritten = layer, True
-        made = [begin(index, layer) for index in dict.fromkeys(operator.writes)]
-        inputs.append(taken)
-        outputs.append([value for value in made if value.storage in operator.results])
-
-    for value in current.values():
-        storage = trace.storages[value.storage]
-        if storage.last_index is not None and storage.saved_only_from is not None:
-            value.droppable_from = max(storage.saved_only_from, (value.maker or 0) + 1)
-
-    _spread_needs(inputs, outputs)
-    for taken, made in zip(inputs, outputs, strict=True):
-        if not _is_worth_recording(taken, made):
-            made.clear()
+    lineage = _name_values(trace)
+    inputs, outputs, makers = lineage.inputs, lineage.outputs, lineage.makers
+    sizes, last_indexes = lineage.sizes, lineage.last_indexes
+    for index, made in enumerate(outputs):
         for value in made:
-            value.recomputable = True
-            for parent in taken:
-                parent.children.append(value)
-    for value in values:
-        value.needed_until = -1
-        if not value.recomputable:
-            value.droppable_from = None
-    _spread_needs(inputs, outputs)
-    return Lineage(values, inputs, outputs)
+            storage = trace.storages[lineage.storages[value]]
+            if storage.saved_only_from is None or storage.last_index is None:
+                continue
+            first = max(storage.saved_only_from, index + 1)
+            if first <= storage.last_index and not lineage.is_overwritten(value):
+                lineage.droppable_from[value] = first
+
+    # An operator is worth recording if its roots stay as they are while it may be needed, and
+    # those that it alone keeps alive take less room than it gives.
+    for index, until in reversed(_needed_until(lineage)):
+        ending = [v for v in inputs[index] if makers[v] is None and last_indexes[v] < until]
+        if ending and (
+            any(map(lineage.is_overwritten, ending))
+            or sum(sizes[v] for v in ending) >= sum(sizes[v] for v in outputs[index])
+        ):
+            continue
+        for value in outputs[index]:
+            makers[value] = index
+    for index, made in enumerate(outputs):
+        if made and makers[made[0]] is None:
+            outputs[index] = ()
+            for value in made:
+                lineage.droppable_from.pop(value, None)
+
+    for index, until in _needed_until(lineage):
+        for value in inputs[index]:
+            if makers[value] is None and until > lineage.kept_until.get(value, last_indexes[value]):
+                lineage.kept_until[value] = until
+    return lineage
 
 
-def _is_worth_recording(taken: list[Value], made: list[Value]) -> bool:
-    """Its roots must stay as they are while a replay may need them, and take less than it gives."""
-    until = max((value.needed_until for value in made), default=-1)
-    ending = [value for value in taken if not value.recomputable and value.last_index < until]
-    if until < 0 or any(value.overwritten for value in ending):
-        return False
-    return sum(value.size_bytes for value in ending) < sum(value.size_bytes for value in made)
+def _name_values(trace: Trace) -> Lineage:
+    """With every result as an output, and no makers yet."""
+    count = len(trace.operators)
+    storages = list(range(len(trace.storages)))
+    sizes = [storage.size_bytes for storage in trace.storages]
+    last_indexes = [count if s.last_index is None else s.last_index for s in trace.storages]
+    inputs: list[tuple[int, ...]] = [()] * count
+    outputs = inputs.copy()
+    earlier: dict[int, int] = {}  # by storage: its value here, if that is overwritten later
+    for index in reversed(range(count)):
+        operator = trace.operators[index]
+        taken, made = operator.reads, operator.results
+        if len(made) > 1 or not earlier.keys().isdisjoint(made):
+            made = tuple([earlier.get(storage, storage) for storage in dict.fromkeys(made)])
+        for storage in operator.writes:
+            if trace.storages[storage].first_index != index:
+                taken += (storage,)
+                earlier[storage] = len(storages)
+                storages.append(storage)
+                sizes.append(sizes[storage])
+                last_indexes.append(index)
+        if made:
+            if len(taken) > 1 or not earlier.keys().isdisjoint(taken):
+                taken = tuple([earlier.get(storage, storage) for storage in dict.fromkeys(taken)])
+            inputs[index], outputs[index] = taken, made
+    return Lineage(storages, sizes, last_indexes, [None] * len(sizes), {}, {}, inputs, outputs)
 
 
-def _spread_needs(inputs: list[list[Value]], outputs: list[list[Value]]) -> None:
-    for taken, made in zip(reversed(inputs), reversed(outputs), strict=True):
-        until = -1
-        for value in made:
-            if value.droppable_from is not None:
-                value.needed_until = max(value.needed_until, value.last_index)
-            until = max(until, value.needed_until)
-        for value in taken:
-            value.needed_until = max(value.needed_until, until)
+def _needed_until(lineage: Lineage) -> list[tuple[int, int]]:
+    """Each operator that a droppable value comes from, latest first, and how long that lasts."""
+    needed = [-1] * len(lineage.sizes)
+    for value in lineage.droppable_from:
+        needed[value] = lineage.last_indexes[value]
+    found = []
+    for index in reversed(range(len(lineage.outputs))):
+        made = lineage.outputs[index]
+        if made and (until := max(map(needed.__getitem__, made))) >= 0:
+            found.append((index, until))
+            for value in lineage.inputs[index]:
+                if needed[value] < until:
+                    needed[value] = until
+    return found

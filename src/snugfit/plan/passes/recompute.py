@@ -1,298 +1,263 @@
-"""Chooses what to drop and when to make it again, by playing the step through.
+"""Chooses what to drop, and when to recompute it.
 
-Whenever a layer would not fit, the value goes that frees the most bytes for the longest time per
-second of replay. Its price includes the absent values that it depends on, and those that depend on
-it, which is what spaces the kept values out as checkpoints. The rule is after Dynamic Tensor
-Rematerialization (Kirisame et al.), but it knows each next use, where that has to guess.
+It sweeps the step from its end to its start. Wherever the load is over the room, it drops the idle
+value that costs the fewest seconds a byte to recompute just before its next use. Everything later
+is settled by then, so that price is the true marginal cost. An absent input that is to be
+recomputed later anyway costs nothing, if there is room to recompute it sooner and keep it. Where
+there is not, it is recomputed twice, and that higher price is what leaves checkpoints standing.
 """
 
-import bisect
+import heapq
 import math
+from bisect import bisect_left
 from collections import defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 
-from snugfit.plan.passes.lineage import Lineage, Value
+from snugfit.plan.passes.costs import Loads, measure_loads
+from snugfit.plan.passes.lineage import Lineage
+from snugfit.plan.passes.pruning import prune
+from snugfit.plan.passes.rewriting import rewrite
+from snugfit.plan.passes.timetable import Run, Timetable
+from snugfit.plan.records import Recomputation
 from snugfit.trace.records import Trace
 
-# A plan that replays for longer than this many steps is thrashing.
-_MAX_STEPS_OF_REPLAY = 3
+# A step with more operators than this is planned in about `_GROUPS` groups of them.
+_MAX_UNGROUPED = 12_000
+_GROUPS = 512
 
-# A price counts at most this many absent values on each side, which keeps planning time in bounds.
-_HORIZON_VALUES = 100
+# Recomputing for longer than this many steps is thrashing, so moves take over from there.
+_MAX_STEPS_OF_RECOMPUTING = 3
 
-_NEVER = 2**62
+# One drop adds or moves at most this many recomputations, which keeps planning time linear.
+_MAX_RUNS = 256
 
+# In crowded slots the timetable only estimates the load. Where the exact one is over the room, the
+# sweep is repeated, up to so many times.
+_MAX_CORRECTIONS = 5
 
-class Run(NamedTuple):
-    """An operator runs: the step's own, or a replay before the step's layer."""
+# A drop between two uses in the backward pass misses the peak, so it is priced this much higher.
+_SHORT_GAP_FACTOR = 4.0
 
-    layer: int
-    operator: int
-    made: tuple[Value, ...] = ()  # by a replay
-    consumed: tuple[Value, ...] = ()
-
-    @property
-    def is_replay(self) -> bool:
-        return self.layer != self.operator
-
-
-@dataclass(frozen=True)
-class DropSchedule:
-    runs: list[Run]
-    drops: dict[int, list[Value]]  # by the index of the run that they precede
-    overflow_bytes: int  # the most by which a run still does not fit
-    seconds: float  # of the replays
+# Each recomputation that a drop moves raises its price by this share, for the room that it takes.
+# Neither value is always the better, so a step that is not grouped is planned with both.
+_MOVE_MARKUPS = (0.002, 0.0)
 
 
 @dataclass(frozen=True)
-class Loads:
-    """The bytes that stay resident if nothing is dropped. Unchanging ones count while in use."""
-
-    before: list[int]  # each layer
-    during: list[int]
-    unchanging: frozenset[int]
+class Drops:
+    recomputation: Recomputation | None  # None if nothing is dropped
+    loads: Loads  # of the trace that results
 
 
-def measure_loads(trace: Trace, lineage: Lineage) -> Loads:
-    layers = len(trace.operators)
-    written = {index for operator in trace.operators for index in operator.writes}
-    unchanging = frozenset(
-        index
-        for index, storage in enumerate(trace.storages)
-        if storage.persistent and not storage.changing and index not in written
+def plan_drops(
+    trace: Trace, lineage: Lineage, seconds: Sequence[float], loads: Loads, room_bytes: int
+) -> Drops:
+    """Brings the trace's loads within the room, or as near to it as drops can.
+
+    `seconds` is what it takes to recompute each operator.
+    """
+    count = len(trace.operators)
+    stride = 1 if count <= _MAX_UNGROUPED else count // _GROUPS
+    with_roots = measure_loads(trace, lineage.kept_until) if lineage.kept_until else loads
+    step_seconds = max(sum(operator.seconds for operator in trace.operators), sum(seconds))
+
+    def solve(table: Timetable, move_markup: float) -> Timetable:
+        max_seconds = _MAX_STEPS_OF_RECOMPUTING * step_seconds - table.seconds(seconds)
+        _Sweep(table, lineage, seconds, move_markup).run(max_seconds)
+        prune(table, lineage, seconds)
+        return table
+
+    def write_out(table: Timetable) -> Drops:
+        runs = [(slot // 2 * stride, index) for slot, index in table.runs()]
+        if not runs and not table.abandoned:
+            return Drops(None, loads)
+        rewritten = rewrite(trace, lineage, seconds, runs, table.abandoned)
+        return Drops(rewritten, measure_loads(rewritten.trace))
+
+    markups = _MOVE_MARKUPS if stride == 1 else _MOVE_MARKUPS[:1]
+    table = min(
+        (solve(Timetable(trace, lineage, with_roots, room_bytes, stride), m) for m in markups),
+        key=lambda table: (table.room_bytes, table.seconds(seconds)),
     )
-    kept_until = {v.storage: v.needed_until for v in lineage.values if not v.recomputable}
-    change, born = np.zeros((2, layers + 2), dtype=np.int64)
-    for index, storage in enumerate(trace.storages):
-        if index not in unchanging:
-            last_index = layers if storage.last_index is None else storage.last_index
-            change[storage.first_index or 0] += storage.size_bytes
-            change[max(last_index, kept_until.get(index, -1)) + 1] -= storage.size_bytes
-            if storage.first_index is not None:
-                born[storage.first_index] += storage.size_bytes
-    live = np.cumsum(change)
-    during = [
-        int(live[layer])
-        + operator.workspace_bytes
-        + sum(trace.storages[i].size_bytes for i in unchanging.intersection(operator.reads))
-        * (not operator.tiled)
-        for layer, operator in enumerate(trace.operators)
-    ]
-    return Loads((live - born).tolist(), during, unchanging)
+    for _ in range(_MAX_CORRECTIONS):
+        drops = write_out(table)
+        if not drops.recomputation:
+            return drops
+        slots = np.array(drops.recomputation.step_layers) // stride * 2 + 1
+        slots[list(drops.recomputation.replays)] -= 1
+        if not table.correct(slots, drops.loads.during):
+            return drops
+        del drops
+        solve(table, markups[0])
+    return write_out(table)
 
 
-def choose_drops(
-    trace: Trace, lineage: Lineage, loads: Loads, room_bytes: int, caution: float
-) -> DropSchedule | None:
-    """None if it thrashes. `caution` weighs the absent values that depend on the one to drop."""
-    return _Greedy(trace, lineage, loads, room_bytes, caution).play()
+class _Way(NamedTuple):
+    """Of recomputing a value. A drop tries them in turn, the cheapest first, until one fits."""
+
+    # An input that costs less is recomputed again. A dearer one is moved sooner, or kept longer.
+    max_seconds_per_byte: float
+    is_early: bool = False  # in the slot with the most room, rather than just before its use
 
 
-class _Greedy:
+class _Drop(NamedTuple):
+    """The changes to the timetable that take one value out of memory."""
+
+    seconds: float
+    added: list[Run]  # the first makes the value
+    removed: list[Run]
+
+
+class _Sweep:
+    """A price may have risen, so it is worked out again when it comes to the top of the heap.
+
+    Where it may have fallen, the value is queued again at a price of 0.
+    """
+
     def __init__(
-        self, trace: Trace, lineage: Lineage, loads: Loads, room_bytes: int, caution: float
+        self, table: Timetable, lineage: Lineage, seconds: Sequence[float], move_markup: float
     ) -> None:
-        self._trace, self._lineage, self._loads = trace, lineage, loads
-        self._room_bytes, self._caution = room_bytes, caution
-        self._seconds = [operator.recompute_seconds for operator in trace.operators]
-        self._replay_seconds = 0.0
-        self._layer = 0
-        self._dropped: set[Value] = set()  # the program has them, without their bytes
-        self._spare: set[Value] = set()  # a replay made them, and the program has them no more
-        self._extra_bytes = 0  # the spare less the dropped
+        self._table, self._lineage = table, lineage
+        self._seconds, self._move_markup = seconds, move_markup
+        made_bytes = sum(lineage.sizes[value] for made in lineage.outputs for value in made)
+        mean = sum(seconds) / max(made_bytes, 1)
+        self._ways = _Way(0), _Way(mean), _Way(math.inf), _Way(mean, True), _Way(math.inf, True)
 
-        self._runs: list[Run] = []
-        self._first_runs: list[int] = []  # of each layer
-        self._last_runs: dict[Value, int] = {}  # that used it
-        self._drops: defaultdict[int, list[Value]] = defaultdict(list)
-        self._overflow_bytes = 0
+        self._heap: list[tuple[float, int]] = []  # prices and values
+        self._prices: dict[int, float] = {}  # by value: that of its one valid entry in the heap
+        self._failures: dict[int, int] = {}  # by value: how many ways have not fitted
+        self._waiting: list[int] = []  # to be queued in the next slot that is over the room
+        # By operator: the values whose price includes it, and falls once it is recomputed.
+        self._dependents: defaultdict[int, list[int]] = defaultdict(list)
 
-        # By value, for those that can go: seconds per byte, at least, and the next use, at most.
-        self._prices = np.full(len(lineage.values), np.inf)
-        self._next_uses = np.zeros(len(lineage.values))
+    def run(self, max_seconds: float) -> None:
+        """Adds no more recomputations once they take `max_seconds`."""
+        table, idle_before = self._table, self._idle_before()
+        drops = retried_at = 0
+        for slot in reversed(range(len(table.excess))):
+            self._waiting += idle_before.pop(slot + 1, ())
+            if table.excess[slot] <= 0:
+                continue
+            for value in self._waiting:
+                self._failures.pop(value, None)
+                self._queue(value)
+            self._waiting.clear()
+            while table.excess[slot] > 0:
+                if max_seconds >= 0 and (seconds := self._drop_cheapest(slot)) is not None:
+                    drops, max_seconds = drops + 1, max_seconds - seconds
+                elif drops == retried_at:
+                    table.give_up(slot)
+                else:
+                    retried_at = -1
+                # What did not fit may do so in the room made since. The retries thin out.
+                if drops > retried_at * 9 // 8:
+                    retried_at = drops
+                    for value in self._failures:
+                        self._queue(value)
+                    self._failures.clear()
 
-    def play(self) -> DropSchedule | None:
-        loosening, ending = defaultdict(list), defaultdict(list)
-        for value in self._lineage.values:
-            if value.droppable_from is not None and value.droppable_from <= value.last_index:
-                loosening[value.droppable_from].append(value)
-                ending[value.last_index].append(value)
+    def _idle_before(self) -> dict[int, list[int]]:
+        """By slot: the values for which it ends an idle interval."""
+        table = self._table
+        found = defaultdict(list)
+        for value, uses in table.uses.items():
+            for slot in uses:
+                found[slot].append(value)
+        for value in self._lineage.droppable_from:
+            end = min(table.ends[value], len(table.excess))
+            if table.gap(value, end)[0] < end:
+                found[end].append(value)
+        return found
 
-        max_seconds = _MAX_STEPS_OF_REPLAY * sum(self._seconds)
-        for layer, inputs in enumerate(self._lineage.inputs):
-            self._layer = layer
-            self._first_runs.append(len(self._runs))
-            for value in loosening.get(layer, ()):
-                self._add_candidate(value)
-            if self._dropped and not self._dropped.isdisjoint(inputs):
-                self._restore(inputs)
-                if self._replay_seconds > max_seconds:
-                    return None
-            self._make_room(self._loads.during[layer], set(inputs))
-            self._run(Run(layer, layer))
-            for value in ending.get(layer, ()):
-                self._prices[value.index] = np.inf
-                if value in self._dropped:
-                    self._dropped.remove(value)
-                    self._extra_bytes += value.size_bytes
-        return DropSchedule(
-            self._runs, dict(self._drops), self._overflow_bytes, self._replay_seconds
-        )
+    def _queue(self, value: int, price: float = 0.0) -> None:
+        self._prices[value] = price
+        heapq.heappush(self._heap, (price, value))
 
-    def _is_absent(self, value: Value) -> bool:
-        if value.last_index >= self._layer:
-            return value in self._dropped
-        return value.recomputable and value not in self._spare
+    def _drop_cheapest(self, slot: int) -> float | None:
+        """Returns the seconds that it adds, or None if nothing can be dropped."""
+        table, heap, prices = self._table, self._heap, self._prices
+        while heap:
+            price, value = heapq.heappop(heap)
+            if prices.get(value) != price:
+                continue
+            del prices[value]
+            if slot < table.free_from[value] or not table.is_resident(value, slot):
+                continue
+            start, use = table.gap(value, slot)
+            if use is None or slot < table.ends[value] <= use:
+                table.abandon(value)
+                return 0.0
+            back = use - use % 2
+            if back <= slot:
+                self._waiting.append(value)
+                continue
 
-    def _restore(self, wanted: list[Value]) -> None:
-        """Replays what is missing in its first order. The values that it still needs cannot go."""
-        inputs, outputs = self._lineage.inputs, self._lineage.outputs
-        makers = sorted(self._missing_makers(wanted))
-        waiting: defaultdict[Value, int] = defaultdict(int)
-        for values in (wanted, *(inputs[maker] for maker in makers)):
-            for value in values:
-                waiting[value] += 1
+            failures = self._failures.get(value, 0)
+            way = self._ways[failures]
+            back = table.roomiest_slot(slot, back) if way.is_early else back
+            drop = self._find_drop(value, back, way.max_seconds_per_byte)
+            if drop:
+                price = self._price(value, slot, drop)
+                price *= _SHORT_GAP_FACTOR if start > table.free_from[value] else 1
+                if heap and (price, value) > heap[0]:
+                    self._queue(value, price)
+                    for _, index in drop.added[1:]:
+                        if not table.slots[index]:
+                            self._dependents[index].append(value)
+                    continue
+                if table.change(drop.added, drop.removed):
+                    self._failures.pop(value, None)
+                    for _, index in drop.added:
+                        for other in filter(prices.get, self._dependents.pop(index, ())):
+                            self._queue(other)
+                    return drop.seconds
+            self._failures[value] = min(failures + 1, len(self._ways) - 1)
+            if drop and failures + 1 < len(self._ways):
+                self._queue(value)
+        return None
 
-        for maker in makers:
-            operator = self._trace.operators[maker]
-            made = tuple(filter(self._is_absent, outputs[maker]))
-            changed = [v for v in inputs[maker] if v.storage in operator.writes]
-            consumed = tuple(changed) if all(waiting[v] == 1 for v in changed) else ()
-            sizes = self._trace.storages
-            needed_bytes = (
-                operator.workspace_bytes
-                + sum(sizes[index].size_bytes for index in set(operator.writes))
-                + sum(v.size_bytes for v in inputs[maker] if v.storage in self._loads.unchanging)
-                - sum(value.size_bytes for value in consumed)
-            )
-            if self._trace.restore_seconds_per_byte:
-                needed_bytes += sum(value.size_bytes for value in made if value in self._dropped)
-            self._make_room(self._loads.before[self._layer] + needed_bytes, waiting)
-            self._run(Run(self._layer, maker, made, consumed))
-            self._replay_seconds += self._seconds[maker]
+    def _price(self, value: int, slot: int, drop: _Drop) -> float:
+        """In seconds a byte, and above 0. The operator's other outputs are dropped with it."""
+        table, freed_bytes = self._table, 1
+        for other in self._lineage.outputs[drop.added[0][1]]:
+            if other == value or table.free_from[other] <= slot < table.ends[other]:
+                freed_bytes += self._lineage.sizes[other]
+        return (drop.seconds + 1e-9) / freed_bytes * (1 + self._move_markup * len(drop.removed))
 
-            for value in consumed:
-                self._take_away(value)
-            for value in made:
-                self._extra_bytes += value.size_bytes
-                self._dropped.remove(value) if value in self._dropped else self._spare.add(value)
-                self._add_candidate(value)
-            for value in inputs[maker]:
-                waiting[value] -= 1
-                if not waiting[value]:
-                    del waiting[value]
-                if self._prices[value.index] < np.inf:
-                    self._add_candidate(value)  # less depends on it now
-            self._discard_useless([*inputs[maker], *made], waiting)
-        self._discard_useless(sorted(self._spare, key=lambda value: value.index), waiting)
-
-    def _missing_makers(self, values: list[Value], max_values: float = math.inf) -> set[int]:
-        makers: set[int] = set()
-        pending = list(values)
-        while pending and len(makers) < max_values:
-            value = pending.pop()
-            if value.maker is not None and value.maker not in makers and self._is_absent(value):
-                makers.add(value.maker)
-                pending += self._lineage.inputs[value.maker]
-        return makers
-
-    def _discard_useless(self, values: list[Value], locked: dict[Value, int]) -> None:
-        for value in values:
-            if (
-                value in self._spare
-                and value not in locked
-                and self._dependents(value, 0)[1] == _NEVER
-            ):
-                self._drop(value)
-
-    def _make_room(self, load_bytes: int, locked: set[Value] | dict[Value, int]) -> None:
-        if load_bytes + self._extra_bytes <= self._room_bytes:
-            return
-        candidates = np.flatnonzero(self._prices < np.inf)
-        scores = self._prices[candidates] / np.maximum(
-            self._next_uses[candidates] - self._layer + 1, 1
-        )
-        appraised: set[Value] = set()
-        while (short_bytes := load_bytes + self._extra_bytes - self._room_bytes) > 0:
-            best = int(scores.argmin()) if len(scores) else None
-            if best is None or scores[best] == np.inf:
-                self._overflow_bytes = max(self._overflow_bytes, short_bytes)
-                return
-            value = self._lineage.values[candidates[best]]
-            if value in locked:
-                scores[best] = np.inf
-            elif value in appraised:
-                self._drop(value)
-                scores[best] = np.inf
-                appraised.clear()
-            else:  # its price was a lower bound, and another may be cheaper after all
-                scores[best] = self._appraise(value)
-                appraised.add(value)
-
-    def _add_candidate(self, value: Value) -> None:
-        assert value.maker is not None
-        self._prices[value.index] = self._seconds[value.maker] / value.size_bytes
-        self._next_uses[value.index] = min(self._next_use(value), 2 * len(self._seconds))
-
-    def _appraise(self, value: Value) -> float:
-        assert value.maker is not None
-        dependent_seconds, next_use = self._dependents(value, _HORIZON_VALUES)
-        next_use = min(next_use, self._next_use(value))
-        if next_use == _NEVER:
-            return 0.0
-        makers = self._missing_makers(self._lineage.inputs[value.maker], _HORIZON_VALUES)
-        makers.add(value.maker)
-        seconds = sum(self._seconds[maker] for maker in makers) + self._caution * dependent_seconds
-        self._prices[value.index] = price = seconds / value.size_bytes
-        self._next_uses[value.index] = next_use
-        return price / (next_use - self._layer + 1)
-
-    def _next_use(self, value: Value) -> int:
-        index = bisect.bisect_left(value.uses, self._layer)
-        return value.uses[index] if index < len(value.uses) else _NEVER
-
-    def _dependents(self, value: Value, max_values: int) -> tuple[float, int]:
-        """Of the absent values that are made from this one: their seconds, and their first use.
-
-        Once it has found one that is used, it looks at no more than `max_values`.
-        """
-        layer, seconds, first_use = self._layer, 0.0, _NEVER
-        seen, pending = {value}, [value]
+    def _find_drop(self, value: int, slot: int, max_seconds_per_byte: float) -> _Drop | None:
+        """What it takes to make the value again in this slot. None if that is too much."""
+        table, lineage, seconds = self._table, self._lineage, self._seconds
+        makers, ends = lineage.makers, table.ends
+        added: list[Run] = []
+        removed: list[Run] = []
+        total_seconds = 0.0
+        seen: set[int] = set()
+        pending = [value]
         while pending:
-            if len(seen) > max_values and first_use != _NEVER:
-                break
-            for child in pending.pop().children:
-                if child.needed_until >= layer and child not in seen and self._is_absent(child):
-                    seen.add(child)
-                    pending.append(child)
-                    seconds += self._seconds[child.maker or 0]
-                    if child in self._dropped:
-                        first_use = min(first_use, self._next_use(child))
-        return seconds, first_use
-
-    def _drop(self, value: Value) -> None:
-        """It goes as early as it could have, which leaves more room for moves."""
-        after = self._last_runs[value] + 1
-        if value not in self._spare:
-            after = max(after, self._first_runs[value.droppable_from or 0])
-            self._dropped.add(value)
-        self._drops[after].append(value)
-        self._take_away(value)
-
-    def _take_away(self, value: Value) -> None:
-        self._spare.discard(value)
-        self._extra_bytes -= value.size_bytes
-        self._prices[value.index] = np.inf
-
-    def _run(self, run: Run) -> None:
-        made = run.made if run.is_replay else self._lineage.outputs[run.operator]
-        for value in (*self._lineage.inputs[run.operator], *made):
-            self._last_runs[value] = len(self._runs)
-        self._runs.append(run)
-        if not run.is_replay:
-            for value in self._lineage.inputs[run.operator]:
-                if self._prices[value.index] < np.inf:
-                    self._next_uses[value.index] = 2 * len(self._seconds)
+            wanted = pending.pop()
+            index = makers[wanted]
+            if index is None or index in seen or (added and table.is_resident(wanted, slot)):
+                continue
+            own_seconds = seconds[index]
+            if slots := table.slots[index]:
+                at = bisect_left(slots, slot)
+                later = slots[at] if at < len(slots) else None
+                if later == slot:
+                    continue
+                if own_seconds >= max_seconds_per_byte * lineage.sizes[wanted]:
+                    if added and at and ends[wanted] <= slots[at - 1]:
+                        continue  # a temporary, which is now kept until this slot
+                    if later and not any(slot < ends[v] <= later for v in lineage.outputs[index]):
+                        removed.append((later, index))
+                        own_seconds = 0.0
+            if len(added) == _MAX_RUNS:
+                return None
+            seen.add(index)
+            added.append((slot, index))
+            total_seconds += own_seconds
+            pending += lineage.inputs[index]
+        return _Drop(total_seconds, added, removed) if added else None

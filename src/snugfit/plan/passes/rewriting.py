@@ -1,103 +1,180 @@
-"""Turns a schedule of drops and replays into a trace, so that moves can be planned around them."""
+"""Writes a step's recomputations out as a trace, so that moves can be planned around them."""
 
 import dataclasses
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 
-from snugfit.plan.passes.lineage import Lineage, Value
-from snugfit.plan.passes.recompute import DropSchedule
+from snugfit.plan.passes.lineage import Lineage
 from snugfit.plan.records import Forget, Recomputation, Replay
 from snugfit.trace.records import Operator, Storage, Trace
 
 
-def rewrite(trace: Trace, lineage: Lineage, schedule: DropSchedule) -> Recomputation:
-    runs = schedule.runs
-    places = [index for index, run in enumerate(runs) if not run.is_replay]  # of the step's layers
-    recorded = _ancestors(lineage, [v for values in schedule.drops.values() for v in values])
-    kept_until = {  # a recorded call keeps its roots alive
-        value.storage: value.needed_until
-        for maker in recorded
-        for value in lineage.inputs[maker]
-        if not value.recomputable
-    }
+def rewrite(
+    trace: Trace,
+    lineage: Lineage,
+    seconds: Sequence[float],
+    runs: Sequence[tuple[int, int]],
+    abandoned: Collection[int],
+) -> Recomputation:
+    """Each of `runs` is the index of an operator, and of one to recompute before it, in order.
 
-    def ending(index: int) -> int | None:
-        last_index = trace.storages[index].last_index
-        return None if last_index is None else places[max(last_index, kept_until.get(index, 0))]
-
-    # For each life of a storage's bytes: the step's storage, and its first and last layers.
-    sources = list(range(len(trace.storages)))
-    firsts = [
-        s.first_index if s.first_index is None else places[s.first_index] for s in trace.storages
-    ]
-    lasts = [ending(index) for index in sources]
-    homes: list[int | None] = list(sources)
-    lives: dict[Value, int] = {}  # where a value is, if not in the first life of its storage
-
-    operators: list[Operator] = []
-    replays, forgets = {}, {}
-    for layer, run in enumerate(runs):
-        for value in schedule.drops.get(layer, ()):
-            lasts[lives.pop(value, value.storage)] = layer - 1
-        if layer in schedule.drops:
-            forgets[layer] = [Forget(v.maker or 0, v.storage) for v in schedule.drops[layer]]
-
-        operator = trace.operators[run.operator]
-        taken = {v.storage: lives.get(v, v.storage) for v in lineage.inputs[run.operator]}
-        if not run.is_replay:
-            reads = tuple(taken[index] for index in operator.reads)
-            operators.append(
-                operator if reads == operator.reads else dataclasses.replace(operator, reads=reads)
-            )
-            continue
-
-        replays[layer] = Replay(run.operator, bool(run.consumed))
-        consumed = {value.storage: lives.pop(value) for value in run.consumed}
-        for value in run.made:
-            life = lives[value] = consumed.get(value.storage, len(sources))
-            if life == len(sources):
-                sources.append(value.storage)
-                firsts.append(layer)
-                lasts.append(None)
-                homes.append(None)
-            if value.last_index >= run.layer:
-                lasts[life], homes[life] = ending(value.storage), value.storage
-            else:
-                lasts[life] = len(runs) - 1
-        unused = set(operator.writes) - {value.storage for value in run.made}
-        workspace_bytes = sum(trace.storages[index].size_bytes for index in unused)
-        restored_bytes = sum(v.size_bytes for v in run.made if v.last_index >= run.layer)
-        if trace.restore_seconds_per_byte:
-            workspace_bytes += restored_bytes
-        operators.append(
-            Operator(
-                operator.name,
-                operator.recompute_seconds + restored_bytes * trace.restore_seconds_per_byte,
-                tuple(taken.values()),
-                tuple(lives[value] for value in run.made),
-                operator.workspace_bytes + workspace_bytes,
-            )
-        )
-
-    storages = tuple(
-        Storage(
-            trace.storages[source].size_bytes, first, last, None, trace.storages[source].changing
-        )
-        for source, first, last in zip(sources, firsts, lasts, strict=True)
-    )
-    step_layers = [run.layer for run in runs]
-    rewritten = Trace(tuple(operators), storages)
-    return Recomputation(rewritten, step_layers, homes, replays, forgets, frozenset(recorded))
-
-
-def _ancestors(lineage: Lineage, dropped: list[Value]) -> set[int]:
-    """The layers that these values come from, back to the roots.
-
-    The plan replays only some. With the rest on the tape too, a value that the program frees or
-    changes sooner than planned need not be kept for what depends on it.
+    A recomputation's outputs are dropped after their last use before it. The `abandoned` values are
+    dropped after their last use of all.
     """
-    makers: set[int] = set()
-    while dropped:
-        value = dropped.pop()
-        if value.recomputable and value.maker is not None and value.maker not in makers:
-            makers.add(value.maker)
-            dropped += lineage.inputs[value.maker]
-    return makers
+    return _Rewriter(trace, lineage, seconds, abandoned).rewrite(runs)
+
+
+class _Rewriter:
+    """A life is one stay of a value in memory. It becomes a storage of the rewritten trace.
+
+    A storage's first life keeps the storage's index. Layers are those of the rewritten trace.
+    """
+
+    def __init__(
+        self, trace: Trace, lineage: Lineage, seconds: Sequence[float], abandoned: Collection[int]
+    ) -> None:
+        self._trace, self._lineage = trace, lineage
+        self._seconds, self._abandoned = seconds, abandoned
+        self._operators: list[Operator] = []
+        self._layers: list[int] = []  # of the step's own operators so far
+        self._replays: dict[int, Replay] = {}
+        self._forgets: defaultdict[int, list[Forget]] = defaultdict(list)
+        self._dropped: list[int] = []
+        self._lives: dict[int, int] = {}  # by value: its life, if that is not its storage's first
+
+        # By life:
+        self._homes: list[int | None] = list(lineage.storages[: len(trace.storages)])
+        self._sources = lineage.storages[: len(trace.storages)]
+        self._last_uses = [-1] * len(trace.storages)
+        self._first_layers: list[int] = []  # of the later lives
+        self._last_layers: dict[int, int] = {}  # of those that end before the program frees them
+
+    def rewrite(self, runs: Sequence[tuple[int, int]]) -> Recomputation:
+        operators, lives, last_uses = self._operators, self._lives, self._last_uses
+        step_layers: list[int] = []
+        pending = list(zip(reversed(runs), self._last_readers(runs), strict=True))
+        for index, operator in enumerate(self._trace.operators):
+            while pending and pending[-1][0][0] == index:
+                (_, recomputed), may_consume = pending.pop()
+                self._recompute(recomputed, may_consume)
+                step_layers.append(index)
+            if not lives.keys().isdisjoint(operator.reads):
+                reads = tuple([lives.get(storage, storage) for storage in operator.reads])
+                operator = _with_reads(operator, reads)
+            layer = len(operators)
+            for life in operator.reads:
+                last_uses[life] = layer
+            operators.append(operator)
+            self._layers.append(layer)
+            step_layers.append(index)
+        for value in {*lives, *self._abandoned}:
+            self._end_life(value, len(self._layers))
+
+        # Only some of the ancestors are recomputed. With the rest recorded too, a value that the
+        # program frees or changes sooner than planned need not be kept for what depends on it.
+        recorded = frozenset(self._lineage.ancestors(self._dropped))
+        rewritten = Trace(tuple(operators), self._storages(recorded))
+        forgets = {layer: sorted(self._forgets[layer]) for layer in sorted(self._forgets)}
+        return Recomputation(rewritten, step_layers, self._homes, self._replays, forgets, recorded)
+
+    def _last_readers(self, runs: Sequence[tuple[int, int]]) -> list[bool]:
+        """For each run, last first: whether no later one reads what it changes in place."""
+        lineage, count = self._lineage, len(self._trace.storages)
+        needed: set[int] = set()  # overwritten values
+        found = []
+        for _, index in reversed(runs):
+            needed.difference_update(lineage.outputs[index])
+            taken = [value for value in lineage.inputs[index] if value >= count]
+            changed = [value for value in taken if lineage.last_indexes[value] == index]
+            found.append(bool(changed) and needed.isdisjoint(changed))
+            needed.update(taken)
+        return found
+
+    def _recompute(self, index: int, may_consume: bool) -> None:
+        lineage, lives, last_uses = self._lineage, self._lives, self._last_uses
+        storages, sizes, last_indexes = lineage.storages, lineage.sizes, lineage.last_indexes
+        operator, layer, now = self._trace.operators[index], len(self._operators), len(self._layers)
+        reads = tuple([lives.get(value, storages[value]) for value in lineage.inputs[index]])
+        for life in reads:
+            last_uses[life] = layer
+        made = [
+            value
+            for value in lineage.outputs[index]
+            if now >= lineage.droppable_from.get(value, last_indexes[value] + 1)
+        ]
+        consumed: dict[int, int] = {}  # by storage: the life that goes on
+        if may_consume and len(made) == len(operator.writes):
+            changed = [v for v in lineage.inputs[index] if storages[v] in operator.writes]
+            consumed = {storages[value]: lives.pop(value) for value in changed}
+
+        writes = []
+        scratch_bytes, restored_bytes = sum(map(sizes.__getitem__, set(operator.writes))), 0
+        for value in made:
+            self._end_life(value, now)
+            life = lives[value] = consumed.get(storages[value], len(self._sources))
+            if life == len(self._sources):
+                self._sources.append(storages[value])
+                self._first_layers.append(layer)
+                self._homes.append(None)
+                last_uses.append(layer)
+            if now <= last_indexes[value]:
+                self._homes[life] = value
+                restored_bytes += sizes[value]
+            scratch_bytes -= sizes[value]
+            writes.append(life)
+
+        copy_seconds = restored_bytes * self._trace.restore_seconds_per_byte
+        scratch_bytes += operator.workspace_bytes + (restored_bytes if copy_seconds else 0)
+        seconds = self._seconds[index] + copy_seconds
+        self._replays[layer] = Replay(index, bool(consumed))
+        self._operators.append(
+            Operator(operator.name, seconds, reads, tuple(writes), scratch_bytes)
+        )
+
+    def _end_life(self, value: int, now: int) -> None:
+        """Drops the value after its last use, unless the program has freed it before `now`."""
+        lineage = self._lineage
+        life, last_index = self._lives.get(value, value), lineage.last_indexes[value]
+        if value in self._lives and self._homes[life] is None:  # a temporary
+            layer = self._last_uses[life] + 1
+        elif now <= last_index or value in self._abandoned:
+            earliest = self._layers[lineage.droppable_from[value] - 1]
+            layer = max(self._last_uses[life], earliest) + 1
+            if now > last_index and layer > self._layers[last_index]:
+                return
+        else:
+            return
+        maker = lineage.makers[value]
+        assert maker is not None
+        self._last_layers[life] = layer - 1
+        self._forgets[layer].append(Forget(maker, lineage.storages[value]))
+        self._dropped.append(value)
+
+    def _storages(self, recorded: frozenset[int]) -> tuple[Storage, ...]:
+        lineage, layers, own = self._lineage, self._layers, self._trace.storages
+        kept_until = {
+            value: lineage.kept_until[value]
+            for index in (recorded if lineage.kept_until else ())
+            for value in lineage.inputs[index]
+            if value in lineage.kept_until
+        }
+        storages = []
+        for life, source in enumerate(self._sources):
+            storage = own[source]
+            first, last = storage.first_index, self._last_layers.get(life)
+            if life != source:
+                first = self._first_layers[life - len(own)]
+            elif first is not None:
+                first = layers[first]
+            if last is None and storage.last_index is not None:
+                last = layers[kept_until.get(source, storage.last_index)]
+            if first != storage.first_index or last != storage.last_index:
+                storage = Storage(
+                    storage.size_bytes, first, last, None, storage.changing, storage.in_file
+                )
+            storages.append(storage)
+        return tuple(storages)
+
+
+def _with_reads(operator: Operator, reads: tuple[int, ...]) -> Operator:
+    return dataclasses.replace(operator, reads=reads)
