@@ -4,7 +4,7 @@ import numpy as np
 from scipy.optimize import linprog
 from scipy.sparse import coo_array
 
-from snugfit.plan.graph import build_graph
+from snugfit.plan.graph import UNCHANGING, build_graph
 from snugfit.trace.records import Trace
 from snugfit.units import MIB
 
@@ -16,8 +16,8 @@ def least_written_bytes(trace: Trace, room_bytes: int) -> float:
     those that leave in each interval, and those written of each version.
     """
     graph = build_graph(trace)
-    layers, intervals = graph.layers, graph.intervals
-    versions = sorted({interval.version for interval in intervals} - {None})
+    layers, intervals = graph.layers, graph.intervals.rows()
+    versions = sorted({interval.version for interval in intervals} - {UNCHANGING})
     column = {version: layers + len(intervals) + index for index, version in enumerate(versions)}
     columns = layers + len(intervals) + len(versions)
 
@@ -31,7 +31,7 @@ def least_written_bytes(trace: Trace, room_bytes: int) -> float:
             flow.append((start, layers + index, -1))
             if stop < layers:
                 flow.append((stop, layers + index, 1))
-        if interval.version is not None:
+        if interval.version != UNCHANGING:
             written += [(index + 1, layers + index, 1), (index + 1, column[interval.version], -1)]
 
     def matrix(entries: list[tuple[int, int, int]], rows: int) -> coo_array:

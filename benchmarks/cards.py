@@ -110,7 +110,7 @@ def _offload(trace: Trace, machine: Machine) -> Plan:
     turn = next(i for i, operator in enumerate(trace.operators) if "backward" in operator.name)
     saved = [
         interval
-        for interval in build_graph(trace).intervals
+        for interval in build_graph(trace).intervals.rows()
         if interval.start <= turn < interval.stop < len(trace.operators)
         and interval.needed_again
         and interval.size_bytes >= _SMALLEST_BYTES

@@ -3,11 +3,12 @@
 It keeps its own accounts, from the trace alone, so it also checks the graph and the planner.
 """
 
-from collections import defaultdict, deque
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Iterator, Sequence
+from operator import attrgetter
 from typing import Protocol
 
-from snugfit.plan.records import Machine, Move, Plan, Simulation
+from snugfit.plan.records import Machine, Plan, Simulation
 from snugfit.trace.records import Operator, Trace
 
 __all__ = ["Observer", "Simulation", "simulate"]
@@ -42,20 +43,16 @@ class _State:
     def __init__(self, trace: Trace, plan: Plan, machine: Machine) -> None:
         self.observer: Observer | None = None
         self._trace, self._machine = trace, machine
-        self._splits: defaultdict[int, list[Move]] = defaultdict(list)
-        self._merges: defaultdict[int, list[Move]] = defaultdict(list)
-        for moves, by_layer in ((plan.splits, self._splits), (plan.merges, self._merges)):
-            for move in moves:
-                by_layer[move.layer].append(move)
-        self._born: defaultdict[int, list[int]] = defaultdict(list)
-        self._dying: defaultdict[int, list[int]] = defaultdict(list)
-        for index, storage in enumerate(trace.storages):
-            if not storage.persistent:
-                last = (
-                    len(trace.operators) - 1 if storage.last_index is None else storage.last_index
-                )
-                self._born[storage.first_index or 0].append(index)
-                self._dying[last].append(index)
+        self._splits = sorted(plan.splits, key=attrgetter("layer"))
+        self._merges = sorted(plan.merges, key=attrgetter("layer"))
+        layers = len(trace.operators)
+        self._born_bytes = [0] * layers
+        self._dying: list[tuple[int, ...]] = [()] * layers
+        for index, storage in enumerate(trace.storages if layers else ()):
+            first, last = storage.first_index, storage.last_index
+            if first is not None or last is not None:
+                self._born_bytes[first or 0] += storage.size_bytes
+                self._dying[-1 if last is None else last] += (index,)
 
         count = len(trace.storages)
         self._absent_bytes = [0] * count
@@ -69,42 +66,48 @@ class _State:
     def run_step(self) -> Simulation:
         started = self._now
         self._written_bytes = self._read_bytes = 0
-        storages = self._trace.storages
+        storages, leaving, back_at = self._trace.storages, self._leaving, self._back_at
+        absent_bytes, on_drive_bytes = self._absent_bytes, self._on_drive_bytes
         for index, storage in enumerate(storages):
-            if storage.changing and not self._absent_bytes[index]:
-                self._on_drive_bytes[index] = 0
-        self._peak_bytes = unplanned_reads = moved_bytes = 0
+            if storage.changing and not absent_bytes[index]:
+                on_drive_bytes[index] = 0
+        self._peak_bytes = unplanned_reads = charged_bytes = 0
         stall_seconds = 0.0
+        room_bytes, seconds_per_byte = self._machine.room_bytes, self._machine.move_seconds_per_byte
+        issuing = self._issue_moves()
+        next_moves = next(issuing)
         for layer, operator in enumerate(self._trace.operators):
             issued_at = self._now
-            self._issue(layer)
-            for index in self._born.get(layer, ()):
-                self._resident_bytes += storages[index].size_bytes
-            ready_at = 0.0
+            if layer == next_moves:
+                next_moves = next(issuing)
+            self._resident_bytes += self._born_bytes[layer]
+            ready_at = self._now
             for index in operator.reads + operator.writes:
-                if self._absent_bytes[index]:
+                if absent_bytes[index]:
                     unplanned_reads += 1
-                    self._read(index, self._absent_bytes[index])
-                ready_at = max(ready_at, self._back_at[index])
-            ready_at = self._await_room(max(ready_at, self._now), operator.workspace_bytes)
+                    self._read(index, absent_bytes[index])
+                    ready_at = max(ready_at, self._now)
+                if back_at[index] > ready_at:
+                    ready_at = back_at[index]
+            if leaving:
+                ready_at = self._await_room(ready_at, operator.workspace_bytes)
             load_bytes = self._resident_bytes + operator.workspace_bytes
-            self._peak_bytes = max(self._peak_bytes, load_bytes)
-            if load_bytes > self._machine.room_bytes:
+            if load_bytes > self._peak_bytes:
+                self._peak_bytes = load_bytes
+            if load_bytes > room_bytes:
                 ready_at = self._spill(operator, load_bytes)
             stall_seconds += ready_at - issued_at
             if self.observer:
-                self.observer.note_layer(
-                    issued_at, ready_at, self._resident_bytes, self._absent_bytes
-                )
-            moved_bytes, charged_bytes = self._written_bytes + self._read_bytes, moved_bytes
-            kernel_seconds = (moved_bytes - charged_bytes) * self._machine.move_seconds_per_byte
-            self._now = ready_at + operator.seconds + kernel_seconds
+                self.observer.note_layer(issued_at, ready_at, self._resident_bytes, absent_bytes)
+            moved_bytes = self._written_bytes + self._read_bytes - charged_bytes
+            charged_bytes += moved_bytes
+            self._now = ready_at + operator.seconds + moved_bytes * seconds_per_byte
             for index in operator.writes:
-                self._on_drive_bytes[index] = 0
-            for index in self._dying.get(layer, ()):
-                self._resident_bytes -= storages[index].size_bytes - self._absent_bytes[index]
-                self._absent_bytes[index] = self._on_drive_bytes[index] = 0
-        self._issue(len(self._trace.operators))
+                on_drive_bytes[index] = 0
+            for index in self._dying[layer]:
+                self._resident_bytes -= storages[index].size_bytes - absent_bytes[index]
+                absent_bytes[index] = on_drive_bytes[index] = 0
+        next(issuing, None)
         return Simulation(
             self._now - started,
             stall_seconds,
@@ -114,11 +117,19 @@ class _State:
             unplanned_reads,
         )
 
-    def _issue(self, layer: int) -> None:
-        for move in self._splits.get(layer, ()):
-            self._write(move.storage, move.stop_bytes)
-        for move in self._merges.get(layer, ()):
-            self._read(move.storage, move.stop_bytes - move.start_bytes)
+    def _issue_moves(self) -> Iterator[int]:
+        """Yields each layer that has moves, and issues them when it is resumed."""
+        splits, merges = iter(self._splits), iter(self._merges)
+        split, merge = next(splits, None), next(merges, None)
+        while first := split if split and not (merge and merge.layer < split.layer) else merge:
+            yield first.layer
+            while split and split.layer == first.layer:
+                self._write(split.storage, split.stop_bytes)
+                split = next(splits, None)
+            while merge and merge.layer == first.layer:
+                self._read(merge.storage, merge.stop_bytes - merge.start_bytes)
+                merge = next(merges, None)
+        yield len(self._trace.operators)
 
     def _write(self, storage: int, size_bytes: int) -> None:
         """Takes the first bytes of a storage out of memory. Those on the drive go at once."""

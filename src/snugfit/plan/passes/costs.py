@@ -7,8 +7,8 @@ from dataclasses import dataclass
 from itertools import chain
 
 import numpy as np
-from numpy.typing import NDArray
 
+from snugfit.plan.graph import Column, column, lifetimes
 from snugfit.plan.passes.lineage import Lineage
 from snugfit.trace.records import Operator, Trace
 from snugfit.units import MIB
@@ -25,8 +25,8 @@ class Loads:
     An unchanging storage can be evicted with no write, so it counts only while it is in use.
     """
 
-    before: NDArray[np.int64]
-    during: NDArray[np.int64]
+    before: Column
+    during: Column
     unchanging: frozenset[int]
     full_peak_bytes: int  # with nothing evicted
 
@@ -50,16 +50,14 @@ def measure_loads(trace: Trace, kept_until: Mapping[int, int] | None = None) -> 
     """`kept_until` gives some storages a later last index."""
     operators, storages, count = trace.operators, trace.storages, len(trace.operators)
     unchanging = unchanging_storages(trace)
-    sizes = np.fromiter((s.size_bytes for s in storages), np.int64)
-    firsts = np.fromiter((-1 if s.first_index is None else s.first_index for s in storages), int)
-    lasts = np.fromiter((count if s.last_index is None else s.last_index for s in storages), int)
+    sizes, firsts, lasts = lifetimes(trace)
     if kept_until:
         lasts[list(kept_until)] = list(kept_until.values())
     born, freed = np.zeros((2, count + 2), np.int64)
     np.add.at(born, firsts + 1, sizes)
     np.add.at(freed, lasts + 1, sizes)
     before = np.cumsum(born - freed)[:count]
-    during = before + born[1:-1] + np.fromiter((op.workspace_bytes for op in operators), np.int64)
+    during = before + born[1:-1] + column([op.workspace_bytes for op in operators])
     full_peak_bytes = int(during.max(initial=0))
 
     idle_bytes = int(sizes[list(unchanging)].sum())

@@ -1,109 +1,126 @@
-"""The covering problem at the heart of a plan: free enough bytes in every layer."""
+"""The covering problem of the swap pass: free enough bytes in every layer."""
 
 import heapq
-from collections import defaultdict
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
-from snugfit.plan.graph import Window
+from snugfit.plan.graph import Column, Windows
 from snugfit.units import round_up
 
 
-class EvictionCandidate(NamedTuple):
-    """Each byte taken from a candidate is freed in all of its windows."""
+class EvictionCandidates(NamedTuple):
+    """Each byte taken from a candidate is freed in all the windows that it owns."""
 
-    windows: Sequence[Window]
-    max_bytes: int
-    unit_bytes: int  # amounts are multiples of this, or else `max_bytes`
-
-
-def freed_bytes(
-    candidates: Sequence[EvictionCandidate], amounts: Sequence[int], layers: int
-) -> NDArray[np.int64]:
-    """What these amounts free in each layer."""
-    change = [0] * (layers + 1)
-    for candidate, amount in zip(candidates, amounts, strict=True):
-        for start, stop in candidate.windows if amount else ():
-            change[start] += amount
-            change[stop] -= amount
-    return np.cumsum(change[:layers], dtype=np.int64)
+    windows: Windows
+    max_bytes: Column
+    unit_bytes: Column  # amounts are multiples of this, or else `max_bytes`
 
 
-def cover(
-    deficit_bytes: NDArray[np.int64],
-    candidates: Sequence[EvictionCandidate],
-    reservation_bytes: int,
-) -> list[int]:
+def cover(deficit_bytes: Column, candidates: EvictionCandidates, reservation_bytes: int) -> Column:
     """How much to take of each candidate so that no layer has a deficit left.
 
-    It sweeps the layers, and meets each deficit from the candidate whose window lasts longest.
-    For single windows that takes the fewest bytes possible (it is Belady's rule). A layer that is
-    short frees the reservation too, so the small deficits that follow need no moves of their own.
-    Where the candidates run out, the deficit stays.
+    A layer that is short frees the reservation too, so the small deficits that follow need no moves
+    of their own. Where the candidates run out, the deficit stays.
     """
-    layers = len(deficit_bytes)
-    amounts = [0] * len(candidates)
-    opening: defaultdict[int, list[tuple[int, int, int, int]]] = defaultdict(list)
-    for index, candidate in enumerate(candidates):
-        for start, stop in candidate.windows if candidate.max_bytes else ():
-            reach = stop
-            if stop == layers:  # it may go on in the next step
-                reach += next((last for first, last in candidate.windows if first == 0), 0)
-            opening[start].append((-reach, -candidate.max_bytes, index, stop))
+    # Only layers near the room matter, and the windows over them. Those are numbered anew.
+    is_tight = deficit_bytes + reservation_bytes > 0
+    numbers = np.concatenate([[0], np.cumsum(is_tight)])
+    owner, start, stop = candidates.windows
+    reach = _reaches(candidates, len(deficit_bytes))
+    useful = np.flatnonzero((numbers[start] < numbers[stop]) & (candidates.max_bytes[owner] > 0))
+    useful = useful[np.argsort(owner[useful], kind="stable")]
+    lengths = np.bincount(owner, stop - start, len(candidates.max_bytes))
+    tight = candidates._replace(
+        windows=Windows(owner[useful], numbers[start[useful]], numbers[stop[useful]])
+    )
 
-    open_now: list[tuple[int, int, int, int]] = []
-    change = [0] * (layers + 1)
-    freed = 0
-    for layer, deficit in enumerate(deficit_bytes.tolist()):
+    deficit_bytes = deficit_bytes[is_tight]
+    amounts = _sweep(deficit_bytes, tight, reach[useful], reservation_bytes)
+    chosen = np.flatnonzero(amounts)
+    shortest_first = chosen[np.argsort(lengths[chosen], kind="stable")]
+    return _trim(deficit_bytes + reservation_bytes, tight, amounts, shortest_first)
+
+
+def _reaches(candidates: EvictionCandidates, layers: int) -> Column:
+    """Where each window ends, counting on into the next step if its owner stays idle there."""
+    owner, start, stop = candidates.windows
+    in_next_step = np.zeros_like(candidates.max_bytes)
+    in_next_step[owner[start == 0]] = stop[start == 0]
+    reach: Column = stop + (stop == layers) * in_next_step[owner]
+    return reach
+
+
+def _bounds(candidates: EvictionCandidates) -> memoryview:
+    """Where each candidate's windows begin, and then their end. They must be sorted by owner."""
+    return candidates.windows.owner.searchsorted(np.arange(len(candidates.max_bytes) + 1)).data
+
+
+def _sweep(
+    deficit_bytes: Column, candidates: EvictionCandidates, reach: Column, reservation_bytes: int
+) -> Column:
+    """Meets each layer's deficit from the window that reaches furthest.
+
+    For single windows that takes the fewest bytes possible (it is Belady's rule).
+    """
+    windows, amounts = candidates.windows, np.zeros_like(candidates.max_bytes)
+    order = np.lexsort((-candidates.max_bytes[windows.owner], -reach))  # a place in it is a rank
+    opening = np.argsort(windows.start[order], kind="stable")  # ranks
+    opened_by = windows.start[order][opening].searchsorted(np.arange(len(deficit_bytes)), "right")
+
+    # Memory views give Python's integers quickly, without a list of them all.
+    owners, closes, ranks = windows.owner[order].data, windows.stop[order].data, opening.data
+    starts, stops, bounds = windows.start.data, windows.stop.data, _bounds(candidates)
+    max_bytes, unit_bytes = candidates.max_bytes.data, candidates.unit_bytes.data
+    taken = amounts.data
+    heap: list[int] = []
+    change = [0] * (len(deficit_bytes) + 1)
+    freed = opened = 0
+    for layer, deficit in enumerate(deficit_bytes.data):
         freed += change[layer]
-        for entry in opening.get(layer, ()):
-            heapq.heappush(open_now, entry)
         if freed >= deficit:
             continue
-        while open_now and (short := deficit + reservation_bytes - freed) > 0:
-            _, _, index, closes = open_now[0]
-            candidate = candidates[index]
-            if closes <= layer or amounts[index] == candidate.max_bytes:
-                heapq.heappop(open_now)
+        for rank in ranks[opened : (opened := opened_by.item(layer))]:
+            if closes[rank] > layer:
+                heapq.heappush(heap, rank)
+        while heap and (short := deficit + reservation_bytes - freed) > 0:
+            index = owners[heap[0]]
+            if closes[heap[0]] <= layer or taken[index] == max_bytes[index]:
+                heapq.heappop(heap)
                 continue
-            amount = min(
-                candidate.max_bytes, round_up(amounts[index] + short, candidate.unit_bytes)
-            )
-            added, amounts[index] = amount - amounts[index], amount
+            amount = min(max_bytes[index], round_up(taken[index] + short, unit_bytes[index]))
+            added, taken[index] = amount - taken[index], amount
             freed += added
-            for start, stop in candidate.windows:
-                change[stop] -= added
-                change[start] += added  # no effect on layers that are already behind
+            for window in range(bounds[index], bounds[index + 1]):
+                change[stops[window]] -= added
+                change[starts[window]] += added  # no effect on layers that are already behind
     return amounts
 
 
-def trim(
-    deficit_bytes: NDArray[np.int64],
-    candidates: Sequence[EvictionCandidate],
-    amounts: Sequence[int],
-) -> list[int]:
-    """Gives back what later choices have made unnecessary, shortest windows first."""
-    surplus = freed_bytes(candidates, amounts, len(deficit_bytes)) - deficit_bytes
-    trimmed = list(amounts)
-    chosen = [index for index, amount in enumerate(amounts) if amount]
-    chosen.sort(key=lambda index: sum(stop - start for start, stop in candidates[index].windows))
-    tightest = 0  # a layer that had nothing to spare; most windows hold it, which saves a search
-    for index in chosen:
-        candidate = candidates[index]
-        min_bytes = (trimmed[index] - 1) % candidate.unit_bytes + 1
-        if surplus[tightest] < min_bytes and any(a <= tightest < b for a, b in candidate.windows):
-            continue
-        spare = trimmed[index]
-        for start, stop in candidate.windows:
-            layer = start + int(surplus[start:stop].argmin())
-            if surplus[layer] < spare:
-                spare, tightest = int(surplus[layer]), layer
-        returned = trimmed[index] - round_up(trimmed[index] - spare, candidate.unit_bytes)
-        if returned > 0:
-            trimmed[index] -= returned
-            for start, stop in candidate.windows:
-                surplus[start:stop] -= returned
-    return trimmed
+def _trim(
+    deficit_bytes: Column, candidates: EvictionCandidates, amounts: Column, order: Column
+) -> Column:
+    """Gives back, in this order, what later choices have made unnecessary."""
+    surplus = candidates.windows.total(amounts, len(deficit_bytes)) - deficit_bytes
+    starts, stops = candidates.windows.start.data, candidates.windows.stop.data
+    bounds, taken, unit_bytes = _bounds(candidates), amounts.data, candidates.unit_bytes.data
+    left = surplus.data
+    tightest = 0  # a layer that had nothing to spare. Most windows hold it, which saves a search
+    for index in order.data:
+        own = range(bounds[index], bounds[index + 1])
+        spare = amount = taken[index]
+        min_bytes = (amount - 1) % unit_bytes[index] + 1
+        for window in own:
+            if not (starts[window] <= tightest < stops[window] and left[tightest] < min_bytes):
+                layer = starts[window] + int(surplus[starts[window] : stops[window]].argmin())
+                tightest = layer if left[layer] < spare else tightest
+                spare = min(spare, left[layer])
+                if spare >= min_bytes:
+                    continue
+            break
+        else:
+            returned = amount - round_up(amount - spare, unit_bytes[index])
+            taken[index] -= returned
+            for window in own:
+                surplus[starts[window] : stops[window]] -= returned
+    return amounts

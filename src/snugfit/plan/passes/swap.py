@@ -1,12 +1,9 @@
 """Chooses how many bytes of each storage leave memory in each idle interval."""
 
-from collections import defaultdict
-
 import numpy as np
-from numpy.typing import NDArray
 
-from snugfit.plan.graph import LayeredGraph, build_graph
-from snugfit.plan.passes.cover import EvictionCandidate, cover, freed_bytes, trim
+from snugfit.plan.graph import UNCHANGING, Column, LayeredGraph, build_graph
+from snugfit.plan.passes.cover import EvictionCandidates, cover
 from snugfit.plan.passes.schedule import schedule
 from snugfit.plan.records import Machine, Plan
 from snugfit.trace.records import Trace
@@ -15,51 +12,31 @@ from snugfit.trace.records import Trace
 def plan_moves(trace: Trace, machine: Machine, *, whole_tensors: bool = False) -> Plan:
     """Moves that fit the machine's room in every layer where any moves can.
 
-    Writes cost time and wear flash, so it first chooses the fewest bytes to put on the drive. Among
-    those it then chooses the fewest to take out of memory, since each has to be read again.
     `whole_tensors` forbids cutting a storage, to show what vTensors are worth.
     """
     graph = build_graph(trace)
-    deficit = graph.load_bytes - machine.room_bytes
-    if deficit.max(initial=0) <= 0:
+    if graph.load_bytes.max(initial=0) <= machine.room_bytes:
         return Plan()
+    return schedule(graph, machine, _leaving_bytes(graph, machine, whole_tensors))
 
-    def choose(deficit: NDArray[np.int64], candidates: list[EvictionCandidate]) -> list[int]:
-        amounts = cover(deficit, candidates, machine.reservation_bytes)
-        return trim(deficit + machine.reservation_bytes, candidates, amounts)
 
-    intervals = [
-        EvictionCandidate(
-            graph.windows(interval.start, interval.stop),
-            interval.size_bytes,
-            interval.size_bytes if whole_tensors else machine.frame_bytes,
-        )
-        for interval in graph.intervals
-    ]
+def _leaving_bytes(graph: LayeredGraph, machine: Machine, whole_tensors: bool) -> Column:
+    """By interval.
+
+    Writes cost time and wear flash, so it first chooses the fewest bytes to put on the drive. Among
+    those it then chooses the fewest to take out of memory, since each has to be read again.
+    """
+    deficit = graph.load_bytes - machine.room_bytes
+    windows, sizes = graph.all_windows(), graph.intervals.size_bytes
+    units = sizes if whole_tensors else np.full_like(sizes, machine.frame_bytes)
+
     # What never changes is on the drive already. The rest is written once per version.
-    on_drive = [
-        interval.size_bytes if interval.version is None else 0 for interval in graph.intervals
-    ]
-    groups = _by_version(graph)
-    versions = [
-        intervals[group[0]]._replace(windows=[w for i in group for w in intervals[i].windows])
-        for group in groups
-    ]
-    written = choose(deficit - freed_bytes(intervals, on_drive, graph.layers), versions)
-    for group, amount in zip(groups, written, strict=True):
-        for index in group:
-            on_drive[index] = amount
-
-    backed = [
-        candidate._replace(max_bytes=amount)
-        for candidate, amount in zip(intervals, on_drive, strict=True)
-    ]
-    return schedule(graph, machine, choose(deficit, backed))
-
-
-def _by_version(graph: LayeredGraph) -> list[list[int]]:
-    groups: defaultdict[int, list[int]] = defaultdict(list)
-    for index, interval in enumerate(graph.intervals):
-        if interval.version is not None:
-            groups[interval.version].append(index)
-    return list(groups.values())
+    is_unchanging = graph.intervals.version == UNCHANGING
+    on_drive = sizes * is_unchanging
+    _, firsts, versions = np.unique(graph.intervals.version, return_index=True, return_inverse=True)
+    writable = EvictionCandidates(
+        windows._replace(owner=versions[windows.owner]), (sizes - on_drive)[firsts], units[firsts]
+    )
+    unmet = deficit - windows.total(on_drive, graph.layers)
+    on_drive += cover(unmet, writable, machine.reservation_bytes)[versions]
+    return cover(deficit, EvictionCandidates(windows, on_drive, units), machine.reservation_bytes)

@@ -14,8 +14,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from operator import mul
 
 import numpy as np
-from numpy.typing import NDArray
 
+from snugfit.plan.graph import Column
 from snugfit.plan.passes.costs import Loads, need_bytes
 from snugfit.plan.passes.lineage import Lineage
 from snugfit.trace.records import Trace
@@ -46,7 +46,7 @@ class Timetable:
         # By slot: the bytes over the room, and the part of the load that is its runs' scratch.
         starts = np.arange(0, len(trace.operators), stride)
         pairs = loads.before[starts], np.maximum.reduceat(loads.during, starts)
-        self.excess: NDArray[np.int64] = np.stack(pairs, axis=1).ravel() - room_bytes
+        self.excess: Column = np.stack(pairs, axis=1).ravel() - room_bytes
         self._scratch = [0] * len(self.excess)
         self._forgiven = np.zeros_like(self.excess)  # see `give_up`
 
@@ -101,7 +101,7 @@ class Timetable:
         self._forgiven[slot] += self.excess[slot]
         self.excess[slot] = 0
 
-    def correct(self, slots: NDArray[np.int64], load_bytes: NDArray[np.int64]) -> bool:
+    def correct(self, slots: Column, load_bytes: Column) -> bool:
         """Takes in exact loads, and the slot of each. Returns whether any is over the room."""
         np.maximum.at(self.excess, slots, load_bytes - self.room_bytes - self._forgiven[slots])
         return bool(self.excess.max() > 0)
