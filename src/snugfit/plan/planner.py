@@ -17,7 +17,7 @@ from typing import NamedTuple
 
 from snugfit.plan.passes.costs import measure_loads, recompute_seconds
 from snugfit.plan.passes.lineage import Lineage, trace_lineage
-from snugfit.plan.passes.recompute import Drops, plan_drops
+from snugfit.plan.passes.recompute import Drops, max_runs, plan_drops
 from snugfit.plan.passes.swap import plan_moves
 from snugfit.plan.records import Machine, Plan, Simulation
 from snugfit.plan.simulator import simulate
@@ -60,6 +60,17 @@ def make_plan(trace: Trace, machine: Machine, *, whole_tensors: bool = False) ->
 
 def planning_bytes(operators: int, storages: int) -> int:
     return 2 * MIB + 2000 * (operators + storages)
+
+
+def planning_bytes(operators: int, storages: int) -> int:
+    """The most memory that `make_plan` takes for such a step, with the plan and without the trace.
+
+    The factors are measured, on steps that recompute as much as a plan may and also swap.
+    """
+    plan_bytes = 300 * operators + 300 * storages + 700 * max_runs(operators)
+    working_bytes = 300 * operators + 300 * storages + 300 * max_runs(operators)
+    plans = 2 if 2 * operators <= _SEARCH_OPERATORS else 1
+    return MIB + working_bytes + plans * plan_bytes
 
 
 def is_within_limit(simulation: Simulation, machine: Machine) -> bool:
@@ -108,22 +119,23 @@ class Planner:
 
     @_without_collector()
     def choose(self, machine: Machine) -> Choice:
-        """It keeps only the best plan so far, since a long step's plans are large."""
+        """Plans are large, so it holds one of a long step at a time, and two of any other."""
+        max_tries = _SEARCH_OPERATORS // max(len(self._trace.operators), 1)
         ladder = self._allowances(machine)
         at = bisect.bisect_right(ladder, self._first_allowance_bytes(machine)) - 1
         tried = {at}
         best = self._try(machine, ladder[at])
         while not best.within_limit and ladder[at] > 0 and best.needed_bytes <= ladder[at]:
             tried.add(at := at - 1)
-            best = best_of([self._try(machine, ladder[at]), best], machine)
+            del best
+            best = self._try(machine, ladder[at])
         if not best.within_limit:
-            return self._with_floor(best, machine)
+            return self._with_floor(best, machine) if max_tries > 1 else best
 
         for direction in (-1, 1):
             while 0 <= (other := at + direction) < len(ladder) and other not in tried:
                 stalls = best.simulation.stall_seconds > _STALL_SHARE * best.simulation.step_seconds
-                is_long = (len(tried) + 1) * len(self._trace.operators) > _SEARCH_OPERATORS
-                if is_long or (ladder[other] < 0 and not stalls):
+                if len(tried) >= max_tries or (ladder[other] < 0 and not stalls):
                     break
                 tried.add(other)
                 better = best_of([best, self._try(machine, ladder[other])], machine)

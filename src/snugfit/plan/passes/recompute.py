@@ -33,7 +33,7 @@ _GROUPS = 512
 _MAX_STEPS_OF_RECOMPUTING = 3
 
 # One drop adds or moves at most this many recomputations, which keeps planning time linear.
-_MAX_RUNS = 256
+_MAX_RUNS_OF_DROP = 256
 
 # In crowded slots the timetable only estimates the load. Where the exact one is over the room, the
 # sweep is repeated, up to so many times.
@@ -53,6 +53,11 @@ class Drops:
     loads: Loads  # of the trace that results
 
 
+def max_runs(operators: int) -> int:
+    """About the most recomputations in a plan, which bounds the memory that planning takes."""
+    return operators + min(2 * operators, 2000)
+
+
 def plan_drops(
     trace: Trace, lineage: Lineage, seconds: Sequence[float], loads: Loads, room_bytes: int
 ) -> Drops:
@@ -67,7 +72,7 @@ def plan_drops(
 
     def solve(table: Timetable, move_markup: float) -> Timetable:
         max_seconds = _MAX_STEPS_OF_RECOMPUTING * step_seconds - table.seconds(seconds)
-        _Sweep(table, lineage, seconds, move_markup).run(max_seconds)
+        _Sweep(table, lineage, seconds, move_markup).run(max_seconds, max_runs(count))
         prune(table, lineage, seconds)
         return table
 
@@ -134,10 +139,10 @@ class _Sweep:
         # By operator: the values whose price includes it, and falls once it is recomputed.
         self._dependents: defaultdict[int, list[int]] = defaultdict(list)
 
-    def run(self, max_seconds: float) -> None:
-        """Adds no more recomputations once they take `max_seconds`."""
+    def run(self, max_seconds: float, max_count: int) -> None:
+        """It stops dropping once it has added `max_seconds`, or the table has `max_count` runs."""
         table, idle_before = self._table, self._idle_before()
-        drops = retried_at = 0
+        changes = retried_at = 0  # retries thin out as the changes add up
         for slot in reversed(range(len(table.excess))):
             self._waiting += idle_before.pop(slot + 1, ())
             if table.excess[slot] <= 0:
@@ -147,18 +152,25 @@ class _Sweep:
                 self._queue(value)
             self._waiting.clear()
             while table.excess[slot] > 0:
-                if max_seconds >= 0 and (seconds := self._drop_cheapest(slot)) is not None:
-                    drops, max_seconds = drops + 1, max_seconds - seconds
-                elif drops == retried_at:
-                    table.give_up(slot)
+                may_drop = max_seconds >= 0 and table.run_count < max_count
+                if may_drop and (seconds := self._drop_cheapest(slot)) is not None:
+                    max_seconds -= seconds
+                elif may_drop and changes > retried_at and self._failures:
+                    retried_at = changes
+                    self._retry()
+                    continue
                 else:
-                    retried_at = -1
-                # What did not fit may do so in the room made since. The retries thin out.
-                if drops > retried_at * 9 // 8:
-                    retried_at = drops
-                    for value in self._failures:
-                        self._queue(value)
-                    self._failures.clear()
+                    table.give_up(slot)
+                changes += 1
+                if changes > retried_at * 9 // 8:
+                    retried_at = changes
+                    self._retry()
+
+    def _retry(self) -> None:
+        """What did not fit may do so in the room that has been made since."""
+        for value in self._failures:
+            self._queue(value)
+        self._failures.clear()
 
     def _idle_before(self) -> dict[int, list[int]]:
         """By slot: the values for which it ends an idle interval."""
@@ -200,23 +212,24 @@ class _Sweep:
             way = self._ways[failures]
             back = table.roomiest_slot(slot, back) if way.is_early else back
             drop = self._find_drop(value, back, way.max_seconds_per_byte)
-            if drop:
-                price = self._price(value, slot, drop)
-                price *= _SHORT_GAP_FACTOR if start > table.free_from[value] else 1
-                if heap and (price, value) > heap[0]:
-                    self._queue(value, price)
-                    for _, index in drop.added[1:]:
-                        if not table.slots[index]:
-                            self._dependents[index].append(value)
-                    continue
-                if table.change(drop.added, drop.removed):
-                    self._failures.pop(value, None)
-                    for _, index in drop.added:
-                        for other in filter(prices.get, self._dependents.pop(index, ())):
-                            self._queue(other)
-                    return drop.seconds
-            self._failures[value] = min(failures + 1, len(self._ways) - 1)
-            if drop and failures + 1 < len(self._ways):
+            if not drop:
+                self._failures.pop(value, None)
+                continue
+            price = self._price(value, slot, drop)
+            price *= _SHORT_GAP_FACTOR if start > table.free_from[value] else 1
+            if heap and (price, value) > heap[0]:
+                self._queue(value, price)
+                for _, index in drop.added[1:]:
+                    if not table.slots[index]:
+                        self._dependents[index].append(value)
+            elif table.change(drop.added, drop.removed):
+                self._failures.pop(value, None)
+                for _, index in drop.added:
+                    for other in filter(prices.get, self._dependents.pop(index, ())):
+                        self._queue(other)
+                return drop.seconds
+            elif failures + 1 < len(self._ways):
+                self._failures[value] = failures + 1
                 self._queue(value)
         return None
 
@@ -254,7 +267,7 @@ class _Sweep:
                     if later and not any(slot < ends[v] <= later for v in lineage.outputs[index]):
                         removed.append((later, index))
                         own_seconds = 0.0
-            if len(added) == _MAX_RUNS:
+            if len(added) == _MAX_RUNS_OF_DROP:
                 return None
             seen.add(index)
             added.append((slot, index))

@@ -43,7 +43,7 @@ class _Rewriter:
         self._lives: dict[int, int] = {}  # by value: its life, if that is not its storage's first
 
         # By life:
-        self._homes: list[int | None] = list(lineage.storages[: len(trace.storages)])
+        self._homes: list[int | None] = [*lineage.storages[: len(trace.storages)]]
         self._sources = lineage.storages[: len(trace.storages)]
         self._last_uses = [-1] * len(trace.storages)
         self._first_layers: list[int] = []  # of the later lives
@@ -60,7 +60,7 @@ class _Rewriter:
                 step_layers.append(index)
             if not lives.keys().isdisjoint(operator.reads):
                 reads = tuple([lives.get(storage, storage) for storage in operator.reads])
-                operator = _with_reads(operator, reads)
+                operator = dataclasses.replace(operator, reads=reads)
             layer = len(operators)
             for life in operator.reads:
                 last_uses[life] = layer
@@ -74,7 +74,7 @@ class _Rewriter:
         # program frees or changes sooner than planned need not be kept for what depends on it.
         recorded = frozenset(self._lineage.ancestors(self._dropped))
         rewritten = Trace(tuple(operators), self._storages(recorded))
-        forgets = {layer: sorted(self._forgets[layer]) for layer in sorted(self._forgets)}
+        forgets = {layer: tuple(sorted(self._forgets.pop(layer))) for layer in sorted(self._forgets)}
         return Recomputation(rewritten, step_layers, self._homes, self._replays, forgets, recorded)
 
     def _last_readers(self, runs: Sequence[tuple[int, int]]) -> list[bool]:
@@ -174,7 +174,3 @@ class _Rewriter:
                 )
             storages.append(storage)
         return tuple(storages)
-
-
-def _with_reads(operator: Operator, reads: tuple[int, ...]) -> Operator:
-    return dataclasses.replace(operator, reads=reads)

@@ -37,6 +37,7 @@ class Timetable:
         self.stride = stride
         self.room_bytes = self._first_room_bytes = room_bytes
         self.slots: list[tuple[int, ...]] = [()] * len(trace.operators)  # by operator, in order
+        self.run_count = 0
         self.abandoned: set[int] = set()  # values dropped after their last use
         self._trace, self._lineage, self._unchanging = trace, lineage, loads.unchanging
         self._edges: dict[int, Edges] = {}
@@ -127,6 +128,7 @@ class Timetable:
         lineage, slots, uses = self._lineage, self.slots, self.uses
         makers = lineage.makers
         values: set[int] = set()
+        self.run_count += len(added) - len(removed)
         for slot, index in removed:
             self._runs_in[slot].remove(index)
             slots[index] = tuple([other for other in slots[index] if other != slot])
