@@ -40,7 +40,7 @@ from snugfit.torch_internals import (
     settle_vector_maths,
     unsupported,
 )
-from snugfit.trace.recording import Recording
+from snugfit.trace.recording import EVENT_BYTES, Recording
 from snugfit.trace.records import Trace
 from snugfit.units import FRAME_BYTES, KIB, MIB
 
@@ -176,9 +176,10 @@ class Manager:
             self.throttle.charge()
 
     def make_room_to_plan(self, recording: Recording) -> bool:
-        """The planner's memory is not tensors, so nothing else would gate it."""
+        """The trace and the planner's memory are not tensors, so nothing gates them."""
+        operators, storages = len(recording.events), len(recording.blocks)
         try:
-            self._core.make_room(planning_bytes(len(recording.events), len(recording.blocks)))
+            self._core.make_room(planning_bytes(operators, storages) + EVENT_BYTES * operators)
         except CoreOutOfMemory:
             return False
         return True

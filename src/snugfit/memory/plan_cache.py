@@ -218,10 +218,11 @@ class PlanCache:
         trace, anchors = recording.to_trace()
         tighter = dataclasses.replace(machine, room_bytes=machine.room_bytes - margin_bytes)
         plan = self._planner(trace, tighter)
-        predicted = simulate(trace, plan, tighter)
+        predicted = plan.predicted or simulate(trace, plan, tighter)
         if margin_bytes and not is_within_limit(predicted, machine):
             plan = self._planner(trace, machine)  # a margin is not worth that
-            predicted, margin_bytes = simulate(trace, plan, machine), _MAX_MARGIN_BYTES
+            predicted = plan.predicted or simulate(trace, plan, machine)
+            margin_bytes = _MAX_MARGIN_BYTES
         self.showcase.offer(recording, plan, machine)
 
         guards = [event.guard for event in recording.events]

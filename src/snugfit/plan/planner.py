@@ -59,10 +59,6 @@ def make_plan(trace: Trace, machine: Machine, *, whole_tensors: bool = False) ->
 
 
 def planning_bytes(operators: int, storages: int) -> int:
-    return 2 * MIB + 2000 * (operators + storages)
-
-
-def planning_bytes(operators: int, storages: int) -> int:
     """The most memory that `make_plan` takes for such a step, with the plan and without the trace.
 
     The factors are measured, on steps that recompute as much as a plan may and also swap.

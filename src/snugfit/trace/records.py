@@ -4,9 +4,6 @@ import enum
 from dataclasses import dataclass
 from typing import NamedTuple
 
-# What recomputing an operator costs besides its kernel: rebuilding arguments, and moving frames.
-_RECOMPUTE_SECONDS = 2e-4
-
 
 class Phase(enum.IntEnum):
     EVALUATION = 0  # no graph has been started in this step
@@ -50,11 +47,6 @@ class Operator:
     elements: int = 0  # of its results, if it creates a storage
     saves: tuple[int, ...] = ()  # the step's storages that its autograd node keeps
     with_grad: bool = False
-
-    @property
-    def recompute_seconds(self) -> float:
-        seconds = self.seconds if self.kernel_seconds is None else self.kernel_seconds
-        return seconds + _RECOMPUTE_SECONDS
 
 
 @dataclass(frozen=True, slots=True)

@@ -74,7 +74,9 @@ class _Rewriter:
         # program frees or changes sooner than planned need not be kept for what depends on it.
         recorded = frozenset(self._lineage.ancestors(self._dropped))
         rewritten = Trace(tuple(operators), self._storages(recorded))
-        forgets = {layer: tuple(sorted(self._forgets.pop(layer))) for layer in sorted(self._forgets)}
+        forgets = {
+            layer: tuple(sorted(self._forgets.pop(layer))) for layer in sorted(self._forgets)
+        }
         return Recomputation(rewritten, step_layers, self._homes, self._replays, forgets, recorded)
 
     def _last_readers(self, runs: Sequence[tuple[int, int]]) -> list[bool]:
