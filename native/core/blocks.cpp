@@ -185,7 +185,7 @@ int64_t Core::export_block(char* data, size_t bytes) {
   return block->id;
 }
 
-// Lighter than a loan, which would never end: the block stays writable for as long as it is
+// Lighter than an export, which would never end: the block stays writable for as long as it is
 // resident, and readable while it leaves.
 void Core::expose(char* data, size_t bytes) {
   Lock lock(mutex_);

@@ -207,7 +207,7 @@ void Core::wait_for_drive(Lock& lock) {
   counters_.stall_seconds += now_seconds() - started;
 }
 
-// Refuses at once, before any eviction, a request that cannot fit beside what must stay.
+// Fails at once, before any eviction, if the request cannot fit beside what must stay.
 void Core::require_fit(size_t bytes) {
   const auto needed = [&] {
     int64_t total = fixed_bytes(gauge_.read()) + static_cast<int64_t>(bytes);

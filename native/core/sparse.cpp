@@ -10,7 +10,7 @@
 namespace snugfit {
 namespace {
 
-// A part is squeezed if at most one page in so many holds anything.
+// A part's zero pages are released if at most one page in so many holds anything.
 constexpr size_t kMinGain = 4;
 
 thread_local bool unbacked_allocations = false, zeroed_allocations = false;
@@ -84,7 +84,7 @@ void Core::copy_sparse(const VTensor& part, Range frame) const {
 void Core::allocate_unbacked(bool unbacked) { unbacked_allocations = unbacked; }
 bool Core::allocates_unbacked() { return unbacked_allocations; }
 
-// What an operator leaves untouched can then be squeezed. A reused frame holds anything.
+// What an operator leaves untouched can then be released. A reused frame holds anything.
 void Core::allocate_zeroed(bool zeroed) { zeroed_allocations = zeroed; }
 bool Core::allocates_zeroed() { return zeroed_allocations; }
 

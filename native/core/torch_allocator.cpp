@@ -91,6 +91,6 @@ bool hook_torch_allocator(void* no_room, void* no_drive) {
 
 int64_t hooked_allocations() { return allocations; }
 int64_t hooked_frees() { return frees; }
-void fail_next_allocation(bool refuses) { fails_next = refuses; }
+void fail_next_allocation(bool fails) { fails_next = fails; }
 
 }  // namespace snugfit

@@ -10,7 +10,7 @@ namespace snugfit {
 // libc10's default allocator calls `c10::alloc_cpu` and `c10::free_cpu` through its own global
 // offset table. This points both entries at the core, for good. False if they are not there.
 //
-// The arguments are the Python exception classes that torch raises when the core refuses. Each is
+// The arguments are the Python exception classes that torch raises when the core has no room. Each is
 // called with the failure's error and needed bytes, as text.
 bool hook_torch_allocator(void* no_room, void* no_drive);
 
@@ -19,6 +19,6 @@ int64_t hooked_allocations();
 int64_t hooked_frees();
 
 // On the calling thread, with `no_room`. It stops an operator once it has checked its arguments.
-void fail_next_allocation(bool refuses);
+void fail_next_allocation(bool fails);
 
 }  // namespace snugfit

@@ -17,7 +17,7 @@ namespace snugfit {
 bool hook_torch_mutexes();
 
 // Other threads wait for this `c10::GeneratorImpl`, for at most so long. There are two slots, so
-// that the CPU's tracer and the GPU's each have their own.
+// that the CPU's backend and the GPU's each have their own.
 void reserve_generator(int64_t slot, char* generator, double patience_seconds);
 
 // How often the calling thread has locked it since. -1 if another thread has locked it between the

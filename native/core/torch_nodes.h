@@ -1,7 +1,7 @@
 // Frees a deep autograd graph without overflowing the stack.
 //
 // torch frees a graph in a loop, except for nodes that have a Python object, which it frees by
-// recursion. The tracer gives every node one, by looking at what it has saved.
+// recursion. The recorder gives every node one, by looking at what it has saved.
 #pragma once
 
 namespace snugfit {

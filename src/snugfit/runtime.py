@@ -119,7 +119,7 @@ class Runtime:
             stack.callback(self._finish)
             self._alerts.at_entry(usable_bytes)
             stack.enter_context(self._compute.running(manager.device_host))
-            stack.callback(manager.restore_dropped)  # while replays can still have their share
+            stack.callback(manager.restore_dropped)  # while a device can still take its share
             Runtime._current = self
             stack.callback(setattr, Runtime, "_current", None)
             self._exit_stack = stack.pop_all()
@@ -200,7 +200,7 @@ class Runtime:
     def write_trace(self, path: str | os.PathLike[str]) -> None:
         """Writes the step that the report shows in Chrome's JSON trace format, for Perfetto.
 
-        Operators have their measured durations. Replays, transfers and memory are the plan's.
+        Operators have their measured durations. Recomputing, transfers and memory are the plan's.
         """
         from snugfit.report.perfetto import render_trace
 

@@ -76,7 +76,7 @@ def test_an_old_torch():
     ("name", "changed", "problem"),
     [
         ("_dispatch_tls_set_dispatch_key_included", lambda *_: None, "trace its operators"),
-        ("_ForceDispatchKeyGuard", lambda *_: contextlib.nullcontext(), "replay an operator"),
+        ("_ForceDispatchKeyGuard", lambda *_: contextlib.nullcontext(), "recompute an operator"),
         ("_current_graph_task_id", lambda device: -1, "fails a trial with TypeError"),
         ("_has_storage", lambda tensor: False, "where a tensor's memory is"),
     ],

@@ -21,7 +21,7 @@ struct Block {
 };
 
 struct Accounts {  // as `Usage` has them
-  int64_t allocated, reserved, peak_reserved, handed_out, refusals;
+  int64_t allocated, reserved, peak_reserved, handed_out, failures;
 } accounts;
 
 std::recursive_mutex mutex;
@@ -61,7 +61,7 @@ void reserve_segment(size_t wanted, bool small) {
   const int64_t bytes = small ? kFrame : wanted < 10 * kMiB ? 20 * kMiB : round_up(wanted, kFrame);
   if (accounts.reserved + bytes > cap) release_cache();
   if (accounts.reserved + bytes > cap) {
-    ++accounts.refusals;
+    ++accounts.failures;
     C10_THROW_ERROR(OutOfMemoryError,
                     c10::str("CUDA out of memory. Tried to allocate ", bytes, " bytes."));
   }

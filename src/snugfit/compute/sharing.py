@@ -96,7 +96,7 @@ class Sharing:
         is_replay, shared = key in choices, None
         if count := job.count_for(choices[key] if is_replay else self._share(job, key)):
             with bare_kernels(), self._host.pinning(job.operands) as is_pinned:
-                # A replay must give the same bits, so where memory may move, it works on copies.
+                # Recomputing must give the same bits, so where memory may move, it uses copies.
                 if is_pinned or is_replay:
                     shared = self._split(job, device, count, copy=not is_pinned)
         result, cpu_seconds, device_seconds = shared or (alone(), 0.0, 0.0)

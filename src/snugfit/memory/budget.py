@@ -25,7 +25,7 @@ _TORCHS_WORDS = " (DefaultCPUAllocator: can't allocate memory)"
 
 
 class OutOfMemoryError(BudgetError, torch.OutOfMemoryError):
-    """An allocation was refused. Loops that halve the batch know it by its class or its words."""
+    """An allocation did not fit. Loops that halve the batch know it by its class or its words."""
 
     __module__, __qualname__ = BudgetError.__module__, BudgetError.__qualname__  # in a traceback
 
@@ -87,7 +87,7 @@ class Budget:
 
 
 class AllocatorError(SnugfitError):
-    """torch raises a subclass of this, with the core's text, when an allocation is refused.
+    """torch raises a subclass of this, with the core's text, when an allocation fails.
 
     So the user gets a `BudgetError` or a `StorageError` on any thread and from any call, traced or
     not. The core picks the subclass, as `except` in Python 3.10 goes by the class raised.

@@ -1,6 +1,6 @@
 """Runs `torch.compile`d code eagerly.
 
-Generated kernels bypass the tracer, so nothing brings in their operands, and nothing that they save
+Generated kernels are not intercepted, so nothing brings in their operands, and nothing that they save
 for backward can be recomputed.
 """
 

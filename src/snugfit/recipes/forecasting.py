@@ -82,13 +82,13 @@ class _Forecaster:
 
     def forecast(self, steps: int) -> Forecast:
         trace, requested_bytes = self._trace, self._budget.total_bytes
-        thrifty = dataclasses.replace(self._machine(requested_bytes), allowed_bytes_per_second=0)
+        unwriting = dataclasses.replace(self._machine(requested_bytes), allowed_bytes_per_second=0)
         smallest, exact, no_writes, ample = named = [
             round_up(self._budget.total_for(self._fixed_bytes, room_bytes), _ROUND_BYTES)
             for room_bytes in (
                 smallest_room_bytes(trace),
                 untiled_room_bytes(trace),
-                self._planner.min_room_bytes(thrifty),
+                self._planner.min_room_bytes(unwriting),
                 self._planner.peak_bytes,
             )
         ]

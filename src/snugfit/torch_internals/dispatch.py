@@ -243,7 +243,7 @@ def interceptor() -> Interceptor:
 
 @contextlib.contextmanager
 def bare_kernels() -> Iterator[None]:
-    """Runs operators with no tracer, autograd, autocast, mode or transform in their way."""
+    """Runs operators with no handler, autograd, autocast, mode or transform in their way."""
     with _C._ForceDispatchKeyGuard(*_bare_keys()), _C.DisableTorchFunction():
         yield
 
@@ -257,7 +257,7 @@ def _bare_keys() -> tuple[Any, Any]:
         .add(_C.DispatchKey.ADInplaceOrView)
         .add(_C.DispatchKey.AutocastCPU)
         .add(_C.DispatchKey.AutocastCUDA)
-        .add(_C._parse_dispatch_key(KEY_NAME))  # the core may turn the tracer on at any moment
+        .add(_C._parse_dispatch_key(KEY_NAME))  # the core may turn interception on at any moment
     )
 
 

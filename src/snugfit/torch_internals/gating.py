@@ -1,4 +1,4 @@
-"""Intercepting more than the CPU's tracer needs, for memory that takes no page faults."""
+"""Intercepting more than the CPU's backend needs, for memory that takes no page faults."""
 
 import contextlib
 import functools

@@ -57,7 +57,7 @@ def _first_problem(hooks: Interceptor) -> str | None:
         with bare_kernels():
             tensor.add_(1)
         if seen != expected:
-            return "does not let snugfit replay an operator unseen"
+            return "does not let snugfit recompute an operator unseen"
     finally:
         hooks.stop()
     with BelowAutograd(handler):

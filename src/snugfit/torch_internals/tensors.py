@@ -20,7 +20,7 @@ STORAGE_REPLACERS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
 
 without_overrides: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 
-# `data_ptr`, without the tripwire on it.
+# `data_ptr`, without snugfit's patch.
 tensor_address: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
 storage_address: Callable[[torch.UntypedStorage], int] = _C.StorageBase.data_ptr
 storage_bytes: Callable[[torch.UntypedStorage], int] = _C.StorageBase.nbytes

@@ -1,4 +1,4 @@
-"""What an operator decides as it runs, such as a device's share. A replay must decide the same."""
+"""What an operator decides as it runs, such as a device's share. Recomputing must agree."""
 
 from collections.abc import Callable, Hashable
 from contextvars import ContextVar
@@ -20,6 +20,6 @@ def run_with_choices(choices: Choices, run: Callable[[], _Result]) -> _Result:
 
 
 def current_choices() -> Choices:
-    """Those of the running operator. If it will never be replayed, nobody keeps them."""
+    """Those of the running operator. If it will never be recomputed, nobody keeps them."""
     choices = _current.get()
     return {} if choices is None else choices

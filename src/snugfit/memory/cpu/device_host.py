@@ -20,7 +20,7 @@ class DeviceHost:
 
     @contextlib.contextmanager
     def pinning(self, tensors: Sequence[torch.Tensor]) -> Iterator[bool]:
-        if self._core.is_in_operator():  # a traced one, a replay or a tile
+        if self._core.is_in_operator():  # a launched one, a recomputation or a tile
             yield True
         elif threading.get_ident() != self._pinner.thread:
             yield False

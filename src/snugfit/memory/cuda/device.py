@@ -32,7 +32,7 @@ class Usage(NamedTuple):
     reserved_bytes: int  # by the allocator, which keeps freed memory for reuse
     peak_reserved_bytes: int
     handed_out_bytes: int  # in all, so far
-    refusals: int  # of allocations, whether or not anyone saw the error
+    failures: int  # of allocations, whether or not anyone saw the error
 
 
 class Span(NamedTuple):

@@ -11,7 +11,7 @@ def cheapest_to_clear(
     """The addresses of the fewest bytes to move out. None of them, if no choice would do.
 
     The gap is either inside a segment, or a new segment for which others are given back. If there
-    is one already, the refused operator had taken it itself, and needs a second.
+    is one already, the failed operator had taken it itself, and needs a second.
     """
     for wanted_bytes in (size_bytes, 2 * size_bytes, 3 * size_bytes):
         ways = [way for segment in segments for way in _windows(segment, movable, wanted_bytes)]

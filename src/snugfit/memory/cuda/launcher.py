@@ -1,4 +1,4 @@
-"""Runs an operator with its operands on the GPU. If refused memory, it makes room and retries."""
+"""Runs an operator with its operands on the GPU. Out of memory, it makes room and retries."""
 
 import contextlib
 import math
@@ -30,7 +30,7 @@ class Launch(NamedTuple):
 
 
 class _Unrepeatable(Exception):
-    """An operator was refused memory, and may have written some of its result already."""
+    """An operator ran out of memory, and may have written some of its result already."""
 
 
 class Launcher:
@@ -50,7 +50,7 @@ class Launcher:
     def launch(
         self, operator: Operator, blocks: Sequence[Block | None], state: torch.Tensor | None = None
     ) -> Launch:
-        """`blocks` are those of its operands. A replay gives the random `state` to draw from."""
+        """`blocks` are those of its operands. A recomputation gives its random `state`."""
         profile = self.profiles.of(operator)
         needed = [block for block in blocks if block]
         with self._pinning(needed):
@@ -200,10 +200,10 @@ class Launcher:
             self.is_in_kernel = True
             result = info.run(*operator.args, **operator.kwargs)
         except RuntimeError as error:
-            refusals = gpu.usage().refusals - before.refusals if before else 0
-            if isinstance(error, BudgetError) or not (refusals or is_out_of_memory(error)):
+            failures = gpu.usage().failures - before.failures if before else 0
+            if isinstance(error, BudgetError) or not (failures or is_out_of_memory(error)):
                 raise
-            if refusals > 1 and is_out_of_memory(error):  # cuDNN remembers what it fell back on
+            if failures > 1 and is_out_of_memory(error):  # cuDNN remembers what it fell back on
                 self._give_up_exactness(operator)
             if not operator.is_repeatable:
                 raise _Unrepeatable(requested_bytes(error)) from None
@@ -221,7 +221,7 @@ class Launcher:
                 # Temporaries may have reused one another's memory, and it did fit.
                 spare_bytes = self._budget.cap_bytes - after.allocated_bytes
                 profile.workspace_bytes = max(min(handed_out_bytes - kept_bytes, spare_bytes), 0)
-            if after.refusals > before.refusals:
+            if after.failures > before.failures:
                 self._give_up_exactness(operator)
         return result
 

@@ -62,12 +62,12 @@ class Operator:
 
     @property
     def is_repeatable(self) -> bool:
-        """Whether it can run again after it has been refused memory halfway."""
+        """Whether it can run again after it has run out of memory halfway."""
         return not any(self.written) or _is_repeatable(self.info)
 
     @property
     def chooses_by_room(self) -> bool:
-        """Refused its workspace, cuDNN silently takes another algorithm, which gives other bits."""
+        """With no room for its workspace, cuDNN silently takes an algorithm with other bits."""
         return "convolution" in self.info.name
 
     def secretly_written(self) -> list[Any]:

@@ -2,7 +2,7 @@
 
 The program's own call always draws from the program's own generator, as in plain PyTorch. Other
 threads wait meanwhile (`native/core/torch_mutexes.h`), so the state read just before is the one
-that a replay must start from.
+that a recomputation must start from.
 """
 
 import contextlib

@@ -47,6 +47,6 @@ UNPACK = OperatorInfo("unpack_mask", _unpack, ((0, True),), (), resizes=False)
 
 
 def _words(tensor: torch.Tensor) -> NDArray[Any]:
-    """Its memory, without the loan that `numpy()` would make."""
+    """Its memory, without exporting it as `numpy()` would."""
     memory = (ctypes.c_char * tensor.nbytes).from_address(tensor_address(tensor))
     return np.frombuffer(memoryview(memory), f"u{tensor.element_size()}")
