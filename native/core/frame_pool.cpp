@@ -28,14 +28,21 @@ char* FramePool::take_piece(size_t bytes) {
   return take_whole(bytes);
 }
 
-char* FramePool::carve(size_t bytes) {
-  const auto shelf = shelves_.upper_bound(bytes);
-  if (shelf == shelves_.end()) return nullptr;
+Range FramePool::take_nearest(size_t bytes) {
+  const auto longer = shelves_.upper_bound(bytes);
+  if (longer != shelves_.begin()) {
+    const auto shorter = std::prev(longer);
+    const size_t missing = bytes - shorter->first;
+    if (longer == shelves_.end() || missing < std::min(longer->first - bytes, bytes / 2)) {
+      return remove(shorter, true);
+    }
+  }
+  if (longer == shelves_.end()) return {nullptr, 0};
   const Range range =
-      shelf->first > kFrameBytes ? Range{take_piece(kFrameBytes), kFrameBytes} : remove(shelf, true);
+      longer->first > kFrameBytes ? Range{take_piece(kFrameBytes), kFrameBytes} : remove(longer, true);
   if (range.bytes == kFrameBytes) pages::split_huge_page(range.begin);
   give({range.begin + bytes, range.bytes - bytes});
-  return range.begin;
+  return {range.begin, bytes};
 }
 
 void FramePool::shrink(size_t bytes) {

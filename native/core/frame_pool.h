@@ -21,8 +21,9 @@ class FramePool {
   // A frame or a shorter piece, cut from a larger range if need be. Null if there is none.
   char* take_piece(size_t bytes);
 
-  // A piece shorter than a frame, cut from the least spare that is larger. Null if there is none.
-  char* carve(size_t bytes);
+  // The spare that is nearest to a size shorter than a frame, with any excess cut off and kept.
+  // It may be too short. Empty if there is none.
+  Range take_nearest(size_t bytes);
 
   // Returns about this much to the kernel, longest unused first.
   void shrink(size_t bytes);

@@ -32,6 +32,11 @@ bool remap(Range from, char* to, int flags) {
   return syscall(SYS_mremap, from.begin, from.bytes, from.bytes, flags, to) != -1;
 }
 
+void populate(Range range) {
+  if (madvise(range.begin, range.bytes, kPopulateWrite) == 0) return;
+  for (volatile char* page = range.begin; page < range.end(); page += pages::page_bytes()) *page = 0;
+}
+
 // The bits of an entry of /proc/self/pagemap.
 constexpr uint64_t kPresent = 1ull << 63, kSwapped = 1ull << 62, kOfFile = 1ull << 61;
 bool unwritten(uint64_t entry) { return (entry & kPresent) && (entry & kOfFile); }
@@ -73,10 +78,18 @@ char* create(size_t bytes) {
     return nullptr;
   }
   if (bytes >= kFrameBytes) madvise(range.begin, bytes, MADV_HUGEPAGE);
-  if (madvise(range.begin, bytes, kPopulateWrite) != 0) {
-    for (volatile char* page = range.begin; page < range.end(); page += page_bytes()) *page = 0;
-  }
+  populate(range);
   return range.begin;
+}
+
+char* grow(Range range, size_t bytes) {
+  void* moved = mremap(range.begin, range.bytes, bytes, MREMAP_MAYMOVE);
+  if (moved == MAP_FAILED) {
+    destroy(range);
+    return create(bytes);
+  }
+  populate({static_cast<char*>(moved) + range.bytes, bytes - range.bytes});
+  return static_cast<char*>(moved);
 }
 
 void destroy(Range range) {

@@ -36,6 +36,9 @@ char* create(size_t bytes);
 
 void destroy(Range range);
 
+// The same, reusing the pages of a shorter range, which is gone afterwards.
+char* grow(Range range, size_t bytes);
+
 // Or else unmapping a part of the frame would free none of it until memory is short.
 void split_huge_page(char* frame);
 

@@ -102,17 +102,13 @@ char* Core::try_salloc(size_t bytes) {
   const int64_t hoarded =
       counters_.live_bytes + pooled - largest_live_bytes_ * 9 / 8 - 32 * int64_t{MiB};
   if (excess + growth > pooled) return nullptr;
-  // Where spares must make way for a short piece, it is cut from one, or from a new frame. A huge
-  // page comes several times quicker than its small ones would.
-  const bool carves = bytes < kFrameBytes && excess + growth > 0;
-  if (char* piece = carves ? pool_.carve(bytes) : nullptr) return piece;
-  const int64_t frame = int64_t{kFrameBytes};
-  const int64_t created = carves && excess + frame <= pooled ? frame : growth;
-  pool_.shrink(static_cast<size_t>(std::max<int64_t>({excess + created, hoarded, 0})));
-  char* data = pages::create(static_cast<size_t>(created));
-  if (!data || created == growth) return data;
-  pool_.give({data, kFrameBytes});
-  return pool_.carve(bytes);
+  // Where spares must make way for a short piece, one is resized. New pages are slow to come by.
+  const bool resizes = bytes < kFrameBytes && excess + growth > 0;
+  const Range kept = resizes ? pool_.take_nearest(bytes) : Range{nullptr, 0};
+  if (kept.bytes == bytes) return kept.begin;
+  const int64_t missing = growth - static_cast<int64_t>(kept.bytes);
+  pool_.shrink(static_cast<size_t>(std::max<int64_t>({excess + missing, hoarded, 0})));
+  return kept.begin ? pages::grow(kept, bytes) : pages::create(bytes);
 }
 
 // Takes one step toward freeing this much, which may be to wait. False if there is none left.

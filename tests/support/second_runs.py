@@ -49,7 +49,9 @@ class SecondRuns:
         return result
 
     def _replayed(self, call, expected):
-        actual = call.run_again({}, lambda info, args, kwargs: info.run(*args, **kwargs))
+        actual = [
+            *call.run_again({}, lambda info, args, kwargs: info.run(*args, **kwargs)).values()
+        ]
         return digest(*actual) == digest(*expected) and layouts(actual) == layouts(expected)
 
     def _tiled(self, call, expected):
@@ -59,7 +61,7 @@ class SecondRuns:
             return self._tiler.run_in_tiles(info, args, kwargs, 3 * 2**28, 2**30)
 
         self._tiler.exact = True
-        actual = call.run_again({}, run)
+        actual = [*call.run_again({}, run).values()]
         if [(t.dtype, t.shape) for t in actual] != [(t.dtype, t.shape) for t in expected]:
             return False
         if self._tiler.exact:

@@ -1,7 +1,7 @@
 """Runs `torch.compile`d code eagerly.
 
-Generated kernels are not intercepted, so nothing brings in their operands, and nothing that they save
-for backward can be recomputed.
+Generated kernels are not intercepted, so nothing brings in their operands, and nothing that they
+save for backward can be recomputed.
 """
 
 import contextlib

@@ -29,6 +29,9 @@ from snugfit.torch_internals import (
 )
 from snugfit.trace.recording import Event, Recording
 
+# A larger share of the budget is copied a part at a time, since there may be no room for two.
+_WHOLE_COPY_SHARE = 1 / 32
+
 
 class CpuBackend:
     device_type = "cpu"
@@ -130,9 +133,10 @@ class CpuBackend:
     def duplicate(
         self, storage: torch.UntypedStorage, edges: Edges | None = None
     ) -> torch.UntypedStorage:
-        copy = aligned_storage(
-            storage.nbytes(), storage_address(storage), self.tiler.unbacked_storage
-        )
+        size_bytes = storage.nbytes()
+        is_large = size_bytes > _WHOLE_COPY_SHARE * self._limit_bytes
+        allocate = self.tiler.unbacked_storage if is_large else None
+        copy = aligned_storage(size_bytes, storage_address(storage), allocate)
         self.tiler.copy(bytes_of(copy), bytes_of(storage))
         if edges:
             (head, tail), address = edges, storage_address(copy)

@@ -7,7 +7,7 @@ copy of small ones, so nothing that happens to them later can reach it.
 import ctypes
 import functools
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 import torch
@@ -83,8 +83,8 @@ class Call:
         "draw",
         "has_inputs",
         "inputs",
-        "keeps_original",
         "order",
+        "original_place",
         "outputs",
         "seconds",
         "written",
@@ -117,7 +117,8 @@ class Call:
         self._choices: Choices = {}
         self.draw: Draw | None = None
         self.order = order
-        self.keeps_original = False  # autograd has saved a copy of what it overwrites
+        # Where `produced` has the copy that autograd has saved of what it overwrites, if any.
+        self.original_place: int | None = None
         self.inputs = {value for value in values.values() if value}
         self.written = {value for t in _written(info, args) if (value := values.get(id(t)))}
         self.outputs: list[tuple[int, weakref.ref[Value]]] = []  # with their place in `produced`
@@ -137,16 +138,22 @@ class Call:
             return info.run(*args, **kwargs)
 
     def run_again(
-        self, storages: Mapping[Value, torch.UntypedStorage], run: Handler
-    ) -> list[torch.Tensor]:
-        """Returns what `produced` does."""
-        args = tuple(_build(argument, storages) for argument in self._args)
+        self,
+        storages: Mapping[Value, torch.UntypedStorage],
+        run: Handler,
+        wanted: Collection[int] | None = None,
+    ) -> Mapping[int, torch.Tensor]:
+        """Returns what `produced` does, by index. Those that are not `wanted` may be left out."""
+        args = tuple([_build(argument, storages) for argument in self._args])
         kwargs = {name: _build(argument, storages) for name, argument in self._kwargs.items()}
+        place, tensors = self.original_place, {}
         with switched(self._device_type, self._switches):
-            original = (
-                run(operator_named("aten::clone"), args[:1], {}) if self.keeps_original else None
-            )
-            return produced(self._info, args, self._repeat(args, kwargs, run), original)
+            if place is not None and (wanted is None or place in wanted):
+                if wanted is not None and len(wanted) == 1 and _is_whole(args[0]):
+                    return {place: args[0]}  # the operand is this recomputation's own copy
+                tensors[place] = run(operator_named("aten::clone"), args[:1], {})
+            tensors.update(enumerate(produced(self._info, args, self._repeat(args, kwargs, run))))
+        return tensors
 
     def _repeat(self, args: tuple[Any, ...], kwargs: dict[str, Any], run: Handler) -> Any:
         if self.draw:
@@ -230,6 +237,10 @@ def _build(argument: Any, storages: Mapping[Value, torch.UntypedStorage]) -> Any
     tensor = torch.empty(0, dtype=dtype, device=storage.device)
     tensor.set_(storage, offset, shape, strides)
     return tensor.requires_grad_() if requires_grad else tensor
+
+
+def _is_whole(tensor: torch.Tensor) -> bool:
+    return tensor.nbytes == tensor.untyped_storage().nbytes() and not tensor.storage_offset()
 
 
 def _written(info: OperatorInfo, args: tuple[Any, ...]) -> list[torch.Tensor]:

@@ -121,7 +121,7 @@ class SavedTensors:
             if (block := created.get(self._backend.key(tensor))) in launch.blocks:
                 results.setdefault(block, index)
         if call and results:
-            call.keeps_original = original is not None
+            call.original_place = None if original is None else len(made) - 1
             call.seconds = masks.unpacking_seconds(info, result) or launch.seconds
             tape.end_call(call, made, results)
         return tuple(results)

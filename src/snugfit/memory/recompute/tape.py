@@ -288,15 +288,15 @@ class Tape:
             elif value in call.written:
                 storage = self._backend.duplicate(storage)
             storages[value] = storage
+        missing = _missing_outputs(call)
         with self._backend.holding(storages.values()):
-            tensors = call.run_again(storages, self._backend.run)
+            tensors = call.run_again(storages, self._backend.run, missing.values())
         if self._unprotections != unprotections:  # a signal handler may have changed an input
             del tensors, storages
             return self._recompute(call, set())
         self.recomputed += 1
         self.recomputed_seconds += call.seconds
         self.clock = call.order
-        missing = _missing_outputs(call)
         for value, index in missing.items():
             self._receive(value, tensors[index])
         return list(missing)
