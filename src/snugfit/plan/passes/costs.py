@@ -29,6 +29,7 @@ class Loads:
     during: Column
     unchanging: frozenset[int]
     full_peak_bytes: int  # with nothing evicted
+    state_bytes: int  # of the other storages that are carried from step to step
 
     @property
     def peak_bytes(self) -> int:
@@ -61,10 +62,13 @@ def measure_loads(trace: Trace, kept_until: Mapping[int, int] | None = None) -> 
     full_peak_bytes = int(during.max(initial=0))
 
     idle_bytes = int(sizes[list(unchanging)].sum())
-    for index, operator in enumerate(operators) if unchanging else ():
-        if not operator.tiled and (used := unchanging.intersection(operator.reads)):
-            during[index] += sum(storages[storage].size_bytes for storage in used)
-    return Loads(before - idle_bytes, during - idle_bytes, unchanging, full_peak_bytes)
+    used_bytes = [0] * count
+    for index, operator in enumerate(operators if unchanging else ()):
+        for storage in () if operator.tiled else unchanging.intersection(operator.reads):
+            used_bytes[index] += storages[storage].size_bytes
+    during += column(used_bytes)
+    state_bytes = int(sizes[(firsts < 0) & (lasts == count)].sum()) - idle_bytes
+    return Loads(before - idle_bytes, during - idle_bytes, unchanging, full_peak_bytes, state_bytes)
 
 
 def recompute_seconds(trace: Trace, lineage: Lineage) -> list[float]:

@@ -35,7 +35,8 @@ class Timetable:
         self, trace: Trace, lineage: Lineage, loads: Loads, room_bytes: int, stride: int
     ) -> None:
         self.stride = stride
-        self.room_bytes = self._first_room_bytes = room_bytes
+        self._room_bytes = room_bytes
+        self._state_bytes = loads.state_bytes  # that is not left to moves yet
         self.slots: list[tuple[int, ...]] = [()] * len(trace.operators)  # by operator, in order
         self.run_count = 0
         self.abandoned: set[int] = set()  # values dropped after their last use
@@ -44,12 +45,12 @@ class Timetable:
         self._runs_in: defaultdict[int, list[int]] = defaultdict(list)  # by slot
         self._max_exact_runs = _MAX_EXACT_RUNS if stride == 1 else 0
 
-        # By slot: the bytes over the room, and the part of the load that is its runs' scratch.
+        # By slot: the bytes over the room, and how much of that is its runs' scratch.
         starts = np.arange(0, len(trace.operators), stride)
         pairs = loads.before[starts], np.maximum.reduceat(loads.during, starts)
         self.excess: Column = np.stack(pairs, axis=1).ravel() - room_bytes
         self._scratch = [0] * len(self.excess)
-        self._forgiven = np.zeros_like(self.excess)  # see `give_up`
+        self.swapped = np.zeros_like(self.excess)  # left to moves, and so not in the excess
 
         # By value: the first slot in which the program has freed it, the first in which it can be
         # absent, and its uses from there on.
@@ -72,6 +73,10 @@ class Timetable:
         total: float = sum(map(mul, map(len, self.slots), recompute_seconds))
         return total
 
+    def repeats(self) -> float:
+        """How many times an operator is recomputed, in the mean over those that are."""
+        return self.run_count / max(len(self.slots) - self.slots.count(()), 1)
+
     def is_resident(self, value: int, slot: int) -> bool:
         edges = self._edges.get(value)
         return slot < self.ends[value] if edges is None else not bisect_right(edges, slot) % 2
@@ -87,24 +92,27 @@ class Timetable:
         """The slot for recomputing with the most room, after `start` and up to `last`."""
         return last - 2 * int(self.excess[last:start:-2].argmin())
 
-    def give_up(self, slot: int) -> None:
-        """Leaves a slot's excess to moves. What they write makes room in the other slots too.
+    def leave_to_moves(self, start: int, stop: int, size_bytes: int) -> None:
+        """Counts on the swap pass to have so many more bytes out of memory in these slots."""
+        self.excess[start:stop] -= size_bytes
+        self.swapped[start:stop] += size_bytes
 
-        The exception is an operator's own operands, where they alone are larger than the room.
-        """
+    def swap_state(self, size_bytes: int) -> None:
+        """Leaves up to so many more bytes of the state to moves, throughout the step."""
+        size_bytes = max(min(size_bytes, self._state_bytes), 0)
+        self._state_bytes -= size_bytes
+        self.leave_to_moves(0, len(self.excess), size_bytes)
+
+    def operands_excess(self, slot: int) -> int:
+        """By how much the largest of the slot's own operators is over the room on its own."""
         first = slot // 2 * self.stride
         operators = self._trace.operators[first : first + self.stride] if slot % 2 else ()
-        own_bytes = max((need_bytes(self._trace, operator) for operator in operators), default=0)
-        own_excess = max(own_bytes - self._first_room_bytes - int(self._forgiven[slot]), 0)
-        shared_bytes = max(int(self.excess[slot]) - own_excess, 0)
-        self.room_bytes += shared_bytes
-        self.excess -= shared_bytes
-        self._forgiven[slot] += self.excess[slot]
-        self.excess[slot] = 0
+        needs = (need_bytes(self._trace, operator) for operator in operators)
+        return max(max(needs, default=0) - self._room_bytes, 0)
 
     def correct(self, slots: Column, load_bytes: Column) -> bool:
         """Takes in exact loads, and the slot of each. Returns whether any is over the room."""
-        np.maximum.at(self.excess, slots, load_bytes - self.room_bytes - self._forgiven[slots])
+        np.maximum.at(self.excess, slots, load_bytes - self._room_bytes - self.swapped[slots])
         return bool(self.excess.max() > 0)
 
     def abandon(self, value: int) -> None:
