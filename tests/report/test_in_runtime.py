@@ -47,11 +47,11 @@ def assert_every_byte_is_somewhere(step):
         live_bytes = sum(
             storage.size_bytes
             for storage in trace.storages
-            if (storage.first_index or 0) <= moment.layer
-            and (storage.last_index is None or moment.layer <= storage.last_index)
+            if (storage.first_index or 0) <= moment.operator_index
+            and (storage.last_index is None or moment.operator_index <= storage.last_index)
         )
         placed_bytes = sum(moment.holdings) - moment.holdings.workspace_bytes
-        assert moment.is_replay or live_bytes <= placed_bytes <= live_bytes + 9 * MIB
+        assert moment.is_recomputed or live_bytes <= placed_bytes <= live_bytes + 9 * MIB
 
 
 @forked

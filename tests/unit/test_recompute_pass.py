@@ -296,7 +296,7 @@ def test_one_lucky_timing_does_not_make_an_operator_cheap():
 @pytest.mark.parametrize(
     ("trace", "room_mib", "allowed"),
     [
-        (recomputable_trace(150), 8, 0),
+        (recomputable_trace(80), 7, 0),
         (recomputable_trace(400), 60, math.inf),
         (training_trace(500), 200, math.inf),
     ],

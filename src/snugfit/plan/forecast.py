@@ -26,7 +26,7 @@ def typical(traces: Sequence[Trace]) -> Trace:
 
 
 def in_room(trace: Trace, room_bytes: int) -> Trace:
-    """As it would be traced there: what does not fit is tiled, and so is never replayed."""
+    """As it would be traced there: what does not fit is tiled, and so is not recomputed."""
     operators = tuple(
         dataclasses.replace(operator, results=(), tiled=True)
         if need_bytes(trace, operator) > room_bytes

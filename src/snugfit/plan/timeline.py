@@ -6,13 +6,14 @@ from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from snugfit.plan.passes.costs import unchanging_storages
 from snugfit.plan.records import Machine, Plan, Recomputation, TracedStep
 from snugfit.plan.simulator import Simulation, simulate
 from snugfit.trace.records import Storage, Trace
 
 
 class Holdings(NamedTuple):
-    """The first two are in memory."""
+    """The step's bytes at one moment, by where they are. The first two kinds are resident."""
 
     kept_bytes: int
     workspace_bytes: int
@@ -29,8 +30,8 @@ class Moment(NamedTuple):
     """One run of an operator. Times are seconds since the step began."""
 
     name: str
-    layer: int  # the step's own operator that this is, or repeats
-    is_replay: bool
+    operator_index: int  # of the step's own operator that this is, or recomputes
+    is_recomputed: bool
     is_tiled: bool
     issued_at: float
     started_at: float  # later, if it waits for a transfer
@@ -81,12 +82,7 @@ class _Log:
         self._machine, self._rewritten = machine, plan.recomputation
         self._trace = trace = self._rewritten.trace if self._rewritten else own
         count = len(trace.operators)
-        written = {index for operator in trace.operators for index in operator.writes}
-        self._unchanging = {
-            index
-            for index, storage in enumerate(trace.storages)
-            if storage.persistent and not storage.changing and index not in written
-        }
+        self._unchanging = unchanging_storages(trace)
         self._live_bytes = _by_layer((_span(storage, count) for storage in trace.storages), count)
         self._dropped_bytes = _by_layer(
             _gaps(own, self._rewritten) if self._rewritten else (), count
@@ -95,8 +91,8 @@ class _Log:
     def note_layer(
         self, issued_at: float, ready_at: float, resident_bytes: int, absent_bytes: Sequence[int]
     ) -> None:
-        index, rewritten = len(self.moments), self._rewritten
-        operator = self._trace.operators[index]
+        layer, rewritten = len(self.moments), self._rewritten
+        operator = self._trace.operators[layer]
         # What is too large for the room runs in tiles, or pushes the rest out.
         room_bytes, workspace_bytes = self._machine.room_bytes, operator.workspace_bytes
         if operator.tileable:
@@ -104,15 +100,15 @@ class _Log:
         workspace_bytes = min(workspace_bytes, room_bytes)
         kept_bytes = min(resident_bytes, room_bytes - workspace_bytes)
         reread_bytes = sum(map(absent_bytes.__getitem__, self._unchanging))
-        swapped_bytes = max(self._live_bytes[index] - kept_bytes - reread_bytes, 0)
+        swapped_bytes = max(self._live_bytes[layer] - kept_bytes - reread_bytes, 0)
         holdings = Holdings(
-            kept_bytes, workspace_bytes, reread_bytes, swapped_bytes, self._dropped_bytes[index]
+            kept_bytes, workspace_bytes, reread_bytes, swapped_bytes, self._dropped_bytes[layer]
         )
-        replay = rewritten.replays.get(index) if rewritten else None
-        layer = replay.operator if replay else rewritten.step_layers[index] if rewritten else index
+        replay = rewritten.replays.get(layer) if rewritten else None
+        index = replay.operator if replay else rewritten.step_layers[layer] if rewritten else layer
         times = issued_at, ready_at, operator.seconds
         self.moments.append(
-            Moment(operator.name, layer, replay is not None, operator.tiled, *times, holdings)
+            Moment(operator.name, index, replay is not None, operator.tiled, *times, holdings)
         )
 
     def note_move(self, storage: int, size_bytes: int, done_at: float, *, leaves: bool) -> None:

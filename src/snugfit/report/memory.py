@@ -106,7 +106,7 @@ def _picture(step: TracedStep, budget_bytes: int) -> Html:
 
 def _outcome(timeline: Timeline, held_bytes: int) -> str:
     simulation = timeline.simulation
-    replays = sum(moment.is_replay for moment in timeline.moments)
+    replays = sum(moment.is_recomputed for moment in timeline.moments)
     if not (replays or simulation.written_bytes or simulation.read_bytes):
         return f"It holds {format_size(held_bytes)} in memory, and moves and recomputes nothing."
     return (

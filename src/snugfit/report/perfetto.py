@@ -62,10 +62,10 @@ def _events(process: int, name: str, step: TracedStep, budget_bytes: int) -> Ite
 
 def _slices(timeline: Timeline) -> Iterator[tuple[str, str, float, float, dict[str, object]]]:
     for moment in timeline.moments:
-        args: dict[str, object] = {"operator": moment.layer}
+        args: dict[str, object] = {"operator": moment.operator_index}
         if (waited := moment.started_at - moment.issued_at) > 1e-6:
             yield _WAITS, f"wait for {moment.name}", moment.issued_at, waited, args
-        track = _REPLAYS if moment.is_replay else _OPERATORS
+        track = _REPLAYS if moment.is_recomputed else _OPERATORS
         args = args | {"tiled": True} if moment.is_tiled else args
         yield track, moment.name, moment.started_at, moment.seconds, args
     for one in timeline.transfers:
