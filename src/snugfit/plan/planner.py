@@ -134,7 +134,8 @@ class Planner:
                 if len(tried) >= max_tries or (ladder[other] < 0 and not stalls):
                     break
                 tried.add(other)
-                better = best_of([best, self._try(machine, ladder[other])], machine)
+                # A tie moves on: with large tensors, neighbouring allowances give the same plan.
+                better = best_of([self._try(machine, ladder[other]), best], machine)
                 if better is not best:
                     best, at = better, other
         return best
