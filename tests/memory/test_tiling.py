@@ -81,11 +81,19 @@ EXACT = {
     "layer-norm": lambda: with_gradients(lambda x: torch.layer_norm(x, [999]), noise(9000, 999)),
     "pooling": lambda: with_gradients(nn.MaxPool2d(3, 2, 1), noise(1, 36, 500, 501)),
     "embedding": embedding,
+    "into-an-empty-output": lambda: [torch.sigmoid(noise(3001, 3001), out=torch.empty(0))],
+    "into-an-input": lambda: [torch.add(x := noise(3001, 3001), noise(3001, 3001), out=x)],
 }
 
 INEXACT = {
     "wide-product": lambda: with_gradients(functional.linear, noise(300, 16), noise(70_000, 16)),
     "large-weight": lambda: with_gradients(torch.mm, noise(8, 4500), noise(4500, 4500)),
+    "product-into-an-output": lambda: [
+        torch.mm(noise(300, 16), noise(16, 70_000), out=torch.empty(0))
+    ],
+    "product-into-its-bias": lambda: [
+        torch.addmm(x := noise(300, 70_000), noise(300, 16), noise(16, 70_000), out=x)
+    ],
     "convolution": lambda: with_gradients(torch.conv2d, noise(9, 8, 350, 350), noise(8, 8, 3, 3)),
     "one-image": lambda: with_gradients(torch.conv2d, noise(1, 32, 500, 500), noise(32, 32, 1, 1)),
     "half-mean": lambda: [noise(6000, 6000).abs_().half().mean()],
@@ -133,6 +141,8 @@ def test_a_result_for_another_device_is_not_joined_on_the_cpu():
 MISTAKES = {
     "single memory location": lambda a: a.add_(a.T),
     "more than one element": lambda a: a[:1].expand_as(a).add_(a),
+    "input tensor and the written-to": lambda a: torch.neg(a[1:], out=a[:-1]),
+    "Expected out tensor to have dtype": lambda a: torch.mm(a, a, out=torch.empty(0).double()),
     "must match the size": lambda a: a + a[:1500],
     "cannot be multiplied": lambda a: a @ a[:1500],
     "could not infer output dtype": lambda a: a.view(torch.int32).mean(),

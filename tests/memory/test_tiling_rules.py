@@ -30,10 +30,10 @@ def call_for(name, seed):
     return spoil(args, make) if is_spoilt else args, kwargs, make.pick(2, 3, 5)
 
 
-def outcome(run, args):
+def outcome(run, args, kwargs):
     """The error, or else the results and the operands, which may have been written."""
     try:
-        return tensors_in(run()) + tensors_in(args)
+        return tensors_in(run()) + tensors_in([*args, *kwargs.values()])
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
         return error
 
@@ -57,11 +57,13 @@ def compare(tiler, name, info, seed):
         args, kwargs, tiles = call_for(name, seed)
     except RuntimeError:  # there is no forward pass for this type
         return "not made", None
-    expected = outcome(lambda: info.run(*args, **kwargs), args)
+    expected = outcome(lambda: info.run(*args, **kwargs), args, kwargs)
     args, kwargs, tiles = call_for(name, seed)
     tiler.exact = True
     try:
-        actual = outcome(lambda: tiler.run_in_tiles(info, args, kwargs, tiles * 2**28, 2**30), args)
+        actual = outcome(
+            lambda: tiler.run_in_tiles(info, args, kwargs, tiles * 2**28, 2**30), args, kwargs
+        )
     except CoreOutOfMemory:
         return "out of memory", None
     if isinstance(expected, Exception) or isinstance(actual, Exception):
@@ -79,16 +81,18 @@ def compare(tiler, name, info, seed):
     return "close", None if all(map(is_close, actual, expected)) else "other values"
 
 
-@pytest.mark.parametrize("family", ["element-wise", "in place", "others"])
+@pytest.mark.parametrize("family", ["element-wise", "in place", "out=", "others", "others, out="])
 def test_tiles_do_what_the_whole_operator_does(family):
     def family_of(info):
         if rule_for(info) is not elementwise:
-            return "others"
+            return "others, out=" if info.resizes else "others"
+        if info.resizes:
+            return "out="
         return "in place" if any(written for _, written in info.positional) else "element-wise"
 
     warnings.simplefilter("ignore")
     kernels = {name: k for name, k in kernels_with_rules().items() if family_of(k) == family}
-    seeds = range(ROUNDS * (80 if family == "others" else 8))
+    seeds = range(ROUNDS * {"others": 80, "others, out=": 40, "out=": 5}.get(family, 8))
     faults, endings, tiled = [], collections.Counter(), set()
     with snugfit.Runtime() as runtime, bare_kernels():
         for name, info in kernels.items():

@@ -3,13 +3,16 @@
 A case is a function of a `Maker`, which gives the same tensors each time for the same seed.
 """
 
+import contextlib
+import copy
 import math
 import random
 
 import torch
 
+from snugfit.memory.operands import tensors_in
 from snugfit.memory.tiling.elementwise import elementwise
-from snugfit.memory.tiling.rules import rule_for
+from snugfit.memory.tiling.rules import out_names, rule_for
 from snugfit.torch_internals import operator_named
 from snugfit.torch_internals.dispatch import touches_memory
 
@@ -92,9 +95,46 @@ def arguments_for(name, make):
     """Positional and by keyword."""
     info = operator_named(name)
     if rule_for(info) is elementwise:
-        return _elementwise(name, make)
-    made = CASES[info.name](make, name)
-    return made if isinstance(made[-1], dict) else (made, {})
+        args, kwargs = _elementwise(name, make)
+    else:
+        made = CASES[info.name](make, name)
+        args, kwargs = made if isinstance(made[-1], dict) else (made, {})
+    return args, kwargs | _outs(info, args, kwargs, make)
+
+
+def _outs(info, args, kwargs, make):
+    """Outputs that are right, empty, of another size, layout or type, or that overlap an input."""
+    if not (names := out_names(info)):
+        return {}
+    for dtype in (make.dtype, torch.int64, torch.bool)[: 1 if trusts_outs(info) else 3]:
+        empty = {n: torch.empty(0, dtype=torch.int64 if n == "indices" else dtype) for n in names}
+        with contextlib.suppress(RuntimeError, IndexError, ValueError, TypeError):
+            results = tensors_in(info.run(*copy.deepcopy(args), **kwargs | empty))
+            break
+    else:
+        return empty
+
+    def out_for(result):
+        kind = make.pick("right", "right", "empty", "empty", "size", "layout", "type", "input")
+        alike = [t for t in tensors_in(args) if (t.shape, t.dtype) == (result.shape, result.dtype)]
+        alike = [tensor for tensor in alike if tensor.is_contiguous() or not trusts_outs(info)]
+        if kind == "input" and alike and len(names) == 1:
+            return make.pick(*alike)
+        if kind in ("layout", "type") and trusts_outs(info):
+            kind = "right"
+        if kind == "layout":
+            return make.like(result)
+        if kind in ("empty", "size"):
+            return result.new_zeros(make.pick(3, result.numel() + 5) * (kind == "size"))
+        dtype = make.pick(*FLOATS, *OTHERS) if kind == "type" else result.dtype
+        return torch.zeros_like(result, dtype=dtype)
+
+    return dict(zip(names, map(out_for, results), strict=True))
+
+
+def trusts_outs(info):
+    """Some of these would write out of bounds, given an output of another layout or type."""
+    return rule_for(info) is not elementwise and info.row.tiling not in ("product", "reduction")
 
 
 def checks_shapes(name):
@@ -146,6 +186,8 @@ def _elementwise(name, make):
     schema = getattr(getattr(aten, base), overload or "default")._schema
     shape = make.pick(*_SHAPES)
     shared = list(make.pick(*_OVERLAPS)(make(*shape))) if make.chance(0.25) else []
+    if shared and math.prod(map(max, shared[0].shape, shared[1].shape)) > 2**24:
+        shared = []  # the two would broadcast to gigabytes
     shape = shared[0].shape if shared else shape
 
     def tensor(argument):
@@ -176,11 +218,12 @@ def _elementwise(name, make):
         return {"int": 1, "bool": False}[kind]
 
     args = tuple(value(argument) for argument in schema.arguments if not argument.kwarg_only)
-    return args, {a.name: value(a) for a in schema.arguments if a.kwarg_only}
+    return args, {a.name: value(a) for a in schema.arguments if a.kwarg_only and not a.is_out}
 
 
 _CHOICES = {
     "alpha": (1, 1, 3),
+    "eps": (0.3, 1e-6),
     "rounding_mode": (None, "floor", "trunc"),
     "approximate": ("none", "tanh"),
     "dtype": (None, None, torch.bfloat16, torch.float64, torch.int32),
@@ -290,7 +333,7 @@ def _product(make, name):
         make.pick((40, 9, 3), (2, 50, 2), (4, 4, 60)),
     )
     factors = make(*batch, rows, inner), make(*batch, inner, columns)
-    if "dtype" in name:
+    if ".dtype" in name:
         factors += (torch.float32,)
     if "add" not in name:
         return factors
@@ -326,7 +369,7 @@ def _pooling(make, name):
         options = [make.pick([3, 5], [1, 1])]
     if "backward" not in name:
         return images, *options
-    result = getattr(aten, name[len("aten::") : -len("_backward")])(images, *options)
+    result = getattr(aten, name[len("aten::") :].partition("_backward")[0])(images, *options)
     result, *indexes = result if "max" in name else [result]
     return make.like(result), images, *([] if "adaptive" in name else options), *indexes
 
@@ -351,7 +394,10 @@ def _reduction(make, name):
     along = make.pick([0], [-1], [0, 2], [], None, [1, 1], [3]), make.chance(0.5)
     if "norm" in name:
         return (tensor, make.pick(2, 1, 0, -1, 3, math.inf, -math.inf), *along), dtype
-    return (tensor, *(along if "dim" in name else ())), dtype
+    return (
+        tensor,
+        *(along if name.endswith(("dim", "dim_IntList", "IntList_out", "mean.out")) else ()),
+    ), dtype
 
 
 @_case("embedding")

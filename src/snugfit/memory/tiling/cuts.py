@@ -35,6 +35,8 @@ class Cut:
     # A tensor whose dimensions lie in memory as the result's do. By default, the first tile's.
     layout: torch.Tensor | None = None
     broadcasts: bool = False  # whether an argument may have length 1 there
+    # If the operands have been flattened: the shape and strides that the result has in the end.
+    unflattened: tuple[Sequence[int], Sequence[int]] | None = None
 
     def agrees_with(self, arguments: Arguments) -> bool:
         """False for an operand of a wrong length. Passed whole, it could match a tile's."""

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from snugfit.memory.operands import tensors_in
 from snugfit.memory.tiling.cuts import SHORTEST_PAIRED_CUT, Arguments, Cut, Work
 from snugfit.memory.tiling.overlap import is_dense
 
@@ -23,21 +24,16 @@ def elementwise(work: Work) -> Any:
     large = [tensor for tensor in tensors.values() if tensor.numel() != 1]
     shape = _broadcast([tensor.shape for tensor in tensors.values()])
     layout = work.miniature()
-    is_sum = work.name.removesuffix("_") in ("add", "sub")
-    alpha_place = 2 if is_sum and 2 in work.arguments else "alpha"
-    rounds_once = (
-        work.row.rounds_once
-        and work.arguments.get(alpha_place, 1) == 1
-        and not any(tensor.is_complex() for tensor in tensors.values())
-    )
     if _alike(large, shape) and _order(layout) == _order(large[0]):
         # In the order of memory, each thread's share of the work can be cut on its own.
         count, strides = math.prod(shape), large[0].stride()
         flat = {k: v.as_strided((v.numel(),), (1,)) for k, v in tensors.items() if v.dim()}
         # With fewer elements, the number of threads used differs from kernel to kernel.
-        exact = rounds_once or count >= torch.get_num_threads() * _GRAIN
+        exact = rounds_once(work) or count >= torch.get_num_threads() * _GRAIN
         bounds = functools.partial(_keeping_tails, count)
-        cut = Cut(count, dict.fromkeys(flat, 0), [0], exact, bounds=bounds)
+        cut = Cut(
+            count, dict.fromkeys(flat, 0), [0], exact, bounds=bounds, unflattened=(shape, strides)
+        )
         return work.across([cut], flat | _without_format(work)).as_strided(shape, strides)
 
     is_narrow = any(tensor.dtype in _NARROW for tensor in tensors.values())
@@ -45,11 +41,22 @@ def elementwise(work: Work) -> Any:
     def along(dim: int) -> Cut:
         # In 16 bits, a kernel skips one rounding if an operand is a scalar within the tile.
         becomes_number = is_narrow and any(_varies_only_along(t, dim) for t in tensors.values())
-        exact = rounds_once and not becomes_number
+        exact = rounds_once(work) and not becomes_number
         inputs = dict.fromkeys(tensors, dim)
         return Cut(shape[dim], inputs, [dim], exact, layout=layout, broadcasts=True)
 
     return work.across([along(dim) for dim in range(-len(shape), 0)])
+
+
+def rounds_once(work: Work) -> bool:
+    """Whether vector and scalar code give the same bits for this call."""
+    is_sum = work.name.removesuffix("_") in ("add", "sub")
+    alpha_place = 2 if is_sum and 2 in work.arguments else "alpha"
+    return (
+        work.row.rounds_once
+        and work.arguments.get(alpha_place, 1) == 1
+        and not any(tensor.is_complex() for tensor in tensors_in(list(work.arguments.values())))
+    )
 
 
 def _varies_only_along(tensor: torch.Tensor, dim: int) -> bool:

@@ -18,12 +18,24 @@ _MAX_WORK = 10_000  # for NumPy's exact search
 
 def has_overlap(written: torch.Tensor, operands: list[torch.Tensor]) -> bool:
     """True if in doubt. An operand that is the written tensor itself does not count."""
-    return _overlaps_itself(written) or any(_aliases(written, other) for other in operands)
+    return overlaps_itself(written) or any(_aliases(written, other) for other in operands)
 
 
-def raise_as_torch_would(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-    """Runs an in-place operator on two elements with the same kind of overlap."""
-    written, memory = args[0], args[0].new_ones(3)
+def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """True if in doubt."""
+    if not (one.numel() and other.numel()):
+        return False
+    try:
+        return bool(np.shares_memory(_addresses(one), _addresses(other), _MAX_WORK))  # type: ignore[arg-type]
+    except RuntimeError:  # the search gave up
+        return True
+
+
+def raise_as_torch_would(
+    info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], written: torch.Tensor
+) -> None:
+    """Runs an element-wise operator on two elements with the same kind of overlap."""
+    memory = written.new_ones(3)
     is_expanded = any(stride == 0 for stride, _ in _axes(written))
     first = memory[:1].expand(2) if is_expanded else memory[:2]
 
@@ -36,7 +48,7 @@ def raise_as_torch_would(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict
             return memory[1:]
         return argument.new_ones([2] if argument.dim() else [])
 
-    info.run(first, *map(miniature, args[1:]), **kwargs)
+    info.run(*map(miniature, args), **{name: miniature(value) for name, value in kwargs.items()})
 
 
 def is_dense(tensor: torch.Tensor) -> bool:
@@ -59,7 +71,7 @@ def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
     return sorted(axis for axis in zip(tensor.stride(), tensor.shape, strict=True) if axis[1] > 1)
 
 
-def _overlaps_itself(tensor: torch.Tensor) -> bool:
+def overlaps_itself(tensor: torch.Tensor) -> bool:
     last = 0
     for stride, size in _axes(tensor):
         if stride <= last:
@@ -72,10 +84,7 @@ def _aliases(written: torch.Tensor, other: torch.Tensor) -> bool:
     ours, theirs = _addresses(written), _addresses(other.expand(written.shape))
     if ours.__array_interface__ == theirs.__array_interface__:
         return written.stride() != other.stride() and _torch_detects(written, other)
-    try:
-        return bool(np.shares_memory(ours, theirs, _MAX_WORK))  # type: ignore[arg-type]
-    except RuntimeError:  # the search gave up
-        return True
+    return shares_memory(written, other)
 
 
 def _addresses(tensor: torch.Tensor) -> NDArray[Any]:

@@ -1,5 +1,6 @@
 """How each kind of operator is tiled. Arguments are numbered as in torch's schemas."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -10,20 +11,46 @@ import torch
 from snugfit.memory.tiling.cuts import Cut, Join, Rule, Work, even_bounds
 from snugfit.memory.tiling.elementwise import elementwise
 from snugfit.memory.tiling.overlap import is_dense
-from snugfit.torch_internals import OperatorInfo
+from snugfit.torch_internals import OperatorInfo, operator_named
 
 _SUM, _FIRST = Join.SUM, Join.FIRST
 _NO_REDUCTION, _MEAN = 0, 1
 
-_RULES: dict[str, Rule] = {"elementwise": elementwise}  # by their names in the operator table
+# By their names in the operator table.
+_RULES: dict[str, Rule] = {rule.__name__: rule for rule in (elementwise,)}
 
 
 def rule_for(info: OperatorInfo) -> Rule | None:
-    return None if info.resizes or not info.row.tiling else _RULES[info.row.tiling]
+    # Batch norm writes an output in its input's layout, whichever layout the output has.
+    if info.resizes and (not out_names(info) or info.name == "native_batch_norm"):
+        return None
+    if info.row.tiling:
+        return _RULES[info.row.tiling]
+    return elementwise if info.resizes and _has_elementwise_twin(info) else None
+
+
+def out_names(info: OperatorInfo) -> list[str]:
+    """The output arguments of an `out=` variant."""
+    return [name for name, is_written in info.keywords if is_written]
 
 
 def has_rule(info: OperatorInfo) -> bool:
     return rule_for(info) is not None
+
+
+@functools.cache
+def _has_elementwise_twin(info: OperatorInfo) -> bool:
+    """torch leaves its tag off many `out=` variants, so the overloads without `out` are asked."""
+    twins = []
+    for overload in getattr(torch.ops.aten, info.name).overloads():
+        with contextlib.suppress(RuntimeError):  # TorchScript's overloads have no kernel
+            twin = operator_named(f"aten::{info.name}.{overload}".removesuffix(".default"))
+            is_alike = (twin.positional, len(twin.defaults)) == (
+                info.positional,
+                len(info.defaults),
+            )
+            twins += [twin] if is_alike and not twin.resizes else []
+    return bool(twins) and all(rule_for(twin) is elementwise for twin in twins)
 
 
 def _rule(rule: Rule) -> Rule:

@@ -15,6 +15,7 @@ from snugfit.memory.cpu.core import Core, CoreOutOfMemory
 from snugfit.memory.cpu.pinning import OUT_OF_MEMORY, Pinner, cause_of
 from snugfit.memory.operands import are_ordinary, find_operands, span_bytes
 from snugfit.memory.tiling.memory import SMALLEST_TILE_BYTES, TileMemory
+from snugfit.memory.tiling.outs import TiledOutVariant
 from snugfit.memory.tiling.rules import rule_for
 from snugfit.memory.tiling.work import TiledWork
 from snugfit.torch_internals import BelowAutograd, OperatorInfo, is_ordinary
@@ -95,7 +96,8 @@ class Tiler:
         needed_bytes: int,
         room_bytes: int,
     ) -> Any:
-        return TiledWork(self, info, args, kwargs, needed_bytes, room_bytes).finish()
+        work = TiledOutVariant if info.resizes else TiledWork
+        return work(self, info, args, kwargs, needed_bytes, room_bytes).finish()
 
     def give_up_exactness(self, name: str) -> None:
         if self.exact:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, Protocol, cast
 
 import torch
@@ -48,6 +48,8 @@ class TiledWork:
         self._info, self._call_arguments = info, (args, kwargs)
         self._written = [place for place, is_written in info.positional if is_written]
         self._needed_bytes, self._room_bytes = needed_bytes, room_bytes
+        # Given a result's index and an unbacked tensor for it, returns the one to join tiles in.
+        self.destination: Callable[[int, torch.Tensor], torch.Tensor] = lambda _, result: result
 
     def finish(self) -> Any:
         rule = rule_for(self._info)
@@ -96,9 +98,12 @@ class TiledWork:
             is_sequence = isinstance(returned, tuple)
             if not written:
                 parts = returned if is_sequence else (returned,)
-                results = results or [None] * len(parts)
+                is_final = not changes or bool(cut.unflattened)
+                results = results or [
+                    self._new_result(index, part, cut, is_final) for index, part in enumerate(parts)
+                ]
                 results = [
-                    self._join(result, part, join, start, stop, cut)
+                    self._join(result, part, join, start, stop)
                     for result, part, join in zip(results, parts, cut.outputs, strict=False)
                 ]
                 del parts
@@ -126,7 +131,7 @@ class TiledWork:
         for tensor in tensors:
             tensor.expand(args[0].shape)
         if has_overlap(args[0], tensors):
-            raise_as_torch_would(info, args, kwargs)
+            raise_as_torch_would(info, args, kwargs, args[0])
             raise self._out_of_memory()
 
     def _out_of_memory(self) -> CoreOutOfMemory:
@@ -168,18 +173,26 @@ class TiledWork:
         kwargs = {place: value for place, value in arguments.items() if isinstance(place, str)}
         return self._runner.run(self._info, args, kwargs)
 
-    def _join(
-        self, result: Any, part: Any, join: int | Join, start: int, stop: int, cut: Cut
-    ) -> Any:
-        """Adds one tile's part to a result, which is None at first."""
+    def _new_result(self, index: int, part: Any, cut: Cut, is_final: bool) -> torch.Tensor | None:
+        """Room for a result that is cut, given its first part. None for any other."""
+        if part is None or part.numel() == 0 or isinstance(dim := cut.outputs[index], Join):
+            return None
+        shape = list(part.shape)
+        shape[dim] = cut.length
+        result = self.unbacked(shape, part if cut.layout is None else cut.layout.to(part.dtype))
+        if not cut.unflattened:
+            return self.destination(index, result) if is_final else result
+        unflattened = result.as_strided(*cut.unflattened)
+        destination = self.destination(index, unflattened)
+        is_alike = destination.stride() == unflattened.stride()
+        return destination.as_strided(shape, (1,)) if is_alike else result
+
+    def _join(self, result: Any, part: Any, join: int | Join, start: int, stop: int) -> Any:
+        """Adds one tile's part to a result. One that is not cut is None at first."""
         if part is None or part.numel() == 0 or join is Join.FIRST:
             return part if result is None else result
         if join is Join.SUM:
             return part if result is None else self.run("add_.Tensor", result, part)
-        if result is None:
-            shape = list(part.shape)
-            shape[join] = cut.length
-            result = self.unbacked(shape, part if cut.layout is None else cut.layout.to(part.dtype))
         target = result.narrow(join, start, stop - start)
         self._memory.copy(target, part)
         if self.row.zeros:
