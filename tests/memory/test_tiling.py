@@ -56,6 +56,13 @@ def vocabulary_loss():
     )
 
 
+def lstm(steps, batch, **options):
+    layer, inputs = nn.LSTM(16, 64, **options), noise(steps, batch, 16).requires_grad_()
+    outputs, (_, cells) = layer(inputs)
+    loss = outputs[::7].square().mean() + cells.mean()
+    return [outputs, cells, *torch.autograd.grad(loss, [inputs, *layer.parameters()])]
+
+
 def embedding():
     indexes = torch.randint(80_000, (30, 40))
     return with_gradients(lambda table: functional.embedding(indexes, table), noise(80_000, 256))
@@ -96,6 +103,8 @@ INEXACT = {
     ],
     "convolution": lambda: with_gradients(torch.conv2d, noise(9, 8, 350, 350), noise(8, 8, 3, 3)),
     "one-image": lambda: with_gradients(torch.conv2d, noise(1, 32, 500, 500), noise(32, 32, 1, 1)),
+    "lstm-backward": lambda: lstm(160, 64),
+    "lstm-both-passes": lambda: lstm(30_000, 1, bidirectional=True),
     "half-mean": lambda: [noise(6000, 6000).abs_().half().mean()],
     "norm-for-clipping": lambda: [torch.linalg.vector_norm(noise(4500, 4500))],
 }

@@ -30,8 +30,9 @@ def call_for(name, seed):
     return spoil(args, make) if is_spoilt else args, kwargs, make.pick(2, 3, 5)
 
 
-def outcome(run, args, kwargs):
+def outcome(info, run, args, kwargs):
     """The error, or else the results and the operands, which may have been written."""
+    args = args[:-1] if info.row.scratch else args
     try:
         return tensors_in(run()) + tensors_in([*args, *kwargs.values()])
     except (RuntimeError, IndexError, ValueError, TypeError) as error:
@@ -57,12 +58,12 @@ def compare(tiler, name, info, seed):
         args, kwargs, tiles = call_for(name, seed)
     except RuntimeError:  # there is no forward pass for this type
         return "not made", None
-    expected = outcome(lambda: info.run(*args, **kwargs), args, kwargs)
+    expected = outcome(info, lambda: info.run(*args, **kwargs), args, kwargs)
     args, kwargs, tiles = call_for(name, seed)
     tiler.exact = True
     try:
         actual = outcome(
-            lambda: tiler.run_in_tiles(info, args, kwargs, tiles * 2**28, 2**30), args, kwargs
+            info, lambda: tiler.run_in_tiles(info, args, kwargs, tiles * 2**28, 2**30), args, kwargs
         )
     except CoreOutOfMemory:
         return "out of memory", None

@@ -139,7 +139,9 @@ def trusts_outs(info):
 
 def checks_shapes(name):
     """The others trust autograd or their wrapper, and would read out of bounds."""
-    return not any(word in name for word in ("backward", "batch_norm", "group_norm", "attention"))
+    return not any(
+        word in name for word in ("backward", "batch_norm", "group_norm", "attention", "rnn")
+    )
 
 
 def spoil(args, make):
@@ -398,6 +400,21 @@ def _reduction(make, name):
         tensor,
         *(along if name.endswith(("dim", "dim_IntList", "IntList_out", "mean.out")) else ()),
     ), dtype
+
+
+@_case("mkldnn_rnn_layer mkldnn_rnn_layer_backward")
+def _lstm(make, name):
+    steps, batch, is_reversed, has_biases = make.pick(1, 5, 23), make.pick(1, 6), *make.mask(2)
+    shapes = (steps, batch, 7), (40, 7), (40, 10), (40,), (40,), (batch, 10), (batch, 10)
+    first = [make.values(shape, torch.float32) * 0.3 for shape in shapes]
+    forward = *first, is_reversed, [], 2, 10, 1, has_biases, False, False, True
+    if "backward" not in name:
+        return forward
+    *results, workspace = aten.mkldnn_rnn_layer(*forward)
+    gradients = [make(*result.shape, dtype=torch.float32) for result in results]
+    gradients = [gradients[0], *(make.pick(gradient, None) for gradient in gradients[1:])]
+    options = is_reversed, 2, 10, 1, has_biases, True, False, [], False
+    return *first, *results, *gradients, *options, workspace
 
 
 @_case("embedding")

@@ -53,7 +53,7 @@ _ROWS = {
     "mv addmv": _pure(),
     "convolution": _pure("convolution"),
     "convolution_backward": Row(tiling="convolution_backward"),
-    # Attention. On the CPU it is tagged as random, but refuses any dropout.
+    # Attention. On the CPU it is tagged as random, but takes no dropout.
     "_scaled_dot_product_flash_attention_for_cpu": _pure("attention"),
     "_scaled_dot_product_flash_attention_for_cpu_backward": Row(tiling="attention"),
     """_scaled_dot_product_efficient_attention _scaled_dot_product_flash_attention
@@ -120,8 +120,8 @@ _ROWS = {
     "random": Row(restartable=True),
     "native_dropout": Row(_CUDA, draws=True),
     # Recurrent layers
-    "mkldnn_rnn_layer": Row(zeros=Zeros.WORKSPACE),
-    "mkldnn_rnn_layer_backward": Row(scratch="workspace"),
+    "mkldnn_rnn_layer": Row(tiling="lstm", zeros=Zeros.WORKSPACE),
+    "mkldnn_rnn_layer_backward": Row(tiling="lstm_backward", scratch="workspace"),
     "_cudnn_rnn": Row(hidden_writes=(15,)),  # the state of its dropout
     "_cudnn_rnn_backward": Row(hidden_writes=(19, 20)),
 }

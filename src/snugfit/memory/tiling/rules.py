@@ -11,18 +11,22 @@ import torch
 from snugfit.memory.tiling.cuts import Cut, Join, Rule, Work, even_bounds
 from snugfit.memory.tiling.elementwise import elementwise
 from snugfit.memory.tiling.overlap import is_dense
+from snugfit.memory.tiling.recurrent import lstm, lstm_backward
 from snugfit.torch_internals import OperatorInfo, operator_named
 
 _SUM, _FIRST = Join.SUM, Join.FIRST
 _NO_REDUCTION, _MEAN = 0, 1
 
+# Batch norm writes in its input's layout, whichever layout the output has. An LSTM's tiles do not
+# run the variant, so they would miss its errors.
+_NO_OUT_VARIANT = ("native_batch_norm", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward")
+
 # By their names in the operator table.
-_RULES: dict[str, Rule] = {rule.__name__: rule for rule in (elementwise,)}
+_RULES: dict[str, Rule] = {rule.__name__: rule for rule in (elementwise, lstm, lstm_backward)}
 
 
 def rule_for(info: OperatorInfo) -> Rule | None:
-    # Batch norm writes an output in its input's layout, whichever layout the output has.
-    if info.resizes and (not out_names(info) or info.name == "native_batch_norm"):
+    if info.resizes and (not out_names(info) or info.name in _NO_OUT_VARIANT):
         return None
     if info.row.tiling:
         return _RULES[info.row.tiling]

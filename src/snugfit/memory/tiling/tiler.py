@@ -5,6 +5,7 @@ cuts it. A tile that runs out of memory is cut in turn. Results start unbacked a
 tile is pinned, so the core evicts the rest like any idle memory.
 """
 
+import dataclasses
 from collections.abc import Hashable
 from typing import Any
 
@@ -13,11 +14,13 @@ import torch
 from snugfit.errors import warn
 from snugfit.memory.cpu.core import Core, CoreOutOfMemory
 from snugfit.memory.cpu.pinning import OUT_OF_MEMORY, Pinner, cause_of
+from snugfit.memory.cpu.zero_pages import release_zero_pages, run_zeroed
 from snugfit.memory.operands import are_ordinary, find_operands, span_bytes
 from snugfit.memory.tiling.memory import SMALLEST_TILE_BYTES, TileMemory
 from snugfit.memory.tiling.outs import TiledOutVariant
+from snugfit.memory.tiling.recurrent import lstm, lstm_in_pieces
 from snugfit.memory.tiling.rules import rule_for
-from snugfit.memory.tiling.work import TiledWork
+from snugfit.memory.tiling.work import TiledWork, count_tiles
 from snugfit.torch_internals import BelowAutograd, OperatorInfo, is_ordinary
 
 _MAX_REMEMBERED = 256
@@ -30,7 +33,7 @@ class Tiler:
         self.memory = memory = TileMemory(core, pinner, limit_bytes)
         self.copy, self.unbacked_storage = memory.copy, memory.unbacked_storage
         self.unbacked_allocations = memory.unbacked_allocations
-        self._pinner = pinner
+        self._core, self._pinner = core, pinner
         # For each call that ran out of memory: the room that it needed, and the room there was.
         self._failures: dict[OperatorInfo, dict[Hashable, tuple[int, int]]] = {}
 
@@ -72,9 +75,15 @@ class Tiler:
     def run_below_autograd(
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
-        """Runs the program's own operator. Autograd records one node for it, as if it ran whole."""
-        with BelowAutograd(self.run):
-            result = info.run(*args, **kwargs)
+        """Runs the program's own operator. Autograd records it as if it had run whole."""
+        if rule_for(info) is lstm and len(args[0]) > 1:
+            self.give_up_exactness(info.name)
+            tiles = count_tiles(self.known_need(info, args), self.memory.room_bytes())
+            with BelowAutograd(self._run_piece):
+                result = lstm_in_pieces(info.run, args, tiles)
+        else:
+            with BelowAutograd(self.run):
+                result = info.run(*args, **kwargs)
         self.tiled_operators += 1
         return result
 
@@ -107,6 +116,15 @@ class Tiler:
                 "Its results may differ from plain PyTorch's in their last bits. More memory or a "
                 "smaller batch keeps them identical."
             )
+
+    def _run_piece(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """The workspace of each piece of an LSTM is kept for the backward pass: trim it."""
+        if rule_for(info) is not lstm:
+            return self.run(info, args, kwargs)
+        zeroed = dataclasses.replace(info, run=lambda *args: run_zeroed(self._core, info, args, {}))
+        result = self._pinner.run(zeroed, args, kwargs)
+        release_zero_pages(self._core, info, result, self.memory.limit_bytes)
+        return result
 
 
 def _signature(argument: Any) -> Hashable:

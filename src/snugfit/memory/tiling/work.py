@@ -43,7 +43,7 @@ class TiledWork:
     ) -> None:
         self.name, self.row = info.name, info.row
         self.arguments: Arguments = dict([*enumerate(info.complete(args)), *kwargs.items()])
-        self.tiles = max(math.ceil(needed_bytes / (_TILE_SHARE * max(room_bytes, MIB))), 2)
+        self.tiles = count_tiles(needed_bytes, room_bytes)
         self._runner, self._memory = runner, runner.memory
         self._info, self._call_arguments = info, (args, kwargs)
         self._written = [place for place, is_written in info.positional if is_written]
@@ -125,7 +125,7 @@ class TiledWork:
     def _check_arguments(self, tensors: list[torch.Tensor]) -> None:
         """Raises torch's own error for a mistake that no single tile would show."""
         info, (args, kwargs) = self._info, self._call_arguments
-        if not self._written:
+        if 0 not in self._written:
             self._memory.check_arguments(info, args, kwargs)
             return
         for tensor in tensors:
@@ -198,6 +198,10 @@ class TiledWork:
         if self.row.zeros:
             self._memory.release_zero_pages(target)
         return result
+
+
+def count_tiles(needed_bytes: int, room_bytes: int) -> int:
+    return max(math.ceil(needed_bytes / (_TILE_SHARE * max(room_bytes, MIB))), 2)
 
 
 def _is_scattered(view: torch.Tensor) -> bool:
