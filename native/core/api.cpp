@@ -146,6 +146,11 @@ const Binding bindings[] = {
     METHOD(protect),
     bind("unprotect", [](int64_t id) { core().unprotect(id); }),
     METHOD(drop),
+    bind("donate",
+         [](int64_t id, int64_t heir_id, bool* is_done) {
+           return status_of([&] { *is_done = core().donate(id, heir_id); });
+         }),
+    METHOD(block_at),
     bind("restore",
          [](int64_t id, char* from) { return status_of([&] { core().restore(id, from); }); }),
     METHOD(request_drops),

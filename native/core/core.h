@@ -155,6 +155,8 @@ class Core {
   bool protect(int64_t id);
   void unprotect(int64_t id);  // every block, if it is 0
   bool drop(int64_t id);
+  bool donate(int64_t id, int64_t heir_id);
+  int64_t block_at(char* data, size_t bytes);
   void restore(int64_t id, char* from);
   bool is_protected(char* address);
   bool request_access(char* address);
@@ -271,6 +273,7 @@ class Core {
   bool await_drops(Lock& lock, int64_t wanted_bytes);
   void unprotect(Block& block);
   void unprotect_all();
+  void inherit(Block& heir, char* frames);
   void request_access(Lock& lock, char* data, size_t bytes);
 
   // holds.cpp

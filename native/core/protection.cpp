@@ -52,7 +52,11 @@ void Core::unprotect(Block& block) {
 }
 
 // Throws a read-only block's bytes away. False if it is in use, or has been exported.
-bool Core::drop(int64_t id) {
+bool Core::drop(int64_t id) { return donate(id, 0); }
+
+// The same, but its frames go to `heir_id`, a new unbacked block of the same size, which so takes
+// over its bytes. False also if a part is not resident. An exception leaves the block dropped.
+bool Core::donate(int64_t id, int64_t heir_id) {
   Lock lock(mutex_);
   const auto is_held = [](const VTensor& part) { return part.holds || part.pinned; };
   const auto is_moving = [](const VTensor& part) { return part.move != Move::None; };
@@ -67,19 +71,20 @@ bool Core::drop(int64_t id) {
     if (std::none_of(block->parts.begin(), block->parts.end(), is_moving)) break;
   }
 
-  claim_faults();
-  ++protection_changes_;
-  block->protection = Protection::NoAccess;
-  ++drops_.count;
   const auto has_frame = [](const VTensor& part) {
     return part.place == Place::Memory && part.reusable;
   };
   const bool whole = std::all_of(block->parts.begin(), block->parts.end(), has_frame);
-  if (char* frames = whole ? pages::detach_frames(block->range) : nullptr) {
-    recycle({frames, block->range.bytes});
-  } else {
-    pages::map_nothing(block->range);
-  }
+  Block* heir = find(heir_id);
+  if (heir_id && !(whole && heir && heir->range.bytes == block->range.bytes)) return false;
+
+  claim_faults();
+  ++protection_changes_;
+  block->protection = Protection::NoAccess;
+  ++drops_.count;
+  char* frames = whole ? pages::detach_frames(block->range) : nullptr;
+  if (!frames) pages::map_nothing(block->range);
+  if (frames && !heir) recycle({frames, block->range.bytes});
   for (VTensor& part : block->parts) {
     if (part.slot != kNoSlot) swap_.give_slot(std::exchange(part.slot, kNoSlot), part.range.bytes);
     part.clean = part.retired = false;
@@ -87,7 +92,29 @@ bool Core::drop(int64_t id) {
   }
   counters_.evicted_bytes += static_cast<int64_t>(block->range.bytes);
   if (!reads_.empty()) work_.notify_one();
+  if (heir) inherit(*heir, frames);
   return true;
+}
+
+void Core::inherit(Block& heir, char* frames) {
+  if (!frames) throw OutOfMemory{ENOMEM, 0};
+  const char* end = frames + heir.range.bytes;
+  for (VTensor& part : heir.parts) {
+    if (!pages::move({frames, part.range.bytes}, part.range.begin)) {
+      pages::destroy({frames, static_cast<size_t>(end - frames)});
+      throw OutOfMemory{ENOMEM, 0};
+    }
+    frames += part.range.bytes;
+    part.unbacked = false;
+    set_place(part, Place::Memory);
+  }
+}
+
+// The block that holds these bytes, or 0. It moves nothing.
+int64_t Core::block_at(char* data, size_t bytes) {
+  Lock lock(mutex_);
+  const Block* block = find(data, bytes);
+  return block ? block->id : 0;
 }
 
 // Gives a dropped block the frames of a new one of the same size, which is left with none. The

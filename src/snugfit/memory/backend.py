@@ -8,6 +8,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from snugfit.memory.recompute.calls import Call, Edges, Value
+from snugfit.plan.records import Defer, RunTiled
 from snugfit.torch_internals import OperatorInfo
 from snugfit.trace.recording import Event, Recording
 
@@ -47,6 +48,17 @@ class Backend(Protocol):
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], taping: Taping, /
     ) -> Launch:
         """Runs one of the program's operators, with its operands restored, resident and pinned."""
+
+    def launch_in_chain(
+        self,
+        info: OperatorInfo,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        taping: Taping,
+        link: Defer | RunTiled,
+        /,
+    ) -> Launch:
+        """Defers it, or runs it in tiles. Where that would not keep the bits, it runs whole."""
 
     def run_plain(
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], has_blocks: bool, /

@@ -80,7 +80,7 @@ class Executor:
         args: tuple[Any, ...],
         kwargs: dict[str, Any],
     ) -> Any:
-        _, _, has_blocks, guard, before, launches, records, watches, checks_size = instruction
+        _, _, has_blocks, guard, before, launches, records, watches, checks_size, link = instruction
         position, saved = self.position, self._saved
         if guard.in_backward != self._was_in_backward and saved:
             self._was_in_backward = guard.in_backward
@@ -93,7 +93,10 @@ class Executor:
             self._act(before)
         if launches:
             taping = Taping.PLANNED if records else Taping.NO
-            launch = self._backend.launch(info, args, kwargs, taping)
+            if link:
+                launch = self._backend.launch_in_chain(info, args, kwargs, taping, link)
+            else:
+                launch = self._backend.launch(info, args, kwargs, taping)
             result = launch.result
             if (position, 0) in self._program.anchors:
                 self._blocks[position, 0] = launch.blocks

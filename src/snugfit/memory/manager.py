@@ -84,7 +84,6 @@ class Manager:
         self.budget = budget
         self.meter = WriteMeter(write_limit)
         self.spill = Spill()
-        self.plan_cache = PlanCache(tuning.planner, self.make_room_to_plan)
         self.uncompiled = Uncompiled()
         self._tuning = tuning
         self._core = core = load_core()
@@ -93,6 +92,7 @@ class Manager:
         backend = CpuBackend(core, self._adopter, budget.limit_bytes, tuning.page_bytes)
         self._backend = backend
         self.tiler, self.tape, self._pinner = backend.tiler, backend.tape, backend.pinner
+        self.plan_cache = PlanCache(tuning.planner, self.make_room_to_plan, backend.chains.proofs)
         self.loop = StepLoop(backend, self.tape, self.plan_cache, recomputes=tuning.recompute)
         self.device_host = DeviceHost(core, self._pinner)
         self.reviewer = Reviewer(budget, self.meter, self.loop)

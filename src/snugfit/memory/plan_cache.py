@@ -7,6 +7,8 @@ from collections.abc import Callable, Mapping, Sequence
 
 from snugfit.memory.plan_entry import Entry, Sizes
 from snugfit.memory.showcase import Showcase
+from snugfit.memory.tiling.proofs import Proofs
+from snugfit.plan.passes.chains import without_products
 from snugfit.plan.planner import Planner, is_within_limit
 from snugfit.plan.program import compile_program, places_of
 from snugfit.plan.records import Machine, Plan
@@ -35,13 +37,16 @@ _MIN_MARGIN_BYTES, _MAX_MARGIN_BYTES = 8 * MIB, 64 * MIB
 
 class PlanCache:
     def __init__(
-        self, planner: Callable[[Trace, Machine], Plan], make_room: Callable[[Recording], bool]
+        self,
+        planner: Callable[[Trace, Machine], Plan],
+        make_room: Callable[[Recording], bool],
+        proofs: Proofs | None = None,
     ) -> None:
         """`make_room` says whether planning for a recording fits in the budget, and sees to it."""
         self.entries: list[Entry] = []  # the latest to have served comes first
         self.plans_made = 0
         self.showcase = Showcase()
-        self._planner, self._make_room = planner, make_room
+        self._planner, self._make_room, self._proofs = planner, make_room, proofs
         self._previous: Entry | None = None
         self._credit = float(_FREE_PLANS)
         self._sequences = 0  # that have been planned
@@ -172,6 +177,7 @@ class PlanCache:
             margin_bytes = min(max(2 * margin_bytes, _MIN_MARGIN_BYTES), _MAX_MARGIN_BYTES)
         is_doubtful = bool(entry.find_room_bytes) and not entry.is_surely_over_limit
         is_stale = is_doubtful or margin_bytes != entry.margin_bytes or entry.is_outdated(machine)
+        is_stale |= bool(entry.cuts_products and self._proofs and self._proofs.are_futile)
         if not (is_stale and self._may_plan(entry.program.guards, known=True, urgent=is_doubtful)):
             entry.served += 1
             return entry
@@ -212,15 +218,24 @@ class PlanCache:
                 break
         return self._plan(recording, machine, margin_bytes)
 
+    def _proved_plan(self, trace: Trace, machine: Machine) -> Plan:
+        """Its chains cut no matrix product whose bits that would change."""
+        while True:
+            plan, proofs = self._planner(trace, machine), self._proofs
+            failures = proofs.failures(plan.chains.cuts) if proofs and plan.chains else ()
+            if not failures:
+                return plan
+            trace = without_products(trace, {cut.product for cut in failures})
+
     def _plan(self, recording: Recording, machine: Machine, margin_bytes: int) -> Entry | None:
         if not self._make_room(recording):
             return None
         trace, anchors = recording.to_trace()
         tighter = dataclasses.replace(machine, room_bytes=machine.room_bytes - margin_bytes)
-        plan = self._planner(trace, tighter)
+        plan = self._proved_plan(trace, tighter)
         predicted = plan.predicted or simulate(trace, plan, tighter)
         if margin_bytes and not is_within_limit(predicted, machine):
-            plan = self._planner(trace, machine)  # a margin is not worth that
+            plan = self._proved_plan(trace, machine)  # a margin is not worth that
             predicted = plan.predicted or simulate(trace, plan, machine)
             margin_bytes = _MAX_MARGIN_BYTES
         self.showcase.offer(recording, plan, machine)
@@ -235,6 +250,7 @@ class PlanCache:
         base_bytes = recording.base_bytes
         entry = Entry(program, machine, predicted, base_bytes, program.elements, blocks, recording)
         entry.margin_bytes = margin_bytes
+        entry.cuts_products = bool(plan.chains and plan.chains.cuts)
         if not is_within_limit(predicted, machine):
             entry.find_room_bytes = functools.cache(functools.partial(_min_room, trace, machine))
         self.entries.insert(0, entry)

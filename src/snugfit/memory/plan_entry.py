@@ -34,6 +34,7 @@ class Entry:
     resident_since: int | None = None
     small_steps: float = 0  # rises while its steps would fit a lower bucket
     margin_bytes: int = 0  # of room that it leaves unused, since an earlier plan wrote too much
+    cuts_products: bool = False  # in its chains, which holds only for the shapes that were tried
     is_second_look: bool = False  # at a step that was over the write limit
     # Only if it is over the write limit: finds the room for so many bytes a second, which is slow.
     find_room_bytes: Callable[[float], int] | None = None

@@ -14,9 +14,10 @@ from snugfit.memory.recompute import masks
 from snugfit.memory.recompute.calls import Call
 from snugfit.memory.recompute.saved import SavedTensors
 from snugfit.memory.recompute.tape import Tape
+from snugfit.memory.tiling.rows import describe_cut
 from snugfit.torch_internals import OperatorInfo, in_backward
 from snugfit.trace.recording import Event, Guard
-from snugfit.trace.records import Layout, Phase
+from snugfit.trace.records import Layout, Phase, RowCut
 
 
 class Recorder:
@@ -74,7 +75,8 @@ class Recorder:
             saves = saved.note_node(launch.result, None if events is None else len(events))
         if events is not None:
             guard = self._intern(Guard(info.name, with_grad, is_backward))
-            self._note(events, info, guard, launch, results, saves, entered_at)
+            cut = describe_cut(info, args, kwargs, launch) if saved else None
+            self._note(events, info, guard, launch, results, saves, cut, entered_at)
         return launch.result
 
     def _begin_forward(self) -> None:
@@ -97,6 +99,7 @@ class Recorder:
         launch: Launch,
         results: tuple[int, ...],
         saves: tuple[int, ...],
+        cut: RowCut | None,
         entered_at: float,
     ) -> None:
         returned = tensors_in(launch.result)
@@ -119,6 +122,7 @@ class Recorder:
                 count_elements(returned) if launch.created else 0,
                 self._layouts(launch.operands),
                 self._layouts(returned),
+                cut and self._intern(cut),
             )
         )
         if self._awaits_size and (launch.created or any(map(mul, launch.blocks, launch.written))):

@@ -72,9 +72,9 @@ _ROWS = {
     "_fused_rms_norm": Row(_CUDA),
     # Softmax and losses
     "_softmax _safe_softmax _log_softmax": _pure("softmax"),
-    "_softmax_backward_data _log_softmax_backward_data": Row(tiling="softmax"),
+    "_softmax_backward_data _log_softmax_backward_data": Row(("cpu",), tiling="softmax"),
     "nll_loss_forward nll_loss2d_forward": Row(tiling="loss"),
-    "nll_loss_backward": Row(tiling="loss_backward", zeros=Zeros.ONLY_RESULT),
+    "nll_loss_backward": Row(("cpu",), tiling="loss_backward", zeros=Zeros.ONLY_RESULT),
     "nll_loss2d_backward": Row(tiling="loss_backward"),
     # Element by element. Those with no rule here get one from torch's tag.
     """add sub mul div neg abs relu threshold threshold_backward hardtanh clamp clamp_min clamp_max

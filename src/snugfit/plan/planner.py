@@ -3,23 +3,26 @@
 A plan comes from two passes. The recompute pass brings the step's load down to the room plus an
 allowance, and the swap pass moves the rest. An allowance of 0 needs no writes, and one as large as
 the whole excess needs no recomputing. The planner starts from an estimate of the best allowance,
-and tries its neighbours for as long as the simulator finds them better.
+and tries its neighbours for as long as the simulator finds them better. It then does the same for
+the step as the chains pass rewrites it.
 """
 
 import bisect
 import contextlib
 import dataclasses
 import gc
+import itertools
 import math
 from collections.abc import Iterator
 from functools import cached_property
 from typing import NamedTuple
 
+from snugfit.plan.passes.chains import propose_chains
 from snugfit.plan.passes.costs import measure_loads, recompute_seconds
 from snugfit.plan.passes.lineage import Lineage, trace_lineage
 from snugfit.plan.passes.recompute import Drops, max_runs, plan_drops
 from snugfit.plan.passes.swap import plan_moves
-from snugfit.plan.records import Machine, Plan, Simulation
+from snugfit.plan.records import Chains, Machine, Plan, Simulation
 from snugfit.plan.simulator import simulate
 from snugfit.trace.records import Trace
 from snugfit.units import MIB
@@ -45,6 +48,9 @@ _WRITES_TOLERANCE = 1.05
 # Once a plan is within the limit, others are tried only up to this many operators in all.
 _SEARCH_OPERATORS = 40_000
 
+# Steps with chains are planned up to this many operators in all, and must be this much faster.
+_CHAINED_OPERATORS, _CHAIN_MARGIN = 20_000, 1.01
+
 
 class Choice(NamedTuple):
     plan: Plan
@@ -55,7 +61,22 @@ class Choice(NamedTuple):
 
 def make_plan(trace: Trace, machine: Machine, *, whole_tensors: bool = False) -> Plan:
     """Where no plan is within the limit, the one that writes least."""
-    return Planner(trace, whole_tensors=whole_tensors).choose(machine).plan
+    best = Planner(trace, whole_tensors=whole_tensors).choose(machine)
+    if whole_tensors or not (best.plan.recomputation or best.simulation.stall_seconds):
+        return best.plan
+    max_tries = _CHAINED_OPERATORS // len(trace.operators)
+    for chains in itertools.islice(propose_chains(trace, machine), max_tries):
+        best = best_of([best, _with_chains(chains, machine)], machine)
+    return best.plan
+
+
+def _with_chains(chains: Chains, machine: Machine) -> Choice:
+    choice = Planner(chains.trace).choose(machine)
+    seconds = choice.simulation.step_seconds * _CHAIN_MARGIN
+    return choice._replace(
+        plan=dataclasses.replace(choice.plan, chains=chains),
+        simulation=dataclasses.replace(choice.simulation, step_seconds=seconds),
+    )
 
 
 def planning_bytes(operators: int, storages: int) -> int:
@@ -66,6 +87,7 @@ def planning_bytes(operators: int, storages: int) -> int:
     plan_bytes = 300 * operators + 300 * storages + 700 * max_runs(operators)
     working_bytes = 300 * operators + 300 * storages + 300 * max_runs(operators)
     plans = 2 if 2 * operators <= _SEARCH_OPERATORS else 1
+    plans += operators <= _CHAINED_OPERATORS  # the best so far, while chains are tried
     return MIB + working_bytes + plans * plan_bytes
 
 

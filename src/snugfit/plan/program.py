@@ -12,7 +12,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from snugfit.plan.records import Plan, Recomputation
+from snugfit.plan.records import Defer, Plan, Recomputation, RunTiled
 from snugfit.trace.recording import Anchor, Guard
 from snugfit.trace.records import Operator, Phase, Trace
 from snugfit.units import MIB
@@ -62,6 +62,7 @@ class Instruction(NamedTuple):
     records: bool = False  # its call goes on the tape
     watches: bool = False  # its autograd node saves something that is dropped
     checks_size: bool = False
+    link: Defer | RunTiled | None = None  # its part in a chain
 
     @property
     def has_work(self) -> bool:
@@ -82,11 +83,11 @@ class Program:
 
     @functools.cached_property
     def records(self) -> bool:
-        return any(instruction.records for instruction in self.table)
+        return any(instruction.records or instruction.link for instruction in self.table)
 
     @functools.cached_property
     def has_actions(self) -> bool:
-        return any(instruction.before for instruction in self.table)
+        return any(instruction.before or instruction.link for instruction in self.table)
 
     def is_in_update(self, position: int) -> bool:
         return self.training_from < self.update_from <= position < len(self.guards)
@@ -113,6 +114,8 @@ def compile_program(
     """`guards` has one for each of the trace's operators."""
     places = places_of(guards)
     required = [index for index, (_, extra) in enumerate(places) if not extra]
+    weights, checks = _size_checks(trace, [trace.operators[index] for index in required])
+    trace, links = plan.chained(trace), plan.chains.links if plan.chains else {}
     operators = [trace.operators[index] for index in required]
 
     before: defaultdict[int, list[Action]] = defaultdict(list)
@@ -125,20 +128,21 @@ def compile_program(
     dropped = (
         {f.storage for some in rewritten.forgets.values() for f in some} if rewritten else set()
     )
-    weights, checks = _size_checks(trace, operators)
+    recorded |= plan.chains.recorded if plan.chains else frozenset()
 
     table, mode = [], None
     intern = functools.cache(Instruction)
     for position, (index, operator) in enumerate(zip(required, operators, strict=True)):
         guard, records = guards[index], index in recorded
         needs_room = operator.tiled or operator.workspace_bytes >= _NOTICEABLE_WORKSPACE_BYTES
-        launches = bool(records or needs_room or (position, 0) in named)
+        link = links.get(index)
+        launches = bool(link or records or needs_room or (position, 0) in named)
         watches = not dropped.isdisjoint(operator.saves)
         flags = launches, records, watches, position in checks
         actions = tuple(before.get(position, ()))
         is_plain = not (actions or any(flags)) and guard[1:] == mode
         has_blocks = bool(operator.reads or operator.writes)
-        table.append(intern(guard.name, is_plain, has_blocks, guard, actions, *flags))
+        table.append(intern(guard.name, is_plain, has_blocks, guard, actions, *flags, link))
         mode = guard[1:]
     table.append(Instruction("", False, False, Guard("", False, False), tuple(before[len(table)])))
 

@@ -1,7 +1,7 @@
 """What the planner is given about the machine, and what it returns."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -80,6 +80,37 @@ class Recomputation:
     recorded: frozenset[int]  # the operators that dropped values come from, back to the roots
 
 
+class Defer(NamedTuple):
+    """The operator does not run. Its result is born dropped, and is computed where it is read."""
+
+    holds: tuple[int, ...] = ()  # operands, by slot, that the program frees sooner than the result
+
+
+class RunTiled(NamedTuple):
+    """The operator runs a tile at a time, and with it the deferred ones that it reads from."""
+
+    tiles: int
+    donor: int | None = None  # the slot of an operand that is dropped, to hold the result
+
+
+class ProductCut(NamedTuple):
+    """A matrix product in a chain of so many parts. A trial must show that it keeps the bits."""
+
+    product: Hashable
+    parts: int
+    tiles: int
+
+
+@dataclass(frozen=True, slots=True)
+class Chains:
+    """The step with some operators deferred, as a trace with the same indexes."""
+
+    trace: Trace
+    links: Mapping[int, Defer | RunTiled]  # by operator
+    recorded: frozenset[int]  # the operators that donors come from
+    cuts: frozenset[ProductCut]
+
+
 @dataclass(frozen=True, slots=True)
 class Simulation:
     """One steady step."""
@@ -104,6 +135,10 @@ class Plan:
     recomputation: Recomputation | None = None
     # On the machine that it was made for. `make_plan` and `Planner.choose` always give it.
     predicted: Simulation | None = field(default=None, compare=False)
+    chains: Chains | None = None  # the rest of the plan is for its trace
+
+    def chained(self, trace: Trace) -> Trace:
+        return self.chains.trace if self.chains else trace
 
 
 @dataclass(frozen=True, slots=True)

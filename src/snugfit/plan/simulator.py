@@ -31,7 +31,9 @@ def simulate(
 ) -> Simulation:
     """`trace` is the step's own, even if the plan rewrites it."""
     kind = _GpuState if machine.gpu else _State
-    state = kind(plan.recomputation.trace if plan.recomputation else trace, plan, machine)
+    state = kind(
+        plan.recomputation.trace if plan.recomputation else plan.chained(trace), plan, machine
+    )
     state.run_step()  # it leaves the persistent storages where a steady step finds them
     state.observer = observer
     return state.run_step()

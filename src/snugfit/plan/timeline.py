@@ -62,7 +62,7 @@ class _Span(NamedTuple):
 
 def play_through(step: TracedStep) -> Timeline:
     trace, plan = step.recording.to_trace()[0], step.plan or Plan()
-    log = _Log(trace, plan, step.machine)
+    log = _Log(plan.chained(trace), plan, step.machine)
     simulation = simulate(trace, plan, step.machine, log)
     origin = log.moments[0].issued_at if log.moments else 0.0
     for index, moment in enumerate(log.moments):

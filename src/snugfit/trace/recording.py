@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from snugfit.trace.records import Layout, Operator, Phase, Storage, Trace
+from snugfit.trace.records import Layout, Operator, Phase, RowCut, Storage, Trace
 
 # What a recorded operator takes in memory, with its share of the blocks' records.
 EVENT_BYTES = 700
@@ -47,6 +47,7 @@ class Event(NamedTuple):
     elements: int = 0
     operand_layouts: tuple[Layout, ...] = ()
     result_layouts: tuple[Layout, ...] = ()
+    cut: RowCut | None = None
 
     @property
     def name(self) -> str:
@@ -151,4 +152,6 @@ def _operator(
         event.elements,
         storages(event.saves),
         event.guard.with_grad,
+        event.cut,
+        tuple(map(indexes.get, event.blocks[: len(event.written)])) if event.cut else (),
     )

@@ -1,6 +1,7 @@
 """A trace: the operators of one step, and the storages that they use."""
 
 import enum
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -28,6 +29,21 @@ class Layout(NamedTuple):
     dtype: str
 
 
+class RowCut(NamedTuple):
+    """How an operator can run as part of a chain.
+
+    Its work falls into equal `parts`, each of which gives the next bytes of its result.
+    """
+
+    parts: int
+    # For each operand: whether it fills its storage, and each part reads just its own bytes of it.
+    streams: tuple[bool, ...]
+    result_bytes: int  # 0 if the parts are reduced, so that it can only end a chain
+    # For a matrix product, whose tiles keep the bits only if a trial says so: what to try.
+    product: Hashable | None = None
+    tile_share: float = 0.0  # of its time, that each further tile adds
+
+
 @dataclass(frozen=True, slots=True)
 class Operator:
     """One call of a kernel. Storages are named by their index in the trace."""
@@ -36,7 +52,7 @@ class Operator:
     seconds: float  # with the program's own code before it
     reads: tuple[int, ...] = ()
     writes: tuple[int, ...] = ()  # what it creates, and what it changes in place
-    workspace_bytes: int = 0
+    workspace_bytes: int = 0  # negative if its result takes over the memory of an operand
     results: tuple[int, ...] = ()  # the writes that recomputing it would give again
     tiled: bool = False  # its operands did not fit, and were resident a part at a time
     tileable: bool = False
@@ -47,6 +63,8 @@ class Operator:
     elements: int = 0  # of its results, if it creates a storage
     saves: tuple[int, ...] = ()  # the step's storages that its autograd node keeps
     with_grad: bool = False
+    cut: RowCut | None = None  # only for large operands
+    operands: tuple[int | None, ...] = ()  # with a cut: the storage of each, if it has one
 
 
 @dataclass(frozen=True, slots=True)

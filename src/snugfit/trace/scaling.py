@@ -36,7 +36,11 @@ def scaled(recording: Recording, other_elements: Sequence[int], min_base_bytes: 
 
     for index, ratio in ratios.items():
         event, growth = events[index], BUCKET_GROWTH ** min(max(ratio / typical, 1), 2)
+        cut = event.cut
+        if cut and cut.product and not event.tiled:  # a trial holds for one shape
+            cut = None
         events[index] = event._replace(
+            cut=cut and cut._replace(result_bytes=int(cut.result_bytes * growth)),
             elements=int(event.elements * growth),
             workspace_bytes=int(event.workspace_bytes * growth),
         )

@@ -18,8 +18,10 @@ from snugfit.memory.cpu.zero_pages import release_zero_pages, run_zeroed
 from snugfit.memory.operands import are_ordinary, find_operands, tensors_in
 from snugfit.memory.recompute.calls import Call, Edges, Value, aligned_storage, bytes_of
 from snugfit.memory.recompute.tape import Tape
+from snugfit.memory.tiling.deferring import ChainLauncher
 from snugfit.memory.tiling.tiler import Tiler
 from snugfit.ops.table import Zeros
+from snugfit.plan.records import Defer, RunTiled
 from snugfit.torch_internals import (
     OperatorInfo,
     has_dispatch_modes,
@@ -41,6 +43,7 @@ class CpuBackend:
         self.protect, self.unprotect, self.drop = core.protect, core.unprotect, core.drop
         self.begin_trace = core.begin_trace
         self.tape = Tape(self)
+        self.chains = ChainLauncher(core, adopter, self.tiler, self.tape)
         self._core, self._adopter = core, adopter
         self._limit_bytes, self._page_bytes = limit_bytes, page_bytes
         self._evictions = core.evictions
@@ -57,6 +60,17 @@ class CpuBackend:
                 if not self.tiler.takes_on(info, args, kwargs, cause_of(error)):
                     raise
         return self._launch_tiled(info, args, kwargs, tensors, extents)
+
+    def launch_in_chain(
+        self,
+        info: OperatorInfo,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        taping: Taping,
+        link: Defer | RunTiled,
+    ) -> Launch:
+        launch = self.chains.launch(info, args, kwargs, taping, link)
+        return launch or self.launch(info, args, kwargs, taping)
 
     def run_plain(
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], has_blocks: bool

@@ -15,6 +15,7 @@ from snugfit.memory.cuda.vtensors import VTensors
 from snugfit.memory.operands import tensors_in
 from snugfit.memory.recompute.calls import Call, Edges, SmallCopy, Value, bytes_of
 from snugfit.memory.recompute.tape import Tape
+from snugfit.plan.records import Defer, RunTiled
 from snugfit.torch_internals import (
     Handler,
     OperatorInfo,
@@ -48,6 +49,17 @@ class CudaBackend:
     ) -> Launch:
         assert self.current
         return self.launch_operator(self.current, taping)
+
+    def launch_in_chain(
+        self,
+        info: OperatorInfo,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        taping: Taping,
+        link: Defer | RunTiled,
+    ) -> Launch:
+        """No chain is planned on a GPU."""
+        return self.launch(info, args, kwargs, taping)
 
     def run_plain(
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], has_blocks: bool

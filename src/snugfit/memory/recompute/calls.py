@@ -59,7 +59,7 @@ class Value:
         return self.home()
 
 
-class _Operand(NamedTuple):
+class Operand(NamedTuple):
     source: Value | SmallCopy | None  # None if only its layout counts
     offset: int  # in a value's storage
     dtype: torch.dtype
@@ -121,6 +121,10 @@ class Call:
         self.inputs = {value for value in values.values() if value}
         self.written = {value for t in _written(info, args) if (value := values.get(id(t)))}
         self.outputs: list[tuple[int, weakref.ref[Value]]] = []  # with their place in `produced`
+
+    def template(self) -> tuple[OperatorInfo, list[Any], dict[str, Any], list[Any]]:
+        """Its operator, its arguments with an `Operand` for each tensor, and torch's settings."""
+        return self._info, self._args, self._kwargs, self._switches
 
     def run_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """Runs the program's own call. A mask is then packed, so that it is not drawn again."""
@@ -211,9 +215,9 @@ def _storage_with(data: bytes, like_address: int) -> tuple[torch.UntypedStorage,
     return storage, 0
 
 
-def _layout_of(tensor: torch.Tensor, source: Value | SmallCopy | None) -> _Operand:
+def _layout_of(tensor: torch.Tensor, source: Value | SmallCopy | None) -> Operand:
     offset = int(tensor.storage_offset())
-    return _Operand(
+    return Operand(
         source, offset, tensor.dtype, tensor.shape, tensor.stride(), tensor.requires_grad
     )
 
@@ -221,7 +225,7 @@ def _layout_of(tensor: torch.Tensor, source: Value | SmallCopy | None) -> _Opera
 def _build(argument: Any, storages: Mapping[Value, torch.UntypedStorage]) -> Any:
     if type(argument) is list:
         return [_build(item, storages) for item in argument]
-    if type(argument) is not _Operand:
+    if type(argument) is not Operand:
         return argument
     source, offset, dtype, shape, strides, requires_grad = argument
     if source is None:

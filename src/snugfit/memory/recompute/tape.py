@@ -41,7 +41,7 @@ class Tape:
         self._backend = backend
         self._order = itertools.count()
         self._cleared_at = -1  # in that order. Earlier calls have lost their roots
-        self._unprotections = 0
+        self.unprotections = 0  # rises before each write to a storage that stands for a value
         # Values own their calls, and calls their inputs. So all goes with the last storage that
         # could need it.
         self._homes: dict[int, Value] = {}  # by block
@@ -111,6 +111,38 @@ class Tape:
             self.own_bytes += call.copied_bytes + _CALL_BYTES
             self.recorded_seconds += call.seconds
 
+    def value_in(self, block: int) -> Value | None:
+        """The call's output that this block stands for."""
+        return self._homes.get(block)
+
+    def defer(self, call: Call, result: torch.Tensor, block: int) -> bool:
+        """Ends a call that has not run. Its result is unbacked, or dropped and written in place."""
+        with self.lock:
+            storage, overwritten = result.untyped_storage(), self._homes.get(block)
+            if call.order < self._cleared_at or not self._backend.protect(block):
+                return False
+            value = Value(call, block, storage_bytes(storage))
+            value.home = weakref.ref(storage, functools.partial(self._homes.pop, block))
+            value.strides, value.dropped = result.stride(), True
+            call.outputs.append((0, weakref.ref(value)))
+            self.own_bytes += call.copied_bytes + _CALL_BYTES
+            self._homes[block] = value
+            if overwritten:
+                overwritten.home = None
+            return bool(overwritten or self._backend.drop(block))
+
+    def storage_of(self, value: Value) -> torch.UntypedStorage:
+        """Recomputes it if it is missing. The caller has the lock, and runs bare kernels."""
+        held = value.held
+        if value.edges and held is not None and value.edges != self._backend.edges(held):
+            self._copy_root(value)
+        storage = value.storage()
+        if storage is None:
+            self._make([value])
+            storage = value.storage()
+        assert storage is not None
+        return storage
+
     def keep_inputs(self, call: Call) -> bool:
         """Holds the roots that a call comes from, back through its ancestors. False if one is gone.
 
@@ -164,7 +196,7 @@ class Tape:
                     self._make([value])
             if not to_write:
                 return None
-            self._unprotections += 1
+            self.unprotections += 1
             if value:
                 value.home = None
                 self._homes.pop(block, None)
@@ -190,6 +222,7 @@ class Tape:
 
     def _clear(self) -> None:
         self._cleared_at = next(self._order)
+        self.unprotections += 1
         for value in self._homes.copy().values():
             value.home = None
         if self.own_bytes or self._roots:
@@ -215,6 +248,8 @@ class Tape:
     def _value_of(self, storage: torch.UntypedStorage, block: int) -> Value | None:
         """None if it cannot be protected, has changed at its ends, or aliases another storage."""
         known = self._homes.get(block) or self._root_at(block)
+        if known and known.dropped and known.home and known.home() is storage:
+            return known  # only a chain's operators are recorded before their operands are restored
         if known and known.storage() is not storage:
             return None
         if known:
@@ -232,7 +267,7 @@ class Tape:
         if root.held is None:
             root.home = None
             self._roots.pop(root.block, None)
-        elif self._dropped():
+        elif self.in_use or self._dropped():
             with bare_kernels():
                 self._copy_root(root)
         else:
@@ -269,19 +304,9 @@ class Tape:
 
     def _recompute(self, call: Call, consumed: set[Value]) -> Sequence[Value]:
         """Inputs that it writes are copied first, unless they are `consumed`."""
-        storages, unprotections = {}, self._unprotections
+        storages, unprotections = {}, self.unprotections
         for value in call.inputs:
-            if (
-                value.edges
-                and value.held is not None
-                and value.edges != self._backend.edges(value.held)
-            ):
-                self._copy_root(value)
-            storage = value.storage()
-            if storage is None:
-                self._make([value])
-                storage = value.storage()
-            assert storage is not None
+            storage = self.storage_of(value)
             if value in consumed and value.call:
                 storage = storage if value.held is storage else self._backend.duplicate(storage)
                 value.held = None
@@ -290,7 +315,7 @@ class Tape:
             storages[value] = storage
         with self._backend.holding(storages.values()):
             tensors = call.run_again(storages, self._backend.run)
-        if self._unprotections != unprotections:  # a signal handler may have changed an input
+        if self.unprotections != unprotections:  # a signal handler may have changed an input
             del tensors, storages
             return self._recompute(call, set())
         self.recomputed += 1

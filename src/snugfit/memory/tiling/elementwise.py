@@ -9,14 +9,15 @@ import torch
 from snugfit.memory.operands import tensors_in
 from snugfit.memory.tiling.cuts import SHORTEST_PAIRED_CUT, Arguments, Cut, Work
 from snugfit.memory.tiling.overlap import is_dense
+from snugfit.ops.table import Row
 
 _NARROW = (torch.bfloat16, torch.float16)
 
 # The most elements that a vectorized loop of torch's takes in one iteration.
-_LANES = 128
+LANES = 128
 
 # torch gives a thread no fewer elements than this.
-_GRAIN = 32768
+GRAIN = 32768
 
 
 def elementwise(work: Work) -> Any:
@@ -29,7 +30,7 @@ def elementwise(work: Work) -> Any:
         count, strides = math.prod(shape), large[0].stride()
         flat = {k: v.as_strided((v.numel(),), (1,)) for k, v in tensors.items() if v.dim()}
         # With fewer elements, the number of threads used differs from kernel to kernel.
-        exact = rounds_once(work) or count >= torch.get_num_threads() * _GRAIN
+        exact = rounds_once(work) or count >= torch.get_num_threads() * GRAIN
         bounds = functools.partial(_keeping_tails, count)
         cut = Cut(
             count, dict.fromkeys(flat, 0), [0], exact, bounds=bounds, unflattened=(shape, strides)
@@ -49,13 +50,17 @@ def elementwise(work: Work) -> Any:
 
 
 def rounds_once(work: Work) -> bool:
+    return is_rounded_once(work.name, work.row, work.arguments)
+
+
+def is_rounded_once(name: str, row: Row, arguments: Arguments) -> bool:
     """Whether vector and scalar code give the same bits for this call."""
-    is_sum = work.name.removesuffix("_") in ("add", "sub")
-    alpha_place = 2 if is_sum and 2 in work.arguments else "alpha"
+    is_sum = name.removesuffix("_") in ("add", "sub")
+    alpha_place = 2 if is_sum and 2 in arguments else "alpha"
     return (
-        work.row.rounds_once
-        and work.arguments.get(alpha_place, 1) == 1
-        and not any(tensor.is_complex() for tensor in tensors_in(list(work.arguments.values())))
+        row.rounds_once
+        and arguments.get(alpha_place, 1) == 1
+        and not any(tensor.is_complex() for tensor in tensors_in(list(arguments.values())))
     )
 
 
@@ -92,8 +97,8 @@ def _keeping_tails(count: int, tiles: int) -> list[int]:
     share and small enough to run on one thread.
     """
     threads = torch.get_num_threads()
-    share, unit = -(-count // min(threads, -(-count // _GRAIN))), _LANES * threads
-    least = threads * _GRAIN  # a smaller tile would be divided among fewer threads
+    share, unit = -(-count // min(threads, -(-count // GRAIN))), LANES * threads
+    least = threads * GRAIN  # a smaller tile would be divided among fewer threads
     bounds = {count}
     for start in range(0, count, share):
         length = min(share, count - start)
@@ -102,5 +107,5 @@ def _keeping_tails(count: int, tiles: int) -> list[int]:
             stride = max(count // tiles, least) // unit * unit
             bounds |= {*range(start, whole - least + 1, stride), whole}
         else:
-            bounds |= {*range(start, whole, max(_GRAIN // 2 // unit, 1) * unit), whole}
+            bounds |= {*range(start, whole, max(GRAIN // 2 // unit, 1) * unit), whole}
     return sorted(bounds)

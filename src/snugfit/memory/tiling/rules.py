@@ -76,6 +76,13 @@ def _softmax(work: Work) -> Any:
     return work.across([Cut(shape[d], dict.fromkeys(places, d), [d], exact) for d in others])
 
 
+def reducing_arguments(
+    losses: torch.Tensor, counted: torch.Tensor, reduction: int
+) -> tuple[Any, ...]:
+    """For a loss over one class, which adds these losses up in the whole operator's order."""
+    return -losses.unsqueeze(1), torch.where(counted, 0, -1), None, reduction, -1
+
+
 @_rule
 def _loss(work: Work) -> Any:
     targets, weights, reduction, ignored = (work.arguments[place] for place in range(1, 5))
@@ -86,10 +93,8 @@ def _loss(work: Work) -> Any:
     # Each target's score is picked in tiles. torch then adds them up, in its own order.
     losses, _ = work.across(cuts, {3: _NO_REDUCTION})
     counted = targets != ignored
-    first_class = torch.where(counted, 0, -1)
-    reduce = functools.partial(work.run, work.name, -losses.unsqueeze(1), first_class, None)
     if weights is None:
-        return reduce(reduction, -1)
+        return work.run(work.name, *reducing_arguments(losses, counted, reduction))
     work.give_up_exactness()
     total_weight = weights[targets[counted]].sum()
     return losses.sum() / (total_weight if reduction == _MEAN else 1), total_weight

@@ -33,7 +33,7 @@ class Tiler:
         self.memory = memory = TileMemory(core, pinner, limit_bytes)
         self.copy, self.unbacked_storage = memory.copy, memory.unbacked_storage
         self.unbacked_allocations = memory.unbacked_allocations
-        self._core, self._pinner = core, pinner
+        self._core, self.pinner = core, pinner
         # For each call that ran out of memory: the room that it needed, and the room there was.
         self._failures: dict[OperatorInfo, dict[Hashable, tuple[int, int]]] = {}
 
@@ -91,7 +91,7 @@ class Tiler:
         """Runs a bare kernel, whole if it fits."""
         if not (needed_bytes := self.known_need(info, args)):
             try:
-                return self._pinner.run(info, args, kwargs)
+                return self.pinner.run(info, args, kwargs)
             except OUT_OF_MEMORY as error:
                 if not (needed_bytes := self.takes_on(info, args, kwargs, cause_of(error))):
                     raise
@@ -122,7 +122,7 @@ class Tiler:
         if rule_for(info) is not lstm:
             return self.run(info, args, kwargs)
         zeroed = dataclasses.replace(info, run=lambda *args: run_zeroed(self._core, info, args, {}))
-        result = self._pinner.run(zeroed, args, kwargs)
+        result = self.pinner.run(zeroed, args, kwargs)
         release_zero_pages(self._core, info, result, self.memory.limit_bytes)
         return result
 

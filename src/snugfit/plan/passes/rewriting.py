@@ -126,7 +126,7 @@ class _Rewriter:
             writes.append(life)
 
         copy_seconds = restored_bytes * self._trace.restore_seconds_per_byte
-        scratch_bytes += operator.workspace_bytes + (restored_bytes if copy_seconds else 0)
+        scratch_bytes += max(operator.workspace_bytes, 0) + (restored_bytes if copy_seconds else 0)
         seconds = self._seconds[index] + copy_seconds
         self._replays[layer] = Replay(index, bool(consumed))
         self._operators.append(

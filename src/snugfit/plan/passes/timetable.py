@@ -235,7 +235,7 @@ class Timetable:
         temporaries: set[int] = set()
         held_bytes = max_bytes = 0
         for index in sorted(indexes, reverse=True):
-            own_bytes = self._trace.operators[index].workspace_bytes
+            own_bytes = max(self._trace.operators[index].workspace_bytes, 0)
             for value in lineage.inputs[index]:
                 if makers[value] is None:
                     own_bytes += sizes[value] if value in self._unchanging else 0

@@ -1,0 +1,376 @@
+"""Chains give plain PyTorch's bits, whatever touches their deferred tensors, and save memory."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import random
+import warnings
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+from torch.nn import functional
+
+import snugfit
+from snugfit.memory.manager import Tuning
+from snugfit.memory.operands import tensors_in
+from snugfit.memory.tiling import rows
+from snugfit.memory.tiling.chain import Chain, Stage, tiles_of
+from snugfit.memory.tiling.deferring import ChainLauncher
+from snugfit.memory.tiling.proofs import Proofs
+from snugfit.plan.passes import chains
+from snugfit.plan.planner import Planner, make_plan
+from snugfit.plan.records import ProductCut
+from snugfit.torch_internals import bare_kernels, operator_named, read_switches, tensor_address
+from snugfit.units import KIB
+from support.budgets import digest, is_dropped, kernel_peak_bytes, runtime_with_room
+from support.processes import in_child
+from support.second_runs import layouts
+from support.tiling_cases import Maker, arguments_for, checks_shapes, kernels_with_rules, spoil
+
+# A longer search: SWEEP=20 pytest tests/memory/test_tiled_chains.py
+ROUNDS = int(os.environ.get("SWEEP", "1"))
+
+
+@contextlib.contextmanager
+def every_chain(costly=True, room_bytes=None):
+    """A runtime that takes each chain that it finds, on small tensors, whether or not it pays."""
+
+    def planner(trace, machine):
+        found = chains.find_chains(trace, machine, 64 * KIB, 64 * KIB if costly else 2**60)
+        if room_bytes:  # so that what chains read and make is dropped and swapped too
+            machine = dataclasses.replace(
+                machine, room_bytes=room_bytes, allowed_bytes_per_second=0
+            )
+        return dataclasses.replace(Planner(found.trace).choose(machine).plan, chains=found)
+
+    runtime = snugfit.Runtime(write_limit="unlimited")
+    runtime._tuning = Tuning(planner=planner)
+    with pytest.MonkeyPatch.context() as patch, runtime:
+        patch.setattr(rows, "_MIN_BYTES", 64 * KIB)
+        patch.setattr(chains, "_TILE_BYTES", 300 * KIB)
+        patch.setattr(chains, "_PRODUCT_TILE_SHARE", 0)
+        patch.setattr(runtime._manager, "_fits_easily", lambda _: False)
+        yield runtime
+    assert runtime.stats().exact
+
+
+@pytest.fixture
+def successes(monkeypatch):
+    """How often each part of a chain has worked, in this process."""
+    counts = {}
+    for name in ("_defer", "_donate", "_run_tiled"):
+
+        def spy(*args, name=name, method=getattr(ChainLauncher, name)):  # noqa: B008
+            result = method(*args)
+            counts[name] += result is not None and result is not False
+            return result
+
+        counts[name] = 0
+        monkeypatch.setattr(ChainLauncher, name, spy)
+    return counts
+
+
+# Each takes a tensor of batch x length x width and the parameters, and gives another like it.
+LINKS = [
+    lambda x, p: x * 0.7,
+    lambda x, p: x + p.bias,
+    lambda x, p: (x / 3).add_(0.1),
+    lambda x, p: (x * p.other[: len(x)]).sub_(p.bias).neg_(),
+    lambda x, p: (x + 1).masked_fill_(p.mask[: len(x)], -2.0),
+    lambda x, p: (y := x * 2) * y.sigmoid() + y,
+    lambda x, p: functional.gelu(x),
+    lambda x, p: functional.silu(x).tanh(),
+    lambda x, p: x.softmax(-1) * 50,
+    lambda x, p: x.log_softmax(-1) + 5,
+    lambda x, p: x.softmax(1) * 50,
+    lambda x, p: x.double().sin().float(),
+    lambda x, p: (x.bfloat16() * 3 + x.bfloat16()).float(),
+    lambda x, p: torch.where(x > 0, x, x * 0.1),
+    lambda x, p: functional.dropout(x, 0.2),
+    lambda x, p: functional.linear(x, p.weight, p.bias),
+    lambda x, p: x @ p.frozen,
+    lambda x, p: (x @ x.transpose(1, 2) * 0.01).softmax(-1) @ x,
+    lambda x, p: (x.transpose(0, 1) * 2).transpose(0, 1).contiguous(),
+    lambda x, p: (x * 3).flatten().cos().view_as(x),
+    lambda x, p: x * 2 - (x * 3)[:1],
+]
+
+
+class Parameters:
+    def __init__(self, batch, length, width):
+        self.bias, self.other = torch.randn(width), torch.randn(batch, length, width)
+        self.weight, self.frozen = torch.randn(2, width, width).div(width**0.5).unbind()
+        self.weight, self.frozen = self.weight.clone(), self.frozen.clone()
+        self.mask = torch.rand(batch, 1, width) < 0.2
+        self.trained = [self.bias.requires_grad_(), self.weight.requires_grad_()]
+
+
+def on_a_thread(function):
+    with ThreadPoolExecutor(1) as thread:
+        return thread.submit(function).result()
+
+
+class InterruptedStepError(Exception):
+    pass
+
+
+def interrupt(value, p):
+    raise InterruptedStepError(value)
+
+
+# None of these is in the recorded steps. Writes go through `data`, which autograd does not watch.
+STRAYS = [
+    lambda value, p: value.detach().numpy()[-1, ::7].tobytes(),
+    lambda value, p: value.detach().numpy()[0].fill(0.25),
+    lambda value, p: on_a_thread(lambda: digest(value.data + 1)),
+    lambda value, p: on_a_thread(lambda: digest(value.data[-1].mul_(2))),
+    lambda value, p: on_a_thread(lambda: digest(p.other.data.mul_(0.9), p.frozen.data.neg_())),
+    lambda value, p: digest(value.data.sum(0)),
+    lambda value, p: digest(value.data.add_(1)),
+    lambda value, p: digest(p.weight.data.mul_(0.9), p.bias.data.add_(1), p.other.data.neg_()),
+    lambda value, p: p.frozen.numpy()[3].fill(0),
+    interrupt,
+]
+
+
+def random_training(seed, step):
+    choice = random.Random(seed)
+    torch.manual_seed(seed)
+    torch.set_num_threads(choice.choice((1, 2, 2, 3)))
+    batch, length, width = choice.choice(
+        ((8, 96, 384), (6, 128, 256), (7, 101, 333), (1, 512, 512))
+    )
+    links, p = choice.choices(LINKS, k=choice.randint(2, 7)), Parameters(batch, length, width)
+    optimizer, has_targets = torch.optim.AdamW(p.trained), choice.random() < 0.6
+    seen = []
+    for index in range(8):
+        size = batch - (index == 5 and batch > 1)  # a short batch is served by the same program
+        inputs, targets = (
+            torch.randn(size, length, width),
+            torch.randint(-1, width, [size * length]),
+        )
+        stray_at = choice.randrange(len(links) + 1) if index in (3, 4, 6) else None
+        stray, kept = choice.choice(STRAYS), []
+        try:
+            with step():
+                value = inputs.clone() + p.bias
+                for at, link in enumerate(links):
+                    if index == 7 and choice.random() < 0.3:
+                        kept.append(value)
+                    earlier, value = value, link(value, p)
+                    if at == stray_at:
+                        seen.append(stray(choice.choice((earlier, value)), p))
+                    del earlier
+                scores = value.view(-1, width)
+                if has_targets:
+                    loss = functional.cross_entropy(scores, targets, ignore_index=-1)
+                else:
+                    loss = scores.square().mean()
+                if stray_at == len(links):
+                    seen.append(stray(value, p))
+                del value, scores
+                loss.backward(retain_graph=index == 7)
+                optimizer.step()
+                seen.append(loss.item())
+        except InterruptedStepError as error:
+            kept.append(error.args[0])
+        seen.append(digest(*kept, *p.trained, *(t.grad for t in p.trained if t.grad is not None)))
+        optimizer.zero_grad()
+    return repr(seen), digest(torch.get_rng_state())
+
+
+@pytest.mark.parametrize("first", range(0, 24 * ROUNDS, 8))
+def test_random_chains_with_stray_accesses(first, successes):
+    def chained(seed):
+        with every_chain(seed % 3 > 0, room_bytes=None if seed % 2 else 6 * 2**20) as runtime:
+            return random_training(seed, runtime.step), list(successes.values())
+
+    warnings.simplefilter("ignore")
+    totals = []
+    for seed in range(first, first + 8):
+        actual, used = in_child(chained, seed)
+        assert actual == in_child(random_training, seed, contextlib.nullcontext), seed
+        totals.append(used)
+    assert min(map(sum, zip(*totals, strict=True))) > 8
+
+
+def test_an_intermediate_has_no_bytes_and_its_node_is_autograds_own():
+    def work(step):
+        weight, seen = torch.ones(512, 512, requires_grad=True), []
+        for _ in range(3):
+            with step():
+                inner = (weight + 1).clone() * 3
+                seen.append((is_dropped(tensor_address(inner)), inner.grad_fn.name()))
+                inner.add(2).softmax(0).sum().backward()
+                del inner
+        return seen[-1]
+
+    with every_chain() as runtime:
+        assert work(runtime.step) == (True, "MulBackward0")
+
+
+def test_a_mistake_in_a_deferred_operator_is_raised_at_once(successes):
+    with every_chain() as runtime:
+        weight = torch.ones(512, 512)
+        for other in [weight] * 3 + [weight[:, :7], weight.to("meta")]:
+            with contextlib.ExitStack() as stack:
+                stack.enter_context(runtime.step())
+                first = weight.clone() + 1
+                if other is not weight:
+                    stack.enter_context(pytest.raises(RuntimeError, match=r"must match|meta"))
+                inner = first * other
+                assert other is weight
+                (inner + 1).sum()
+                del first, inner
+        assert successes["_defer"]
+
+
+def language_model(step):
+    torch.manual_seed(0)
+    weight, head = torch.randn(64, 64, requires_grad=True), torch.randn(24_000, 64)
+    for _ in range(5):
+        with step():
+            hidden = (torch.randn(2, 256, 64) @ weight).tanh()
+            scores = functional.linear(hidden, head).view(512, -1)
+            loss = functional.cross_entropy(scores, torch.randint(24_000, [512]))
+            del scores
+            loss.backward()
+    return digest(loss, weight.grad)
+
+
+def attention(step):
+    torch.manual_seed(0)
+    inputs = torch.randn(3, 12, 4, 512, 8).requires_grad_()
+    for _ in range(5):
+        with step(), torch.no_grad():
+            query, key, value = inputs * 1
+            result = ((query @ key.transpose(2, 3)) / 3 + key[:, :1, None, :, 0]).softmax(
+                -1
+            ) @ value
+    return digest(result)
+
+
+def feed_forward(step):
+    torch.manual_seed(0)
+    up, down = torch.randn(64, 1536) / 8, torch.randn(1536, 64) / 40
+    bias = torch.zeros(64, requires_grad=True)
+    for _ in range(5):
+        with step():
+            hidden = torch.randn(8192, 64) + bias
+            (functional.gelu(hidden @ up) @ down).square().mean().backward()
+    return digest(bias.grad)
+
+
+def update(step):
+    torch.manual_seed(0)
+    weight = torch.nn.Parameter(torch.randn(2048, 3072))
+    weight.grad, optimizer = torch.randn_like(weight), torch.optim.AdamW([weight])
+    for _ in range(5):
+        with step():
+            optimizer.step()
+    return digest(*weight.split(128))
+
+
+@pytest.mark.parametrize(
+    ("work", "room_mib"),
+    [(language_model, 112), (attention, 88), (feed_forward, 112), (update, 152)],
+)
+def test_the_planner_takes_chains_that_end_the_writes(work, room_mib, successes):
+    def run(**options):
+        planner, written = functools.partial(make_plan, **options), []
+        with runtime_with_room(
+            room_mib, planner=planner, drive_bytes_per_second=250 * 10**6
+        ) as runtime:
+
+            @contextlib.contextmanager
+            def step():
+                with runtime.step():
+                    yield
+                written.append(runtime.stats().swap_written_bytes)
+
+            result = work(step)
+        assert kernel_peak_bytes() <= runtime.stats().budget_bytes
+        return result, written[-1] - written[-2], successes, runtime.stats().exact
+
+    warnings.simplefilter("ignore")
+    result, written_bytes, _, exact = in_child(run)
+    assert (result, written_bytes, exact) == (in_child(work, contextlib.nullcontext), 0, True)
+    _, written_bytes, used, _ = in_child(run, whole_tensors=True)
+    assert written_bytes > 0
+    assert not any(used.values())
+
+
+def test_a_cut_call_has_the_layout_and_the_bits_of_the_whole():
+    """Over the sweep of the tiling rules, for each call that a chain would take."""
+
+    def call_for(name, seed):
+        make = Maker(f"{name} {seed}")
+        torch.set_num_threads(make.threads)
+        args, kwargs = arguments_for(name, make)
+        return spoil(args, make) if make.chance(0.15) and checks_shapes(name) else args, kwargs
+
+    warnings.simplefilter("ignore")
+    kernels = {name: info for name, info in kernels_with_rules().items() if not info.resizes}
+    taken = set()
+    with snugfit.Runtime() as runtime, bare_kernels():
+        launcher = runtime._manager.loop._backend.chains
+        for name, info in kernels.items():
+            if info.row.tiling not in ("elementwise", "softmax", "loss", "loss_backward"):
+                continue
+            for seed in range(ROUNDS * (6 if info.row.tiling == "elementwise" else 60)):
+                try:
+                    args, kwargs = call_for(name, seed)
+                except RuntimeError:  # this shape has no such overlap
+                    continue
+                if not (operator := launcher._inspect(info, args, kwargs)):
+                    continue
+                end = Stage(info, list(args), kwargs, read_switches("cpu"), operator.rows)
+                chain = Chain.ending_in(end, lambda _: None, 3)
+                try:
+                    expected = tensors_in(info.run(*call_for(name, seed)[0], **kwargs))
+                except IndexError:  # a target is out of range
+                    with pytest.raises(IndexError):
+                        launcher._run_tiled(operator, chain, None, None)
+                    continue
+                actual = tensors_in(launcher._run_tiled(operator, chain, None, None))
+                assert layouts(actual) == layouts(expected), (name, seed)
+                assert digest(*actual) == digest(*expected), (name, seed)
+                taken.add(name)
+    assert len(taken) > 50
+
+
+def test_a_trial_decides_for_any_data():
+    """Whichever way it goes, other numbers of other magnitudes go the same way."""
+    choice, mm = random.Random(0), operator_named("aten::mm")
+    with snugfit.Runtime() as runtime, bare_kernels():
+        proofs, tried = Proofs(runtime._manager.tiler.pinner), 0
+        for _ in range(40 * ROUNDS):
+            torch.set_num_threads(choice.choice((1, 2, 3, 8)))
+            length, inner, width = (choice.choice((16, 48, 100, 528, 2000)) for _ in range(3))
+
+            def operands(length=length, inner=inner, width=width, turned=choice.random() < 0.5):  # noqa: B008
+                right = torch.randn(width, inner).T if turned else torch.randn(inner, width)
+                return torch.randn(length, inner).relu() * torch.randn(length, 1).exp(), right
+
+            if cut := rows.cut_rows(mm, operands(), {}):
+                tiles, tried = choice.choice((2, 3, 8)), tried + 1
+                holds = not proofs.failures([ProductCut(cut.product, cut.parts, tiles)])
+                for left, right in (operands(), operands()):
+                    parts = [
+                        left.narrow(0, *t.of(length)) @ right for t in tiles_of(cut.parts, tiles)
+                    ]
+                    assert torch.equal(torch.cat(parts), left @ right) == holds
+    assert tried > 30
+
+
+def test_a_product_whose_trial_fails_runs_whole(monkeypatch):
+    expected = in_child(feed_forward, contextlib.nullcontext)
+    monkeypatch.setattr(Proofs, "_try", lambda *_: False)
+    with every_chain() as runtime:
+        assert feed_forward(runtime.step) == expected
+        table = runtime._manager.plan_cache.entries[0].program.table
+    linked = {instruction.name for instruction in table if instruction.link}
+    assert linked
+    assert "mm" not in linked
