@@ -1,5 +1,6 @@
 """How each kind of operator is tiled. Arguments are numbered as in torch's schemas."""
 
+import contextlib
 import functools
 import itertools
 import math
@@ -10,20 +11,50 @@ import torch
 from snugfit.memory.tiling.cuts import Cut, Join, Rule, Work, even_bounds
 from snugfit.memory.tiling.elementwise import elementwise
 from snugfit.memory.tiling.overlap import is_dense
-from snugfit.torch_internals import OperatorInfo
+from snugfit.memory.tiling.recurrent import lstm, lstm_backward
+from snugfit.torch_internals import OperatorInfo, operator_named
 
 _SUM, _FIRST = Join.SUM, Join.FIRST
 _NO_REDUCTION, _MEAN = 0, 1
 
-_RULES: dict[str, Rule] = {"elementwise": elementwise}  # by their names in the operator table
+# Batch norm writes in its input's layout, whichever layout the output has. An LSTM's tiles do not
+# run the variant, so they would miss its errors.
+_NO_OUT_VARIANT = ("native_batch_norm", "mkldnn_rnn_layer", "mkldnn_rnn_layer_backward")
+
+# By their names in the operator table.
+_RULES: dict[str, Rule] = {rule.__name__: rule for rule in (elementwise, lstm, lstm_backward)}
 
 
 def rule_for(info: OperatorInfo) -> Rule | None:
-    return None if info.resizes or not info.row.tiling else _RULES[info.row.tiling]
+    if info.resizes and (not out_names(info) or info.name in _NO_OUT_VARIANT):
+        return None
+    if info.row.tiling:
+        return _RULES[info.row.tiling]
+    return elementwise if info.resizes and _has_elementwise_twin(info) else None
+
+
+def out_names(info: OperatorInfo) -> list[str]:
+    """The output arguments of an `out=` variant."""
+    return [name for name, is_written in info.keywords if is_written]
 
 
 def has_rule(info: OperatorInfo) -> bool:
     return rule_for(info) is not None
+
+
+@functools.cache
+def _has_elementwise_twin(info: OperatorInfo) -> bool:
+    """torch leaves its tag off many `out=` variants, so the overloads without `out` are asked."""
+    twins = []
+    for overload in getattr(torch.ops.aten, info.name).overloads():
+        with contextlib.suppress(RuntimeError):  # TorchScript's overloads have no kernel
+            twin = operator_named(f"aten::{info.name}.{overload}".removesuffix(".default"))
+            is_alike = (twin.positional, len(twin.defaults)) == (
+                info.positional,
+                len(info.defaults),
+            )
+            twins += [twin] if is_alike and not twin.resizes else []
+    return bool(twins) and all(rule_for(twin) is elementwise for twin in twins)
 
 
 def _rule(rule: Rule) -> Rule:
@@ -45,6 +76,13 @@ def _softmax(work: Work) -> Any:
     return work.across([Cut(shape[d], dict.fromkeys(places, d), [d], exact) for d in others])
 
 
+def reducing_arguments(
+    losses: torch.Tensor, counted: torch.Tensor, reduction: int
+) -> tuple[Any, ...]:
+    """For a loss over one class, which adds these losses up in the whole operator's order."""
+    return -losses.unsqueeze(1), torch.where(counted, 0, -1), None, reduction, -1
+
+
 @_rule
 def _loss(work: Work) -> Any:
     targets, weights, reduction, ignored = (work.arguments[place] for place in range(1, 5))
@@ -55,10 +93,8 @@ def _loss(work: Work) -> Any:
     # Each target's score is picked in tiles. torch then adds them up, in its own order.
     losses, _ = work.across(cuts, {3: _NO_REDUCTION})
     counted = targets != ignored
-    first_class = torch.where(counted, 0, -1)
-    reduce = functools.partial(work.run, work.name, -losses.unsqueeze(1), first_class, None)
     if weights is None:
-        return reduce(reduction, -1)
+        return work.run(work.name, *reducing_arguments(losses, counted, reduction))
     work.give_up_exactness()
     total_weight = weights[targets[counted]].sum()
     return losses.sum() / (total_weight if reduction == _MEAN else 1), total_weight
