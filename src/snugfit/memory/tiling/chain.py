@@ -142,13 +142,15 @@ class ChainCall(Call):
         super().__init__(chain.stages[-1].info, (), {}, {}, order)
         self._chain, self._dtype, self._memory, self.inputs = chain, dtype, memory, chain.inputs
 
-    def run_again(self, storages: Storages, run: Handler) -> list[torch.Tensor]:
+    def run_again(
+        self, storages: Storages, run: Handler, wanted: object = None
+    ) -> Mapping[int, torch.Tensor]:
         chain, memory = self._chain, self._memory
         with memory.unbacked_allocations():
             result = torch.empty(chain.stages[-1].rows.shape, dtype=self._dtype, device="cpu")
         for tile in chain.tiles:
             chain.finish(tile, chain.prepare(tile, storages, run), run, result, memory)
-        return [result]
+        return {0: result}
 
 
 def _run(stage: Stage, args: tuple[Any, ...], run: Handler) -> torch.Tensor:
