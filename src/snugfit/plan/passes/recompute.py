@@ -1,5 +1,6 @@
 """The recompute pass: brings a step's load within the room by dropping and recomputing."""
 
+import random
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -25,6 +26,12 @@ _MAX_STEPS_OF_RECOMPUTING = 3
 # where operators are recomputed more than `_MANY_REPEATS` times each, as in a very deep chain.
 _WITH_MARKUP, _PLAIN, _BY_DISTANCE = Pricing(0.002), Pricing(), Pricing(distance_power=0.5)
 _MANY_REPEATS = 1.15
+
+# One early choice can force a long recomputation to be repeated. So a short step with repeats is
+# also planned with seeded noise on its prices, for about this many recomputations in all.
+_NOISY_RUNS = 800
+_MAX_NOISY_SWEEPS = 6
+_NOISE_SIGMA = 0.3
 
 # In crowded slots the timetable only estimates the load. Where the exact one is over the room, the
 # sweep is repeated, up to so many times.
@@ -55,9 +62,11 @@ def plan_drops(
     step_seconds = max(sum(operator.seconds for operator in trace.operators), sum(seconds))
     max_seconds = _MAX_STEPS_OF_RECOMPUTING * step_seconds
 
-    def solve(pricing: Pricing, table: Timetable | None = None) -> Timetable:
+    def solve(
+        pricing: Pricing, table: Timetable | None = None, prices: Sequence[float] = seconds
+    ) -> Timetable:
         table = table or Timetable(trace, lineage, with_roots, room_bytes, stride)
-        sweep(table, lineage, seconds, pricing, max_seconds=max_seconds, max_runs=max_runs(count))
+        sweep(table, lineage, prices, pricing, max_seconds=max_seconds, max_runs=max_runs(count))
         prune(table, lineage, seconds)
         return table
 
@@ -76,6 +85,11 @@ def plan_drops(
         table = min(table, solve(_PLAIN), key=cost)
     if table.repeats() > _MANY_REPEATS:
         table = min(table, solve(_BY_DISTANCE), key=cost)
+    if table.repeats() > 1:
+        rng = random.Random(0)
+        for _ in range(min(_NOISY_RUNS // table.run_count, _MAX_NOISY_SWEEPS)):
+            noisy = [own * rng.lognormvariate(0, _NOISE_SIGMA) for own in seconds]
+            table = min(table, solve(_WITH_MARKUP, prices=noisy), key=cost)
 
     for _ in range(_MAX_CORRECTIONS):
         drops = write_out(table)
