@@ -310,4 +310,5 @@ def test_planning_takes_no_more_memory_than_it_says(trace, room_mib, allowed):
     finally:
         tracemalloc.stop()
     said_bytes = planning_bytes(len(trace.operators), len(trace.storages))
-    assert said_bytes / 8 < peak_bytes <= said_bytes
+    assert peak_bytes <= said_bytes
+    assert peak_bytes > said_bytes / 16  # the bound allows for three plans at once, of any kind
