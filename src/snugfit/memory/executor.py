@@ -119,8 +119,11 @@ class Executor:
         position, extra = self._last_optional
         place = self.position - 1, extra + 1 if position == self.position - 1 else 1
         self._last_optional = place
+        is_anchor = place in self._program.anchors
+        if not (is_anchor or self._table[self.position].before):  # which might restore an operand
+            return self._run_plain(info, args, kwargs, True)
         launch = self._backend.launch(info, args, kwargs, Taping.NO)
-        if place in self._program.anchors:
+        if is_anchor:
             self._blocks[place] = launch.blocks
         return launch.result
 

@@ -125,10 +125,7 @@ class StepLoop:
         events = recorder.events
         if not (self._is_seeking and events):
             return
-        # An evaluation that no program has is skipped, unless memory was short in it.
         start = next((at for at, e in enumerate(events) if e.phase is not Phase.EVALUATION), 0)
-        if start and self._backend.evictions() > self._evictions:
-            self.cache.note_miss()
         guards = [event.guard for event in events[start:]]
         trains = recorder.phase is not Phase.EVALUATION
         entries = self.cache.starting_with(guards, in_training=trains)
@@ -141,6 +138,9 @@ class StepLoop:
                 recorder.max_tape_bytes = 0
             return
 
+        # The program's evaluation is another, or none. If memory was short in this one, it counts.
+        if start and self._backend.evictions() > self._evictions:
+            self.cache.note_miss()
         parts = self._backend, self._tape, self._saved
         executor = Executor(*parts, self._on_mismatch, self._on_growth, self._on_idle)
         self._executor = executor

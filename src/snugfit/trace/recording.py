@@ -9,9 +9,9 @@ from snugfit.trace.records import Layout, Operator, Phase, RowCut, Storage, Trac
 # What a recorded operator takes in memory, with its share of the blocks' records.
 EVENT_BYTES = 700
 
-# The operators that put a gradient into `.grad`. Which of them run depends on whether there is one
-# already, so they do not count when steps are compared.
-_ACCUMULATING = frozenset(("add_", "clone", "copy_", "new_empty_strided"))
+# The operators that add gradients up. Which of them run depends on whether `.grad` is set, and on
+# who else holds the first one. So they do not count when steps are compared.
+_ACCUMULATING = frozenset(("add", "add_", "clone", "copy_", "new_empty_strided"))
 
 
 class Guard(NamedTuple):
