@@ -15,6 +15,7 @@ from torch.nn import functional
 import snugfit
 from snugfit.memory.manager import Tuning
 from snugfit.memory.operands import tensors_in
+from snugfit.memory.step_loop import StepLoop
 from snugfit.memory.tiling import rows
 from snugfit.memory.tiling.chain import Chain, Stage, tiles_of
 from snugfit.memory.tiling.deferring import ChainLauncher
@@ -34,8 +35,15 @@ ROUNDS = int(os.environ.get("SWEEP", "1"))
 
 
 @contextlib.contextmanager
-def every_chain(costly=True, room_bytes=None):
-    """A runtime that takes each chain that it finds, on small tensors, whether or not it pays."""
+def every_chain(costly=True, room_bytes=None, kept_share=0.0):
+    """A runtime that takes each chain that it finds, on small tensors, whether or not it pays.
+
+    A share of the storages is kept from being deferred, which leaves more of them as donors.
+    """
+    can_defer = chains._Finder._can_defer
+
+    def may_defer(finder, storage):
+        return random.Random(storage).random() >= kept_share and can_defer(finder, storage)
 
     def planner(trace, machine):
         found = chains.find_chains(trace, machine, 64 * KIB, 64 * KIB if costly else 2**60)
@@ -49,6 +57,7 @@ def every_chain(costly=True, room_bytes=None):
     runtime._tuning = Tuning(planner=planner)
     with pytest.MonkeyPatch.context() as patch, runtime:
         patch.setattr(rows, "_MIN_BYTES", 64 * KIB)
+        patch.setattr(chains._Finder, "_can_defer", may_defer)
         patch.setattr(chains, "_TILE_BYTES", 300 * KIB)
         patch.setattr(chains, "_PRODUCT_TILE_SHARE", 0)
         patch.setattr(runtime._manager, "_fits_easily", lambda _: False)
@@ -184,7 +193,9 @@ def random_training(seed, step):
 @pytest.mark.parametrize("first", range(0, 24 * ROUNDS, 8))
 def test_random_chains_with_stray_accesses(first, successes):
     def chained(seed):
-        with every_chain(seed % 3 > 0, room_bytes=None if seed % 2 else 6 * 2**20) as runtime:
+        options = random.Random(seed)
+        room_bytes, kept_share = options.choice((None, 6 * 2**20)), options.choice((0, 0.4, 0.8))
+        with every_chain(seed % 3 > 0, room_bytes, kept_share) as runtime:
             return random_training(seed, runtime.step), list(successes.values())
 
     warnings.simplefilter("ignore")
@@ -194,6 +205,21 @@ def test_random_chains_with_stray_accesses(first, successes):
         assert actual == in_child(random_training, seed, contextlib.nullcontext), seed
         totals.append(used)
     assert min(map(sum, zip(*totals, strict=True))) > 8
+
+
+def test_steps_with_chains_keep_to_their_program(monkeypatch, successes):
+    """Autograd would accumulate with another operator if a chain held on to a gradient."""
+    monkeypatch.setattr(StepLoop, "_on_mismatch", lambda _, info, *__: pytest.fail(info.name))
+    with every_chain() as runtime:
+        p = Parameters(8, 96, 384)
+        for _ in range(4):
+            with runtime.step():
+                value = torch.randn(8, 96, 384) + p.bias
+                for link in LINKS:
+                    value = link(value, p) + value
+                value.sum().backward()
+                del value
+    assert min(successes.values()) > 3
 
 
 def test_an_intermediate_has_no_bytes_and_its_node_is_autograds_own():

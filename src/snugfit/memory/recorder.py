@@ -75,7 +75,11 @@ class Recorder:
             saves = saved.note_node(launch.result, None if events is None else len(events))
         if events is not None:
             guard = self._intern(Guard(info.name, with_grad, is_backward))
-            cut = describe_cut(info, args, kwargs, launch) if saved else None
+            cut = (
+                describe_cut(info, args, kwargs, launch)
+                if saved and not guard.is_optional
+                else None
+            )
             self._note(events, info, guard, launch, results, saves, cut, entered_at)
         return launch.result
 

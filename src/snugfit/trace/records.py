@@ -36,8 +36,8 @@ class RowCut(NamedTuple):
     """
 
     parts: int
-    # For each operand: whether it fills its storage, and each part reads just its own bytes of it.
-    streams: tuple[bool, ...]
+    # For each operand: its bytes, if they begin its storage and each part reads just its own share.
+    stream_bytes: tuple[int, ...]
     result_bytes: int  # 0 if the parts are reduced, so that it can only end a chain
     # For a matrix product, whose tiles keep the bits only if a trial says so: what to try.
     product: Hashable | None = None

@@ -40,7 +40,7 @@ def scaled(recording: Recording, other_elements: Sequence[int], min_base_bytes: 
         if cut and cut.product and not event.tiled:  # a trial holds for one shape
             cut = None
         events[index] = event._replace(
-            cut=cut and cut._replace(result_bytes=int(cut.result_bytes * growth)),
+            cut=cut,
             elements=int(event.elements * growth),
             workspace_bytes=int(event.workspace_bytes * growth),
         )

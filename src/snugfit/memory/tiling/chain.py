@@ -71,7 +71,7 @@ class Chain:
             for at, view in stage.rows.views.items():
                 operand = args[at]
                 if isinstance(operand, Operand) and isinstance(value := operand.source, Value):
-                    if view.streams and (earlier := deferred(value)):
+                    if view.stream_bytes == value.size_bytes and (earlier := deferred(value)):
                         index = indexes[value] if value in indexes else add(earlier)
                         indexes[value] = index
                         args[at] = _Earlier(index, operand._replace(source=None))
@@ -88,7 +88,7 @@ class Chain:
     def only_streams(self, value: Value) -> bool:
         """Whether each tile reads just its own bytes of an input."""
         return all(
-            view.streams
+            view.stream_bytes == value.size_bytes
             for stage in self.stages
             for at, view in stage.rows.views.items()
             if isinstance(operand := stage.args[at], Operand) and operand.source is value

@@ -139,7 +139,9 @@ class ChainLauncher:
         overwritten = {}
         if operator.info.writes:
             value = self._tape.value_in(operator.blocks[0])
-            if not (value and self._stage_of(value) and operator.rows.views[0].streams):
+            if not (value and self._stage_of(value)):
+                return None
+            if operator.rows.views[0].stream_bytes != value.size_bytes:
                 return None
             overwritten[value.block] = value
         if not (call := self._begin_call(operator, overwritten, Taping.PLANNED)):

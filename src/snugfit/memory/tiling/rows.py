@@ -3,6 +3,9 @@
 A chain is cut along memory: tile i of n is the same fraction of every intermediate's storage. So
 views between its operators need no attention, as long as each puts the cut dimension outermost.
 Only cuts that keep every bit are offered. For a matrix product, a trial has to confirm that.
+
+Nothing here asks for a tensor's storage. Autograd would count that object as an owner, and stop
+accumulating into the tensor in place.
 """
 
 import math
@@ -15,7 +18,7 @@ import torch
 from snugfit.memory.backend import Launch
 from snugfit.memory.operands import are_ordinary, tensors_in
 from snugfit.memory.tiling.elementwise import GRAIN, LANES, is_rounded_once
-from snugfit.memory.tiling.overlap import is_dense
+from snugfit.memory.tiling.overlap import is_dense, shares_memory
 from snugfit.torch_internals import OperatorInfo, read_switches, tensor_address
 from snugfit.trace.records import RowCut
 from snugfit.units import MIB
@@ -38,7 +41,7 @@ class View(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     is_cut: bool
-    streams: bool = False  # as in `RowCut`
+    stream_bytes: int = 0  # as in `RowCut`
 
 
 class Product(NamedTuple):
@@ -87,10 +90,10 @@ def describe_cut(
     rows = cut_rows(info, args, kwargs)
     if not rows or info.is_autocast("cpu") or not can_be_tiles(results[0].dtype):
         return None
-    streams = tuple(view.streams for view in rows.views.values())
+    stream_bytes = tuple(view.stream_bytes for view in rows.views.values())
     result_bytes = 0 if rows.is_reduced else results[0].nbytes
     share = _PACKING_ROWS / rows.shape[0] if rows.product and len(rows.shape) == 2 else 0.0
-    return RowCut(rows.parts, streams, result_bytes, rows.product, share)
+    return RowCut(rows.parts, stream_bytes, result_bytes, rows.product, share)
 
 
 def can_be_tiles(dtype: torch.dtype) -> bool:
@@ -210,7 +213,7 @@ def _product(
     parts, tail = divmod(shape[0], ALIGNMENT_BYTES // math.gcd(ALIGNMENT_BYTES, *strides))
     product = Product(
         info,
-        tuple(view._replace(streams=False) for view in views.values()),
+        tuple(view._replace(stream_bytes=0) for view in views.values()),
         tuple(tensor_address(tensor) % ALIGNMENT_BYTES for tensor in tensors.values()),
         left.dtype,
         tuple(kwargs.items()),
@@ -237,12 +240,9 @@ def _by_rows(tensor: torch.Tensor) -> View:
 
 
 def _cut(tensor: torch.Tensor, shape: tuple[int, ...], strides: tuple[int, ...]) -> View:
-    streams = (
-        shape[0] * strides[0] == tensor.numel()
-        and is_dense(tensor)
-        and tensor.nbytes == tensor.untyped_storage().nbytes()
-    )
-    return View(shape, strides, is_cut=True, streams=streams)
+    is_outermost = shape[0] * strides[0] == tensor.numel()
+    streams = is_outermost and is_dense(tensor) and not tensor.storage_offset()
+    return View(shape, strides, is_cut=True, stream_bytes=tensor.nbytes if streams else 0)
 
 
 def _gives_default_strides(tensors: list[torch.Tensor], shape: tuple[int, ...]) -> bool:
@@ -262,6 +262,5 @@ def _is_in_order(tensor: torch.Tensor) -> bool:
 
 
 def _can_write(written: torch.Tensor, shape: tuple[int, ...], tensors: _Tensors) -> bool:
-    storage = written.untyped_storage()
-    is_shared = sum(tensor.untyped_storage() is storage for tensor in tensors.values()) > 1
+    is_shared = any(shares_memory(written, tensor) for at, tensor in tensors.items() if at)
     return written.shape == shape and written.is_contiguous() and not is_shared

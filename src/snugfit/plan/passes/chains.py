@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from snugfit.plan.records import Chains, Defer, Machine, ProductCut, RunTiled
-from snugfit.trace.records import Operator, RowCut, Trace
+from snugfit.trace.records import Operator, Phase, RowCut, Trace
 from snugfit.units import MIB
 
 # A smaller storage is not worth a chain: nor is one below this share of the room.
@@ -77,7 +77,7 @@ def without_products(trace: Trace, products: Collection[object]) -> Trace:
 class _Finder:
     def __init__(self, trace: Trace, machine: Machine, policy: _Policy) -> None:
         self._trace, self._machine, self._policy = trace, machine, policy
-        self._operators, self._storages = trace.operators, trace.storages
+        self._operators, self._storages = _apart_from_accumulation(trace), trace.storages
         self._readers: defaultdict[int, list[int]] = defaultdict(list)  # by storage, in order
         self._writers: defaultdict[int, list[int]] = defaultdict(list)
         for index, operator in enumerate(trace.operators):
@@ -128,19 +128,19 @@ class _Finder:
         return (
             size_bytes >= (self._policy.min_costly_bytes if is_costly else self._policy.min_bytes)
             and all(self._makes_only(index, storage) for index in writers)
-            and all(self._streams(index, storage) for index in (*writers, *readers))
+            and all(self._streams(index, storage, size_bytes) for index in (*writers, *readers))
         )
 
     def _makes_only(self, index: int, storage: int) -> bool:
         operator = self._operators[index]
         return bool(operator.cut and operator.cut.result_bytes and operator.writes == (storage,))
 
-    def _streams(self, index: int, storage: int) -> bool:
+    def _streams(self, index: int, storage: int, size_bytes: int) -> bool:
         operator = self._operators[index]
         if not operator.cut or (operator.cut.product and not self._may_cut_product(operator)):
             return False
-        pairs = zip(operator.operands, operator.cut.streams, strict=True)
-        return all(streams for operand, streams in pairs if operand == storage)
+        pairs = zip(operator.operands, operator.cut.stream_bytes, strict=True)
+        return all(size == size_bytes for operand, size in pairs if operand == storage)
 
     def _may_cut_product(self, operator: Operator) -> bool:
         """If it does not fit whole it is tiled anyway. Otherwise its trial has to fit."""
@@ -227,13 +227,13 @@ class _Finder:
         record, writers = self._storages[donor], self._writers[donor]
         if donor in self._deferred or record.last_index is None or len(writers) != 1:
             return False
-        maker = self._operators[writers[0]]
+        maker, (result,) = self._operators[writers[0]], self._operators[recipe[-1]].writes
         is_recomputable = donor in maker.results or bool(maker.cut and maker.cut.result_bytes)
         return (
             is_recomputable
             and record.first_index == writers[0] > self._first
-            and self._bytes(donor) == cut.result_bytes
-            and all(self._streams(index, donor) for index in recipe)
+            and record.size_bytes == self._storages[result].size_bytes
+            and all(self._streams(index, donor, cut.result_bytes) for index in recipe)
         )
 
     # The rewritten trace
@@ -296,7 +296,7 @@ class _Finder:
         for stage, cut in zip(stages, cuts, strict=True):
             seconds += _kernel_seconds(stage) * (1 + (tiles - 1) * cut.tile_share)
         workspace_bytes = min(len(stages), _LIVE_TILES) * widest_bytes // tiles
-        workspace_bytes -= has_donor * cuts[-1].result_bytes
+        workspace_bytes -= self._storages[end.writes[0]].size_bytes if has_donor else 0
         is_new = bool(end.writes) and self._storages[end.writes[0]].first_index == recipe[-1]
         is_recomputable = is_new and end.with_grad and cuts[-1].result_bytes
         fused = dataclasses.replace(
@@ -337,6 +337,18 @@ class _Finder:
 
     def _need(self, storage: int, until: int) -> None:
         self._needed_until[storage] = max(self._needed_until.get(storage, 0), until)
+
+
+def _apart_from_accumulation(trace: Trace) -> list[Operator]:
+    """Autograd adds to a gradient in place only if nothing else, such as the tape, has held it."""
+    adding = (op for op in trace.operators if op.name == "add_" and op.phase is Phase.BACKWARD)
+    sums = {storage for operator in adding for storage in operator.writes}
+    return [
+        op
+        if not op.cut or op.phase is not Phase.BACKWARD or sums.isdisjoint(op.reads + op.writes)
+        else dataclasses.replace(op, cut=None)
+        for op in trace.operators
+    ]
 
 
 def _kernel_seconds(operator: Operator) -> float:
