@@ -2,10 +2,11 @@
 
 import contextlib
 import dataclasses
-import functools
+import gc
 import os
 import random
 import warnings
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -222,6 +223,26 @@ def test_steps_with_chains_keep_to_their_program(monkeypatch, successes):
     assert min(successes.values()) > 3
 
 
+def test_a_long_chain_is_split_and_keeps_nothing_alive(successes):
+    def work(step):
+        gc.disable()
+        for _ in range(3):
+            with step():
+                value = first = torch.ones(512, 512).clone() + 1
+                for _ in range(1200):
+                    value = value * 1.001
+                storage = weakref.ref(first.untyped_storage())
+                result = value.sum().item()
+                del first, value
+                assert storage() is None
+        return result
+
+    expected = in_child(work, contextlib.nullcontext)
+    with every_chain() as runtime:
+        assert work(runtime.step) == expected
+    assert successes["_defer"] > 2000
+
+
 def test_an_intermediate_has_no_bytes_and_its_node_is_autograds_own():
     def work(step):
         weight, seen = torch.ones(512, 512, requires_grad=True), []
@@ -305,10 +326,12 @@ def update(step):
 )
 def test_the_planner_takes_chains_that_end_the_writes(work, room_mib, successes):
     def run(**options):
-        planner, written = functools.partial(make_plan, **options), []
-        with runtime_with_room(
-            room_mib, planner=planner, drive_bytes_per_second=250 * 10**6
-        ) as runtime:
+        def planner(trace, machine):
+            machine = dataclasses.replace(machine, allowed_bytes_per_second=0)
+            return make_plan(trace, machine, **options)
+
+        written = []
+        with runtime_with_room(room_mib, planner=planner) as runtime:
 
             @contextlib.contextmanager
             def step():

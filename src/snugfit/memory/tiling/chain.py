@@ -63,24 +63,9 @@ class Chain:
     ) -> "Chain":
         """`deferred` gives the stage that a value is still waiting for."""
         stages: list[Stage] = []
-        indexes: dict[Value, int] = {}
-        inputs: set[Value] = set()
-
-        def add(stage: Stage) -> int:
-            args = list(stage.args)
-            for at, view in stage.rows.views.items():
-                operand = args[at]
-                if isinstance(operand, Operand) and isinstance(value := operand.source, Value):
-                    if view.stream_bytes == value.size_bytes and (earlier := deferred(value)):
-                        index = indexes[value] if value in indexes else add(earlier)
-                        indexes[value] = index
-                        args[at] = _Earlier(index, operand._replace(source=None))
-                    else:
-                        inputs.add(value)
-            stages.append(stage._replace(args=args))
-            return len(stages) - 1
-
-        add(end)
+        _append(end, deferred, stages, {})
+        sources = (arg.source for stage in stages for arg in stage.args if isinstance(arg, Operand))
+        inputs = {source for source in sources if isinstance(source, Value)}
         parts = math.gcd(*(stage.rows.parts for stage in stages))
         fewest = max(-(-stage.rows.min_parts * parts // stage.rows.parts) for stage in stages)
         return cls(stages, inputs, tiles_of(parts, min(count, parts // fewest) or 1))
@@ -151,6 +136,25 @@ class ChainCall(Call):
         for tile in chain.tiles:
             chain.finish(tile, chain.prepare(tile, storages, run), run, result, memory)
         return {0: result}
+
+
+def _append(
+    stage: Stage,
+    deferred: Callable[[Value], Stage | None],
+    stages: list[Stage],
+    indexes: dict[Value, int],
+) -> int:
+    """Adds a stage, after the deferred ones that it streams. Returns its index."""
+    args = list(stage.args)
+    for at, view in stage.rows.views.items():
+        if isinstance(args[at], Operand) and isinstance(value := args[at].source, Value):
+            earlier = deferred(value) if view.stream_bytes == value.size_bytes else None
+            if earlier:
+                if value not in indexes:
+                    indexes[value] = _append(earlier, deferred, stages, indexes)
+                args[at] = _Earlier(indexes[value], args[at]._replace(source=None))
+    stages.append(stage._replace(args=args))
+    return len(stages) - 1
 
 
 def _run(stage: Stage, args: tuple[Any, ...], run: Handler) -> torch.Tensor:

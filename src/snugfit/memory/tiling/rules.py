@@ -38,10 +38,6 @@ def out_names(info: OperatorInfo) -> list[str]:
     return [name for name, is_written in info.keywords if is_written]
 
 
-def has_rule(info: OperatorInfo) -> bool:
-    return rule_for(info) is not None
-
-
 @functools.cache
 def _has_elementwise_twin(info: OperatorInfo) -> bool:
     """torch leaves its tag off many `out=` variants, so the overloads without `out` are asked."""

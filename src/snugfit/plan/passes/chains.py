@@ -25,11 +25,12 @@ _MIN_BYTES, _MIN_SHARE = 8 * MIB, 1 / 24
 # A tile of this size stays in the cache from one operator to the next.
 _TILE_BYTES = 4 * MIB
 
-# A product is slower in small tiles, so with one a tile takes this share of the room.
-_PRODUCT_TILE_SHARE = 1 / 10
+# A product is slower in small tiles. With one, tiles take this share of the room that its chain's
+# inputs and result leave.
+_PRODUCT_TILE_SHARE = 0.6
 
-# A chain has about this many tiles in memory at a time.
-_LIVE_TILES = 2
+# A longer chain is split. Its tiles would cost more in calls than they save in memory.
+_MAX_STAGES = 32
 
 # What a chain adds: for each operator in each tile, and to copy its result together.
 _CALL_SECONDS, _COPY_SECONDS_PER_BYTE = 150e-6, 0.1e-9
@@ -101,6 +102,9 @@ class _Finder:
     def find(self) -> Chains:
         made = {s for op in self._operators if op.cut for s in op.writes}
         self._deferred = set(filter(self._can_defer, made))
+        for storage in sorted(self._deferred, key=lambda s: self._writers[s][-1]):
+            if len(self._recipe(self._writers[storage][-1])) >= _MAX_STAGES:
+                self._deferred.remove(storage)
         while unfit := self._unfit():
             self._deferred -= unfit
         ends = {
@@ -145,7 +149,7 @@ class _Finder:
     def _may_cut_product(self, operator: Operator) -> bool:
         """If it does not fit whole it is tiled anyway. Otherwise its trial has to fit."""
         size_bytes = sum(self._bytes(s) for s in {*operator.reads, *operator.writes})
-        tile_bytes = _PRODUCT_TILE_SHARE * self._machine.room_bytes
+        tile_bytes = sum(map(self._bytes, operator.writes)) // 2
         return operator.tiled or size_bytes + tile_bytes <= self._trial_room_bytes
 
     def _unfit(self) -> set[int]:
@@ -284,18 +288,20 @@ class _Finder:
         """The chain as one operator, and its number of tiles."""
         stages = [self._operators[index] for index in recipe]
         end, cuts = stages[-1], [stage.cut for stage in stages if stage.cut]
-        widest_bytes = max(cut.result_bytes for cut in cuts)
-        tile_bytes = _TILE_BYTES
+        live_bytes = self._live_bytes(recipe)
+        tiles = max(cut.result_bytes for cut in cuts) // _TILE_BYTES
         if any(cut.tile_share for cut in cuts):
-            tile_bytes = max(tile_bytes, int(_PRODUCT_TILE_SHARE * self._machine.room_bytes))
-        tiles = min(max(-(-widest_bytes // tile_bytes), 2), self._parts(recipe))
+            whole_bytes = sum(map(self._bytes, (*self._inputs(recipe), *end.writes)))
+            spare_bytes = _PRODUCT_TILE_SHARE * (self._machine.room_bytes - whole_bytes)
+            tiles = min(tiles, math.ceil(live_bytes / max(spare_bytes, 1)))
+        tiles = min(max(tiles, 2), self._parts(recipe))
 
         seconds = (
             _CALL_SECONDS * tiles * len(stages) + _COPY_SECONDS_PER_BYTE * cuts[-1].result_bytes
         )
         for stage, cut in zip(stages, cuts, strict=True):
             seconds += _kernel_seconds(stage) * (1 + (tiles - 1) * cut.tile_share)
-        workspace_bytes = min(len(stages), _LIVE_TILES) * widest_bytes // tiles
+        workspace_bytes = live_bytes // tiles
         workspace_bytes -= self._storages[end.writes[0]].size_bytes if has_donor else 0
         is_new = bool(end.writes) and self._storages[end.writes[0]].first_index == recipe[-1]
         is_recomputable = is_new and end.with_grad and cuts[-1].result_bytes
@@ -310,6 +316,21 @@ class _Finder:
             result_layouts=(),  # it no longer takes as long as others with its name and layouts
         )
         return fused, tiles
+
+    def _live_bytes(self, recipe: list[int]) -> int:
+        """The most that a chain's intermediates and its result would take at once, as one tile."""
+        end = self._operators[recipe[-1]]
+        live: set[int] = set()
+        max_bytes = 0
+        for index in reversed(recipe):
+            operator = self._operators[index]
+            live.update(self._deferred.intersection(operator.reads), operator.writes)
+            born = [s for s in operator.writes if self._storages[s].first_index == index]
+            if operator is end:
+                live.difference_update(set(end.writes).difference(born))
+            max_bytes = max(max_bytes, sum(map(self._bytes, live)))
+            live.difference_update(born)
+        return max_bytes
 
     # Facts about storages
 
