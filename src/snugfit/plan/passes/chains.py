@@ -16,7 +16,7 @@ from collections.abc import Collection, Iterator
 from typing import NamedTuple
 
 from snugfit.plan.records import Chains, Defer, Machine, ProductCut, RunTiled
-from snugfit.trace.records import Operator, RowCut, Trace
+from snugfit.trace.records import Operator, Phase, RowCut, Trace
 from snugfit.units import MIB
 
 # A smaller storage is not worth a chain: nor is one below this share of the room.
@@ -25,11 +25,12 @@ _MIN_BYTES, _MIN_SHARE = 8 * MIB, 1 / 24
 # A tile of this size stays in the cache from one operator to the next.
 _TILE_BYTES = 4 * MIB
 
-# A product is slower in small tiles, so with one a tile takes this share of the room.
-_PRODUCT_TILE_SHARE = 1 / 10
+# A product is slower in small tiles. With one, tiles take this share of the room that its chain's
+# inputs and result leave.
+_PRODUCT_TILE_SHARE = 0.6
 
-# A chain has about this many tiles in memory at a time.
-_LIVE_TILES = 2
+# A longer chain is split. Its tiles would cost more in calls than they save in memory.
+_MAX_STAGES = 32
 
 # What a chain adds: for each operator in each tile, and to copy its result together.
 _CALL_SECONDS, _COPY_SECONDS_PER_BYTE = 150e-6, 0.1e-9
@@ -77,7 +78,7 @@ def without_products(trace: Trace, products: Collection[object]) -> Trace:
 class _Finder:
     def __init__(self, trace: Trace, machine: Machine, policy: _Policy) -> None:
         self._trace, self._machine, self._policy = trace, machine, policy
-        self._operators, self._storages = trace.operators, trace.storages
+        self._operators, self._storages = _apart_from_accumulation(trace), trace.storages
         self._readers: defaultdict[int, list[int]] = defaultdict(list)  # by storage, in order
         self._writers: defaultdict[int, list[int]] = defaultdict(list)
         for index, operator in enumerate(trace.operators):
@@ -101,6 +102,9 @@ class _Finder:
     def find(self) -> Chains:
         made = {s for op in self._operators if op.cut for s in op.writes}
         self._deferred = set(filter(self._can_defer, made))
+        for storage in sorted(self._deferred, key=lambda s: self._writers[s][-1]):
+            if len(self._recipe(self._writers[storage][-1])) >= _MAX_STAGES:
+                self._deferred.remove(storage)
         while unfit := self._unfit():
             self._deferred -= unfit
         ends = {
@@ -128,24 +132,24 @@ class _Finder:
         return (
             size_bytes >= (self._policy.min_costly_bytes if is_costly else self._policy.min_bytes)
             and all(self._makes_only(index, storage) for index in writers)
-            and all(self._streams(index, storage) for index in (*writers, *readers))
+            and all(self._streams(index, storage, size_bytes) for index in (*writers, *readers))
         )
 
     def _makes_only(self, index: int, storage: int) -> bool:
         operator = self._operators[index]
         return bool(operator.cut and operator.cut.result_bytes and operator.writes == (storage,))
 
-    def _streams(self, index: int, storage: int) -> bool:
+    def _streams(self, index: int, storage: int, size_bytes: int) -> bool:
         operator = self._operators[index]
         if not operator.cut or (operator.cut.product and not self._may_cut_product(operator)):
             return False
-        pairs = zip(operator.operands, operator.cut.streams, strict=True)
-        return all(streams for operand, streams in pairs if operand == storage)
+        pairs = zip(operator.operands, operator.cut.stream_bytes, strict=True)
+        return all(size == size_bytes for operand, size in pairs if operand == storage)
 
     def _may_cut_product(self, operator: Operator) -> bool:
         """If it does not fit whole it is tiled anyway. Otherwise its trial has to fit."""
         size_bytes = sum(self._bytes(s) for s in {*operator.reads, *operator.writes})
-        tile_bytes = _PRODUCT_TILE_SHARE * self._machine.room_bytes
+        tile_bytes = sum(map(self._bytes, operator.writes)) // 2
         return operator.tiled or size_bytes + tile_bytes <= self._trial_room_bytes
 
     def _unfit(self) -> set[int]:
@@ -227,13 +231,13 @@ class _Finder:
         record, writers = self._storages[donor], self._writers[donor]
         if donor in self._deferred or record.last_index is None or len(writers) != 1:
             return False
-        maker = self._operators[writers[0]]
+        maker, (result,) = self._operators[writers[0]], self._operators[recipe[-1]].writes
         is_recomputable = donor in maker.results or bool(maker.cut and maker.cut.result_bytes)
         return (
             is_recomputable
             and record.first_index == writers[0] > self._first
-            and self._bytes(donor) == cut.result_bytes
-            and all(self._streams(index, donor) for index in recipe)
+            and record.size_bytes == self._storages[result].size_bytes
+            and all(self._streams(index, donor, cut.result_bytes) for index in recipe)
         )
 
     # The rewritten trace
@@ -284,19 +288,21 @@ class _Finder:
         """The chain as one operator, and its number of tiles."""
         stages = [self._operators[index] for index in recipe]
         end, cuts = stages[-1], [stage.cut for stage in stages if stage.cut]
-        widest_bytes = max(cut.result_bytes for cut in cuts)
-        tile_bytes = _TILE_BYTES
+        live_bytes = self._live_bytes(recipe)
+        tiles = max(cut.result_bytes for cut in cuts) // _TILE_BYTES
         if any(cut.tile_share for cut in cuts):
-            tile_bytes = max(tile_bytes, int(_PRODUCT_TILE_SHARE * self._machine.room_bytes))
-        tiles = min(max(-(-widest_bytes // tile_bytes), 2), self._parts(recipe))
+            whole_bytes = sum(map(self._bytes, (*self._inputs(recipe), *end.writes)))
+            spare_bytes = _PRODUCT_TILE_SHARE * (self._machine.room_bytes - whole_bytes)
+            tiles = min(tiles, math.ceil(live_bytes / max(spare_bytes, 1)))
+        tiles = min(max(tiles, 2), self._parts(recipe))
 
         seconds = (
             _CALL_SECONDS * tiles * len(stages) + _COPY_SECONDS_PER_BYTE * cuts[-1].result_bytes
         )
         for stage, cut in zip(stages, cuts, strict=True):
             seconds += _kernel_seconds(stage) * (1 + (tiles - 1) * cut.tile_share)
-        workspace_bytes = min(len(stages), _LIVE_TILES) * widest_bytes // tiles
-        workspace_bytes -= has_donor * cuts[-1].result_bytes
+        workspace_bytes = live_bytes // tiles
+        workspace_bytes -= self._storages[end.writes[0]].size_bytes if has_donor else 0
         is_new = bool(end.writes) and self._storages[end.writes[0]].first_index == recipe[-1]
         is_recomputable = is_new and end.with_grad and cuts[-1].result_bytes
         fused = dataclasses.replace(
@@ -310,6 +316,21 @@ class _Finder:
             result_layouts=(),  # it no longer takes as long as others with its name and layouts
         )
         return fused, tiles
+
+    def _live_bytes(self, recipe: list[int]) -> int:
+        """The most that a chain's intermediates and its result would take at once, as one tile."""
+        end = self._operators[recipe[-1]]
+        live: set[int] = set()
+        max_bytes = 0
+        for index in reversed(recipe):
+            operator = self._operators[index]
+            live.update(self._deferred.intersection(operator.reads), operator.writes)
+            born = [s for s in operator.writes if self._storages[s].first_index == index]
+            if operator is end:
+                live.difference_update(set(end.writes).difference(born))
+            max_bytes = max(max_bytes, sum(map(self._bytes, live)))
+            live.difference_update(born)
+        return max_bytes
 
     # Facts about storages
 
@@ -337,6 +358,18 @@ class _Finder:
 
     def _need(self, storage: int, until: int) -> None:
         self._needed_until[storage] = max(self._needed_until.get(storage, 0), until)
+
+
+def _apart_from_accumulation(trace: Trace) -> list[Operator]:
+    """Autograd adds to a gradient in place only if nothing else, such as the tape, has held it."""
+    adding = (op for op in trace.operators if op.name == "add_" and op.phase is Phase.BACKWARD)
+    sums = {storage for operator in adding for storage in operator.writes}
+    return [
+        op
+        if not op.cut or op.phase is not Phase.BACKWARD or sums.isdisjoint(op.reads + op.writes)
+        else dataclasses.replace(op, cut=None)
+        for op in trace.operators
+    ]
 
 
 def _kernel_seconds(operator: Operator) -> float:
