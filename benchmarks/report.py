@@ -152,9 +152,11 @@ def _own_time(results: Results) -> Iterator[str]:
             f"Same bits: {_same(ours, tuned)}"
         )
         yield row("An operator of a planned step (µs)", _spread(microseconds), conditions)
-    for case, [record] in _cases(results, "planning"):
-        work = f"A plan for {int(case):,} operators (s)"
-        yield row(work, _spread(record["seconds"]), "A synthetic trace")
+    for case, records in _cases(results, "planning"):
+        for record in records:
+            work = f"A plan for {int(case):,} operators (s)"
+            kind = "recomputing, with no writes" if record["recomputing"] else "swapping alone"
+            yield row(work, _spread(record["seconds"]), f"A synthetic trace, {kind}")
 
 
 def _forecasts(results: Results) -> Iterator[str]:

@@ -143,7 +143,11 @@ def cuda(workload: str, turns: int) -> list[dict]:
 
 
 def planning(operators: str, turns: int) -> list[dict]:
-    return [{"seconds": [planning_seconds(int(operators)) for _ in range(turns)]}]
+    def timed(recomputing: bool) -> dict:
+        seconds = [planning_seconds(int(operators), recomputing=recomputing) for _ in range(turns)]
+        return {"seconds": seconds, "recomputing": recomputing}
+
+    return [timed(True), timed(False)]
 
 
 class Suite(NamedTuple):

@@ -60,7 +60,6 @@ struct Outcome {
   int64_t hidden_bytes;     // the peak of what it took without the allocator
   int64_t created;          // how many blocks outlived it
   int64_t exported;             // whether code outside torch can write to an operand
-  double stall_seconds;
 };
 
 struct Created {
@@ -373,7 +372,6 @@ class Core {
     int64_t operand_bytes = 0, allocated_bytes = 0, peak_allocated_bytes = 0;
     int64_t headroom_bytes = 0, reserved_bytes = 0, fixed_at_start = 0, peak_fixed_bytes = 0;
     int64_t rebacked_bytes = 0;  // of the operands that it writes
-    double stalled_before = 0;
   } operator_;
 };
 

@@ -132,7 +132,6 @@ bool Core::begin_operator(const Operand* operands, size_t count, int64_t headroo
   }
   drops_.futile = false;
   operator_.headroom_bytes = headroom_bytes;
-  operator_.stalled_before = counters_.stall_seconds;
   const auto done_fetching = [this] {
     operator_.fetching = false;
     progress_.notify_all();
@@ -172,8 +171,7 @@ Outcome Core::end_operator(Created* created, size_t capacity, bool is_counted) {
   const int64_t workspace_bytes =
       operator_.peak_allocated_bytes - operator_.allocated_bytes + operator_.rebacked_bytes;
   const Outcome outcome{workspace_bytes + operator_.reserved_bytes,
-                        std::max<int64_t>(hidden_bytes, 0), count, operator_.exported,
-                        counters_.stall_seconds - operator_.stalled_before};
+                        std::max<int64_t>(hidden_bytes, 0), count, operator_.exported};
   counters_.largest_operator_bytes =
       std::max(counters_.largest_operator_bytes,
                operator_.operand_bytes + operator_.peak_allocated_bytes + outcome.hidden_bytes);

@@ -191,9 +191,7 @@ bool Core::await_drops(Lock& lock, int64_t wanted_bytes) {
     return false;
   }
   const int64_t before = drops_.count;
-  const double started = now_seconds();
   await_fault_server(lock, -wanted_bytes);
-  operator_.stalled_before -= now_seconds() - started;  // it is no part of the operator's time
   drops_.futile = drops_.count == before;
   return true;  // the lock was released, so the caller must look again in any case
 }

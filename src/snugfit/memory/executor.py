@@ -17,7 +17,16 @@ from snugfit.memory.recompute.calls import Call
 from snugfit.memory.recompute.saved import SavedTensors
 from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.recorder import count_elements
-from snugfit.plan.program import Action, Drop, Instruction, Place, Program, Recompute, Transfer
+from snugfit.plan.program import (
+    Action,
+    CheckHolders,
+    Drop,
+    Instruction,
+    Place,
+    Program,
+    Recompute,
+    Transfer,
+)
 from snugfit.torch_internals import Handler, OperatorInfo, in_backward
 from snugfit.trace.recording import Guard
 
@@ -41,7 +50,6 @@ class Executor:
         self._backend, self._tape, self._saved = backend, tape, saved
         self._on_mismatch, self._on_growth, self._on_idle = on_mismatch, on_growth, on_idle
         self._run_plain = backend.run_plain
-        self._was_in_backward = False
         self._last_optional: Place = (0, 0)
 
     def follow(self, program: Program, blocks: dict[Place, Sequence[int]]) -> None:
@@ -82,10 +90,6 @@ class Executor:
     ) -> Any:
         _, _, has_blocks, guard, before, launches, records, watches, checks_size, link = instruction
         position, saved = self.position, self._saved
-        if guard.in_backward != self._was_in_backward and saved:
-            self._was_in_backward = guard.in_backward
-            if guard.in_backward:
-                saved.look_at_all()
         if position >= self._program.idle_from and not guard.in_backward:
             self._on_idle()
         self.position = position + 1
@@ -135,6 +139,9 @@ class Executor:
                 blocks = self._blocks.get(place, ())
                 if slot < len(blocks) and blocks[slot]:
                     (backend.split if evicts else backend.merge)(blocks[slot], start, stop)
+            elif isinstance(action, CheckHolders):
+                if saved:
+                    saved.look_at_all()
             elif not (saved and (call := self._call_at(action.position))):
                 continue
             elif isinstance(action, Drop):
@@ -155,6 +162,8 @@ def _outstanding(actions: Iterable[Action]) -> list[Action]:
             lasting.pop(action.position, None)
         elif isinstance(action, Drop):
             lasting.setdefault(action.position, []).append(action)
+        elif isinstance(action, CheckHolders):
+            continue
         elif action.evicts or not action.start:  # a prefetch can come in pieces
             lasting[action.place, action.slot] = [action]
         else:

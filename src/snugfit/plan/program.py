@@ -47,7 +47,11 @@ class Recompute(NamedTuple):
     consumes: bool  # what it changes in place is not needed afterwards
 
 
-Action = Transfer | Drop | Recompute
+class CheckHolders(NamedTuple):
+    """Before a backward pass, whose running node would count as a holder of what it unpacks."""
+
+
+Action = Transfer | Drop | Recompute | CheckHolders
 
 
 class Instruction(NamedTuple):
@@ -122,6 +126,12 @@ def compile_program(
     for index, action in _actions(trace, anchors, places, plan):
         position, extra = places[index] if index < len(places) else (len(required), 0)
         before[position + bool(extra)].append(action)
+    in_backward = [guards[index].in_backward for index in required] + [False]
+    drops = (at for at, some in before.items() if any(isinstance(a, Drop) for a in some))
+    last_drop = max((at for at in drops if in_backward[at]), default=0)
+    for position in range(last_drop):
+        if in_backward[position + 1] and not in_backward[position]:
+            before[position].append(CheckHolders())
     named = frozenset(a.place for some in before.values() for a in some if isinstance(a, Transfer))
     rewritten = plan.recomputation
     recorded = _needed_on_tape(trace, rewritten) if rewritten else set()

@@ -1,11 +1,14 @@
-"""The `Backend` of CPU tensors, over the native core. What does not fit runs in tiles."""
+"""The `Backend` of CPU tensors, over the native core. What does not fit runs in tiles.
+
+Kernels are timed by the thread's processor time, which leaves out waits and other programs.
+"""
 
 import contextlib
 import ctypes
 import errno
 import threading
 from collections.abc import Mapping, Sequence
-from time import perf_counter
+from time import thread_time
 from typing import Any
 
 import torch
@@ -194,16 +197,16 @@ class CpuBackend:
                 result = run_zeroed(core, info, args, kwargs)
             else:
                 result = info.run(*args, **kwargs)
-            seconds, has_run = perf_counter() - pinned_at, True
+            seconds, has_run = thread_time() - pinned_at, True
         finally:
-            created, workspace_bytes, hidden_bytes, exported, stalled = core.end_operator(has_run)
+            created, workspace_bytes, hidden_bytes, exported = core.end_operator(has_run)
         if hidden_bytes or headroom_bytes:
             workspaces.learn(info.name, operand_bytes, hidden_bytes)
             workspace_bytes += workspaces.predict(info, operand_bytes)
         if info.row.zeros:
             workspace_bytes += release_zero_pages(core, info, result, self._limit_bytes)
         blocks += created.values()
-        seconds, is_recomputable = max(seconds - stalled, 0.0), is_recomputable and not exported
+        is_recomputable &= not exported
         return Launch(
             result,
             tensors,
@@ -234,14 +237,13 @@ class CpuBackend:
             blocks, _, started = self._pin(tensors, middles, 0)
         finally:
             self._core.end_operator(False)
-        started -= self.pinner.stall_seconds
         try:
             result = self.tiler.run_below_autograd(info, args, kwargs)
             starts = [storage_address(tensor.untyped_storage()) for tensor in tensors_in(result)]
             found = self._core.begin_operator([n for at in starts for n in (at, 1, 0)], 0)
         finally:
             self._core.end_operator(True)
-        seconds = max(perf_counter() - self.pinner.stall_seconds - started, 0.0)
+        seconds = thread_time() - started
         created = {at: b for at, b in zip(starts, found, strict=True) if b and b not in blocks}
         # The planner is told what the whole operator would take, to know the room for that.
         workspace_bytes = int(self.pinner.workspace_shares.get(info.name, 0) * sum(sizes))
@@ -258,7 +260,7 @@ class CpuBackend:
         overwritten: dict[int, Value] = {}
         while True:
             try:
-                started = perf_counter()
+                started = thread_time()
                 return self.pinner.pin(tensors, extents, headroom_bytes), overwritten, started
             except ProtectedError as error:
                 blocks = error.blocks

@@ -88,12 +88,11 @@ class Outcome(NamedTuple):
     workspace_bytes: int
     hidden_bytes: int
     exported: int  # whether code outside torch can write to an operand
-    stall_seconds: float
 
 
 Finalizer = Callable[[int, object], None]  # for `Core.when_freed`
 
-_OUTCOME = struct.Struct("qqqqd")
+_OUTCOME = struct.Struct("qqqq")
 _BLOCK_RECORD = struct.Struct("qqqqqq")
 _MAX_CREATED = 1024
 _PROTECTED = 1  # a status of `begin_operator`
@@ -235,10 +234,10 @@ class Core:
     def end_operator(self, is_counted: bool) -> Outcome:
         """Unpins. Recomputations and tiles are not counted among the trace's operators."""
         self._native.end_operator(self._outcome, self._created, _MAX_CREATED, is_counted)
-        workspace_bytes, hidden_bytes, count, exported, seconds = _OUTCOME.unpack(self._outcome)
+        workspace_bytes, hidden_bytes, count, exported = _OUTCOME.unpack(self._outcome)
         pairs = self._created
         created = {pairs[2 * index + 1]: pairs[2 * index] for index in range(count)}
-        return Outcome(created, workspace_bytes, hidden_bytes, exported, seconds)
+        return Outcome(created, workspace_bytes, hidden_bytes, exported)
 
     def _sees(self, probe: Callable[[], object]) -> bool:
         counts = self.hooked_allocations, self.hooked_frees

@@ -25,8 +25,7 @@ class Pinner:
     def __init__(self, core: Core, adopter: Adopter) -> None:
         self.thread = threading.get_ident()
         self.workspaces = WorkspaceModel()
-        self.stall_seconds = 0.0  # in `run`
-        self.workspace_shares: dict[str, float] = {}  # of the operands, in the last such `run`
+        self.workspace_shares: dict[str, float] = {}  # of the operands, in the last `run`
         self._core, self._adopter = core, adopter
 
     def pin(
@@ -57,7 +56,6 @@ class Pinner:
             result = info.run(*args, **kwargs)
         finally:
             outcome = self._core.end_operator(False)
-            self.stall_seconds += outcome.stall_seconds
             self.workspace_shares[info.name] = outcome.workspace_bytes / max(operand_bytes, 1)
         if headroom_bytes or outcome.hidden_bytes:
             self.workspaces.learn(info.name, operand_bytes, outcome.hidden_bytes)

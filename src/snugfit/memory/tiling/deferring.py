@@ -9,7 +9,7 @@ import ctypes
 import functools
 import weakref
 from collections.abc import Callable
-from time import perf_counter
+from time import thread_time
 from typing import Any
 
 import torch
@@ -69,7 +69,7 @@ class ChainLauncher:
         link: Defer | RunTiled,
     ) -> Launch | None:
         """None if the operator has to run whole. It has then changed nothing."""
-        started = perf_counter()
+        started = thread_time()
         kernel: Callable[[], Any] | None
         with self._tape.lock:
             operator = self._inspect(info, args, kwargs)
@@ -97,7 +97,7 @@ class ChainLauncher:
         if not (info.writes or operator.rows.is_reduced) and (block := self._block_of(result)):
             created[tensor_address(result)] = block
         blocks, call = [*operator.blocks, *created.values()], operator.call
-        seconds = perf_counter() - started
+        seconds = thread_time() - started
         return Launch(
             result,
             operator.tensors,
