@@ -30,7 +30,6 @@ class Contender:
     drive_mb_per_second: int = 0  # 0 leaves the drive as it is
     whole_tensors: bool = False
     recompute: bool = True
-    always_intercepts: bool = False  # even where a program has nothing left to do
     compute: str = "cpu"
     one_thread: bool = False  # for torch, and one for PoCL
     cuda: bool = False  # with deterministic algorithms
@@ -130,7 +129,6 @@ def _apply_peer(contender: Contender, workload) -> contextlib.AbstractContextMan
 
 def _runtime(contender: Contender):
     import snugfit
-    from snugfit.memory.cpu.backend import CpuBackend
     from snugfit.memory.manager import Tuning
     from snugfit.plan.planner import make_plan
 
@@ -146,8 +144,6 @@ def _runtime(contender: Contender):
         drive_bytes_per_second=contender.drive_mb_per_second * 10**6,
         recompute=contender.recompute,
     )
-    if contender.always_intercepts:
-        CpuBackend.stand_down = lambda _: False
     return runtime
 
 

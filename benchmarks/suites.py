@@ -54,17 +54,20 @@ def tight(workload: str, turns: int) -> list[dict]:
     return race(workload, [PLAIN, _snugfit(*TIGHT_BUDGETS[workload]), TUNED], turns)
 
 
-def small_operators(workload: str, turns: int, write_limit: str = "0", **options) -> list[dict]:
+def small_operators(workload: str, turns: int, write_limit: str = "0") -> list[dict]:
     """In the imports and half of the tensors."""
     sizes = measure_tensors(workload)
     budget_mib = (sizes["import_bytes"] + sizes["tensor_bytes"] // 2) // MIB
-    budgeted = _snugfit(budget_mib, write_limit, **options)
-    records = race(workload, [PLAIN, budgeted, TUNED], turns, _LONG_WARM_UP_STEPS)
+
+    def run(write_limit: str) -> list[dict]:
+        budgeted = _snugfit(budget_mib, write_limit)
+        return race(workload, [PLAIN, budgeted, TUNED], turns, _LONG_WARM_UP_STEPS)
+
+    try:
+        records = run(write_limit)
+    except ContenderFailedError:  # its row then shows what it has to write
+        records = run("unlimited")
     return [record | sizes for record in records]
-
-
-def overhead(workload: str, turns: int) -> list[dict]:
-    return small_operators(workload, turns, "unlimited", always_intercepts=True)
 
 
 def breadth(architecture: str, turns: int, growth: float = 0) -> list[dict]:
@@ -161,7 +164,7 @@ _LARGE = "R", "D", "S"
 SUITES = {
     "headline": Suite(headline, _LARGE, 5),
     "small-operators": Suite(small_operators, ("detector", "DCGAN", "mobile", "deep"), 7),
-    "overhead": Suite(overhead, ("chain",), 30),
+    "overhead": Suite(functools.partial(small_operators, write_limit="unlimited"), ("chain",), 30),
     "planning": Suite(planning, ("10000", "100000"), 3),
     "tight": Suite(tight, tuple(TIGHT_BUDGETS), 3),
     "breadth": Suite(breadth, tuple(ARCHITECTURES), 3),

@@ -2,11 +2,13 @@
 
 import contextlib
 import ctypes
+import functools
 import random
 
 import pytest
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 from snugfit.memory.executor import Executor
 from snugfit.memory.recorder import Recorder
@@ -138,7 +140,7 @@ def test_an_input_that_has_died_is_not_kept_for_a_call_that_may_never_be_needed(
         def backward(context, gradient):
             return gradient.flip(0)
 
-    with runtime_with_room(200, write_limit=0) as runtime, runtime.step():
+    with runtime_with_room(96, write_limit=0) as runtime, runtime.step():
         weight = pattern(4).requires_grad_()
         result = chain(weight, lambda value: (Opaque.apply(value) + 1).tanh(), links=10)
         assert runtime._manager.counters().live_bytes == 11 * weight.nbytes
@@ -147,10 +149,61 @@ def test_an_input_that_has_died_is_not_kept_for_a_call_that_may_never_be_needed(
 
 def test_native_code_can_fill_a_new_tensor_by_a_system_call_in_a_first_step():
     with runtime_with_room(ROOM_MIB, write_limit=0) as runtime, runtime.step():
+        held = chain(pattern(4).requires_grad_(), links=8)  # so that the tape is running
         buffer = torch.empty(MIB, dtype=torch.uint8)
         memory = (ctypes.c_char * MIB).from_address(tensor_address(buffer))
         with open("/dev/zero", "rb", buffering=0) as zeros:
             assert zeros.readinto(memory) == MIB
+        assert runtime._manager.tape.is_protecting
+        del held
+
+
+def test_an_operator_after_the_update_can_still_run_in_tiles():
+    def work(step):
+        weight = nn.Parameter(pattern(4))
+        optimizer = torch.optim.SGD([weight], 0.1)
+        for index in range(4):
+            with step():
+                chain(weight).sum().backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                if index == 3:
+                    corner = (weight.data[:5000, None] * weight.data[None, :5000])[-1, -1].item()
+        return corner
+
+    assert assert_recomputed_as_plain(work, 80).tiled_ops
+
+
+def test_steps_with_checkpoints_that_stop_early_keep_to_their_program(monkeypatch):
+    recorded = count_calls(monkeypatch, Recorder)
+    with runtime_with_room(ROOM_MIB, write_limit="auto") as runtime:
+        weight = pattern(4).requires_grad_()
+        for _ in range(4):
+            recorded.clear()
+            with runtime.step():
+                link = functools.partial(checkpoint, lambda v: v.sin().cos(), use_reentrant=False)
+                chain(weight, link).sum().backward()
+                weight.grad = None
+    assert recorded == ["sin"]
+
+
+@pytest.mark.parametrize("room_mib", [ROOM_MIB, 2000])
+def test_a_system_call_can_refill_a_batch_whose_address_was_taken(room_mib):
+    with runtime_with_room(room_mib, write_limit="auto") as runtime:
+        weight, batch = pattern(4).requires_grad_(), pattern(4)
+        memory = (ctypes.c_char * batch.nbytes).from_address(batch.data_ptr())
+        for _ in range(3):
+            with runtime.step(), open("/dev/zero", "rb", buffering=0) as zeros:
+                for _ in range(2):
+                    assert zeros.readinto(memory) == batch.nbytes
+                    chain(weight.cos() * batch, links=12).sum().backward()
+
+
+def test_masks_count_toward_the_size_of_the_tape():
+    with runtime_with_room(ROOM_MIB, write_limit=0) as runtime, runtime.step():
+        result = chain(pattern(4), lambda value: torch.dropout(value, 0.01, True), links=150)
+        assert runtime._manager.tape.own_bytes > 40 * result.numel() // 8
+    assert runtime.stats().swap_written_bytes == 0
 
 
 def test_planning_stays_inside_the_budget():

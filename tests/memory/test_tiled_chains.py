@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.nn import functional
 
 import snugfit
@@ -423,3 +424,31 @@ def test_a_product_whose_trial_fails_runs_whole(monkeypatch):
     linked = {instruction.name for instruction in table if instruction.link}
     assert linked
     assert "mm" not in linked
+
+
+def with_pack_hook(values, scale):
+    with torch.autograd.graph.saved_tensors_hooks(lambda t: t * 0.5, lambda t: t * 2):
+        return torch.autograd.grad(((values + 1).abs() * scale).sum(), scale)[0]
+
+
+def with_tangent(values, scale):
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(scale.detach(), torch.ones_like(scale))
+        return forward_ad.unpack_dual((values + 1) * 3 * dual).tangent.sum(0)
+
+
+@pytest.mark.parametrize("function", [with_pack_hook, with_tangent])
+def test_the_same_operator_inside_a_chains_own_gets_its_own_result(function, successes):
+    def work(step):
+        torch.manual_seed(0)
+        values, scale, results = torch.randn(512, 512), torch.rand(512, requires_grad=True), []
+        for _ in range(3):
+            with step():
+                torch.ones(2**16)  # from here the step follows its program
+                results.append(function(values, scale))
+        return digest(*results)
+
+    expected = in_child(work, contextlib.nullcontext)
+    with every_chain() as runtime:
+        assert work(runtime.step) == expected
+    assert successes["_defer"]

@@ -69,7 +69,7 @@ class Backend(Protocol):
         """Lets `run_plain` skip pinning for as long as `evictions` gives this count."""
 
     def stand_down(self) -> bool:
-        """Stops intercepting until the step ends or memory runs short, if that is safe."""
+        """Stops intercepting for a while, if that is safe."""
 
     def evictions(self) -> int:
         """A count that rises whenever bytes are moved out."""

@@ -10,6 +10,10 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import torch
+from torch.optim.optimizer import (
+    register_optimizer_step_post_hook,
+    register_optimizer_step_pre_hook,
+)
 
 from snugfit.memory.budget import AllocatorError, Budget, NoDriveError, NoRoomError
 from snugfit.memory.cpu.adoption import Adopter
@@ -142,6 +146,8 @@ class Manager:
             stack.enter_context(self._fault_server.running())
             if self.throttle:
                 stack.enter_context(self.throttle.running())
+            stack.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
+            stack.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
             self._interceptor.handler = self._gate.handle
             self._interceptor.turn(True)
             yield
@@ -224,6 +230,7 @@ class Manager:
     def _end_step(self, before: Counters, *, has_finished: bool) -> Counters:
         core = self._core
         core.request_drops(False)
+        self._backend.is_in_optimizer = False
         self._collectives.end_step()
         self.loop.end(has_finished=has_finished)
         core.end_step()
@@ -231,6 +238,21 @@ class Manager:
         self._ample = after.evicted_bytes == before.evicted_bytes and self._fits_easily(after)
         self._set_slack(traced=False)
         return after
+
+    def _before_optimizer(self, *_: object) -> None:
+        if self._is_in_planned_step():
+            self._backend.is_in_optimizer = True
+            self.loop.stand_down()
+
+    def _after_optimizer(self, *_: object) -> None:
+        if self._is_in_planned_step():
+            self._backend.is_in_optimizer = False
+            self._backend.wake()
+
+    def _is_in_planned_step(self) -> bool:
+        if torch.compiler.is_compiling() or self._ample or not self.loop.run:
+            return False
+        return threading.get_ident() == self._pinner.thread and os.getpid() == self._process
 
     def _settle_account(self) -> None:
         if self.throttle and os.getpid() == self._process:

@@ -104,15 +104,16 @@ class PlanCache:
         if self._record_at is None or self._steps < self._record_at:
             return False
         self._record_at = None
+        self._credit -= 1 / 2
         return True
 
     def note_miss(self) -> None:
         """This step has left its program, too late to be recorded. Its like is expected again
         after as many steps as it took this time."""
         steps, before = self._steps, self._missed_at
-        if steps != before and self._record_at is None and self._credit >= 1:
-            self._record_at = steps + (1 if before is None else steps - before)
-            self._credit -= 1 / 2
+        if steps != before and self._credit >= 1:
+            expected_at = steps + (1 if before is None else steps - before)
+            self._record_at = min(expected_at, self._record_at or expected_at)
         self._missed_at = steps
 
     def note_executed(

@@ -33,6 +33,7 @@ class Recorder:
         phase: Phase,
         max_operators: int,
         max_tape_bytes: int,
+        tapes_from_bytes: int,
     ) -> None:
         """With no `saved`, nothing is recomputed. With no `max_operators`, nothing is noted."""
         self.phase = phase
@@ -41,6 +42,7 @@ class Recorder:
         self.max_tape_bytes = max_tape_bytes  # that speculative calls may take
         self._backend, self._tape, self._saved = backend, tape, saved
         self._on_segment, self._max_operators = on_segment, max_operators
+        self._tapes_from_bytes = tapes_from_bytes  # of live blocks
         self._interned: dict[Any, Any] = {}
         self.left_at = 0.0  # when the last operator returned to the program
         self._awaits_size = False
@@ -65,8 +67,17 @@ class Recorder:
             if with_grad or self.phase <= Phase.FORWARD:  # or else no node can depend on it
                 taping = Taping.ASK
         if saved and with_grad and self._tape.own_bytes < self.max_tape_bytes:
-            taping = Taping.SPECULATIVE
-        launch = self._backend.launch(info, args, kwargs, taping)
+            if self._tapes_from_bytes and self._backend.live_bytes() >= self._tapes_from_bytes:
+                self._tapes_from_bytes = 0
+            taping = taping if self._tapes_from_bytes else Taping.SPECULATIVE
+        guard = self._intern(Guard(info.name, with_grad, is_backward))
+        try:
+            launch = self._backend.launch(info, args, kwargs, taping)
+        except Exception:
+            # It has a position all the same: `torch.utils.checkpoint` ends its second run so.
+            if events is not None:
+                events.append(Event(guard, self.phase, (), (), 0, 0.0, 0.0))
+            raise
 
         results: tuple[int, ...] = ()
         saves: tuple[int, ...] = ()
@@ -74,7 +85,6 @@ class Recorder:
             results = saved.note_results(info, args, launch, self._tape)
             saves = saved.note_node(launch.result, None if events is None else len(events))
         if events is not None:
-            guard = self._intern(Guard(info.name, with_grad, is_backward))
             cut = (
                 describe_cut(info, args, kwargs, launch)
                 if saved and not guard.is_optional

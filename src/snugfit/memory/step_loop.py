@@ -24,7 +24,11 @@ from snugfit.trace.recording import EVENT_BYTES, Guard, Recording
 from snugfit.trace.records import Phase
 
 # The shares of the room that a trace, and the calls of a step with no program, may take.
-_TRACE_SHARE, _TAPE_SHARE = 1 / 4, 1 / 16
+_TRACE_SHARE, _TAPE_SHARE = 1 / 4, 1 / 8
+
+# Until a run is known to be short of memory, nothing is taped before a step has taken this share.
+# Taping makes tensors read-only, which native code can notice.
+_UNTAPED_SHARE = 1 / 8
 
 # A step that `snugfit run` has guessed may never end. Past this it goes on with no trace.
 _MAX_OPERATORS = 200_000
@@ -95,6 +99,17 @@ class StepLoop:
             self._backend.avoid_writes(entry.avoids_writes)
         return entry
 
+    def stand_down(self) -> bool:
+        """Stops intercepting if no program that begins like this step has anything left to do."""
+        if not (self._entry and self._executor):
+            return False
+        position = self._executor.position
+        alike = self.cache.starting_with([*self._entry.program.guards[:position]])
+        is_idle = all(entry.program.idle_from <= position for entry in alike)
+        if is_idle := is_idle and self._backend.stand_down():
+            self._record(Phase.UPDATE, notes=False)
+        return is_idle
+
     def leave_out(self, seconds: float) -> None:
         """Time spent waiting for write credit is no part of an operator's."""
         if self._recorder:
@@ -104,6 +119,7 @@ class StepLoop:
         max_operators = int(_TRACE_SHARE * self._room_bytes) // EVENT_BYTES
         # Until a program takes over, its first calls must be on the tape.
         speculates = self.greedy or (self._is_seeking and self.cache.records)
+        untaped_bytes = int(_UNTAPED_SHARE * self._room_bytes)
         self._recorder = recorder = Recorder(
             self._backend,
             self._tape,
@@ -112,6 +128,7 @@ class StepLoop:
             phase=phase,
             max_operators=min(max_operators, _MAX_OPERATORS) if notes else 0,
             max_tape_bytes=int(_TAPE_SHARE * self._room_bytes) if speculates else 0,
+            tapes_from_bytes=0 if self.cache.entries else self._base_bytes + untaped_bytes,
         )
         self._evictions_then = self._backend.evictions()
         self._backend.assume_resident(None)
@@ -142,7 +159,7 @@ class StepLoop:
         if start and self._backend.evictions() > self._evictions:
             self.cache.note_miss()
         parts = self._backend, self._tape, self._saved
-        executor = Executor(*parts, self._on_mismatch, self._on_growth, self._on_idle)
+        executor = Executor(*parts, self._on_mismatch, self._on_growth, self.stand_down)
         self._executor = executor
         offset, program = offsets[entry], entry.program
         executor.position, executor.sizes = offset + len(events), sizes[entry]
@@ -173,7 +190,7 @@ class StepLoop:
             and self._executor
             and self._entry.program.is_in_update(self._executor.position)
         )
-        if guard.with_grad or guard.in_backward or not (is_in_update and self._on_idle()):
+        if guard.with_grad or guard.in_backward or not (is_in_update and self.stand_down()):
             self._change_program([guard])
         assert self.run
         return self.run(info, args, kwargs)
@@ -183,17 +200,6 @@ class StepLoop:
         assert self._executor
         if not self._entry.fits(self._executor.sizes, self._base_bytes):
             self._change_program([])
-
-    def _on_idle(self) -> bool:
-        """The rest of the step needs no Python, unless a longer sequence begins like this one."""
-        assert self._entry
-        assert self._executor
-        position, program = self._executor.position, self._entry.program
-        alike = self.cache.starting_with([*program.guards[:position]])
-        is_idle = all(entry.program.idle_from <= position for entry in alike)
-        if is_idle := is_idle and self._backend.stand_down():
-            self._record(Phase.UPDATE, notes=False)
-        return is_idle
 
     def _change_program(self, next_guards: list[Guard]) -> None:
         entry, executor = self._entry, self._executor

@@ -157,6 +157,8 @@ def compile_program(
     table.append(Instruction("", False, False, Guard("", False, False), tuple(before[len(table)])))
 
     idle_from = max((at + 1 for at, entry in enumerate(table) if entry.has_work), default=0)
+    if any(operator.tiled for operator in operators):  # a closure may be called once more
+        idle_from = len(table)
     if idle_from < len(table):  # there the executor sees whether it can stop intercepting
         table[idle_from] = table[idle_from]._replace(is_plain=False)
 

@@ -107,6 +107,11 @@ def is_pinned(tensor: torch.Tensor) -> bool:
     return started and tensor.is_pinned()
 
 
+def is_weight(tensor: torch.Tensor) -> bool:
+    """A parameter, or a view of one."""
+    return isinstance(tensor, torch.nn.Parameter) or isinstance(tensor._base, torch.nn.Parameter)
+
+
 def is_ordinary(tensor: torch.Tensor, device_type: str = "cpu") -> bool:
     """Whether it is dense memory there, of which type, shape and strides say all there is."""
     keys = _ordinary_keys(device_type)

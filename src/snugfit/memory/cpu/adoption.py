@@ -1,12 +1,13 @@
 """Manages storages in place that the core did not allocate: older ones, and mapped files."""
 
+import weakref
 from collections.abc import Iterable
 
 import torch
 
 from snugfit.memory.cpu.core import Core, Origin
 from snugfit.system.mappings import Backing, Mappings
-from snugfit.torch_internals import is_pinned, storage_address
+from snugfit.torch_internals import is_pinned, is_weight, storage_address
 
 _ORIGINS = {Backing.ANONYMOUS: Origin.FOREIGN, Backing.PRIVATE_FILE: Origin.FILE}
 
@@ -18,6 +19,17 @@ class Adopter:
     def __init__(self, core: Core, smallest_bytes: int) -> None:
         self._core = core
         self.smallest_bytes = smallest_bytes
+        self.addressed: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()  # by `data_ptr`
+
+    def has_addressed(self, tensors: Iterable[torch.Tensor]) -> bool:
+        """Whether a system call may fill one of these, which fails if it is read-only.
+
+        Weights do not count. Loaders and savers take their addresses only to find ties.
+        """
+        return bool(self.addressed) and any(
+            tensor.untyped_storage() in self.addressed and not is_weight(tensor)
+            for tensor in tensors
+        )
 
     def adopt(self, tensors: Iterable[torch.Tensor]) -> dict[int, tuple[int, int]]:
         """Adopts these tensors' storages where that is safe. Returns block and bytes by address."""

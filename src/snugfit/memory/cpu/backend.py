@@ -54,6 +54,7 @@ class CpuBackend:
         self._limit_bytes, self._page_bytes = limit_bytes, page_bytes
         self._evictions = core.evictions
         self._resident_since: int | None = None
+        self.is_in_optimizer = False
 
     def launch(
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], taping: Taping
@@ -97,10 +98,11 @@ class CpuBackend:
         self._resident_since = since_evictions
 
     def stand_down(self) -> bool:
-        if self._evictions.value != self._resident_since or not self.tape.release():
-            return False
-        self.sleep()
-        return True
+        """Only for an optimizer's step. What a program does after that may need tiles."""
+        is_resident = self._evictions.value == self._resident_since
+        if is_safe := self.is_in_optimizer and is_resident and self.tape.release():
+            self.sleep()
+        return is_safe
 
     def sleep(self) -> None:
         """Turns interception off. The core turns it on again if memory runs short."""
@@ -184,10 +186,14 @@ class CpuBackend:
         core, workspaces = self._core, self.pinner.workspaces
         operand_bytes, written = sum(extents[1::3]), extents[2::3]
         headroom_bytes = workspaces.predict(info, operand_bytes)
-        call, has_run = None, False
+        call, is_counted = None, True
         try:
             blocks, overwritten, pinned_at = self._pin(tensors, extents, headroom_bytes)
-            is_recomputable = bool(taping) and self._can_record(info, args, kwargs, blocks, extents)
+            is_recomputable = (
+                bool(taping)
+                and self._can_record(info, args, kwargs, blocks, extents)
+                and not self._adopter.has_addressed(tensors)
+            )
             if is_recomputable and taping > Taping.ASK:
                 operands = zip(tensors, blocks, written, strict=True)
                 call = self.tape.begin_call(info, args, kwargs, operands, overwritten, taping)
@@ -197,9 +203,12 @@ class CpuBackend:
                 result = run_zeroed(core, info, args, kwargs)
             else:
                 result = info.run(*args, **kwargs)
-            seconds, has_run = thread_time() - pinned_at, True
+            seconds = thread_time() - pinned_at
+        except OUT_OF_MEMORY:
+            is_counted = False  # it may run again, in tiles
+            raise
         finally:
-            created, workspace_bytes, hidden_bytes, exported = core.end_operator(has_run)
+            created, workspace_bytes, hidden_bytes, exported = core.end_operator(is_counted)
         if hidden_bytes or headroom_bytes:
             workspaces.learn(info.name, operand_bytes, hidden_bytes)
             workspace_bytes += workspaces.predict(info, operand_bytes)

@@ -14,7 +14,13 @@ import torch.utils.dlpack
 from snugfit.memory.cpu.adoption import Adopter
 from snugfit.memory.cpu.core import Core
 from snugfit.system.patching import replaced, wrapped
-from snugfit.torch_internals import STORAGE_REPLACERS, plain_tensors, storage_address
+from snugfit.torch_internals import (
+    STORAGE_REPLACERS,
+    plain_tensors,
+    storage_address,
+    storages_in,
+    without_overrides,
+)
 
 _Method = Callable[..., Any]
 
@@ -40,7 +46,10 @@ def patches(core: Core, adopter: Adopter) -> Iterator[None]:
     def data_ptr(original: _Method, owner: Any) -> Any:
         address = original(owner)
         if type(address) is int:
-            core.expose(address, _size_bytes(owner))
+            core.expose(address, size_bytes := _size_bytes(owner))
+            if size_bytes >= adopter.smallest_bytes:
+                with without_overrides():
+                    adopter.addressed.update(storages_in(owner))
         return address
 
     def replace(original: _Method, storage: torch.UntypedStorage, *args: Any, **kwargs: Any) -> Any:

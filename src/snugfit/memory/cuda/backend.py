@@ -76,12 +76,15 @@ class CudaBackend:
             operands = zip(operator.tensors, numbers, operator.written, strict=True)
             parts = operator.info, operator.args, operator.kwargs
             call = self.tape.begin_call(*parts, operands, overwritten, taping)
-        result, created, profile, draw = self._launcher.launch(operator, blocks)
+        profile = OperatorProfile(0, seconds=0.0)  # if it raises
+        try:
+            result, created, profile, draw = self._launcher.launch(operator, blocks)
+        finally:
+            if self._ledger.is_recording and operator is self.current:
+                self._profiles.append(profile)
+                self._ledger.operators += 1
         if call:
             call.draw = draw
-        if self._ledger.is_recording and operator is self.current:
-            self._profiles.append(profile)
-            self._ledger.operators += 1
         return Launch(
             result,
             operator.tensors,

@@ -135,10 +135,12 @@ class Call:
         if args and masks.is_mask(info, args[0]):
             result = info.run(*args, **kwargs)
             self._info, self._kwargs = masks.UNPACK, {}
-            self._args = [self._args[0], masks.pack(result)]
+            self._args = [self._args[0], batches := masks.pack(result)]
+            self.copied_bytes += sum(bits.nbytes for bits in batches)
             return result
         generator = info.given_generator(args, kwargs) or torch.default_generator
         with drawing(generator, info) as self.draw:
+            self.copied_bytes += self.draw.state.nbytes
             return info.run(*args, **kwargs)
 
     def run_again(

@@ -25,7 +25,7 @@ from snugfit.memory.tiling.chain import Chain, ChainCall, Stage, Storages
 from snugfit.memory.tiling.proofs import Proofs
 from snugfit.memory.tiling.rows import Rows, can_be_tiles, cut_rows
 from snugfit.memory.tiling.rules import reducing_arguments
-from snugfit.memory.tiling.tiler import Tiler
+from snugfit.memory.tiling.tiler import Tiler, all_or_nothing
 from snugfit.plan.records import Defer, RunTiled
 from snugfit.torch_internals import (
     BelowAutograd,
@@ -50,6 +50,13 @@ class _Pending:
         self.blocks: list[int] = []
         self.dtype = torch.float32  # of its result
         self.call: Call | None = None  # once it has run, if it goes on the tape
+        self.is_taken = False  # its kernel has been reached
+
+    def is_call(self, info: OperatorInfo, args: tuple[Any, ...]) -> bool:
+        if info is not self.info:
+            return False
+        pairs = zip(info.complete(args), info.complete(self.args), strict=True)
+        return all(a is b if torch.is_tensor(a) or torch.is_tensor(b) else a == b for a, b in pairs)
 
 
 class ChainLauncher:
@@ -84,9 +91,11 @@ class ChainLauncher:
             return None
 
         def handle(called: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            if called is not info:  # such as a copy that autograd saves. Page faults serve it
+            # Autograd, a pack hook or a tangent's formula may run others. Page faults serve them.
+            if operator.is_taken or not operator.is_call(called, args):
                 return called.run(*args, **kwargs)
-            with self._tape.lock, bare_kernels():
+            operator.is_taken = True
+            with self._tape.lock, bare_kernels(), all_or_nothing(info):
                 # Another thread may have changed an input while the lock was free.
                 result = kernel() if unprotections == self._tape.unprotections else None
             return info.run(*args, **kwargs) if result is None else result

@@ -5,6 +5,7 @@ cuts it. A tile that runs out of memory is cut in turn. Results start unbacked a
 tile is pinned, so the core evicts the rest like any idle memory.
 """
 
+import contextlib
 import dataclasses
 from collections.abc import Hashable
 from typing import Any
@@ -21,6 +22,7 @@ from snugfit.memory.tiling.outs import TiledOutVariant
 from snugfit.memory.tiling.recurrent import lstm, lstm_in_pieces
 from snugfit.memory.tiling.rules import rule_for
 from snugfit.memory.tiling.work import TiledWork, count_tiles
+from snugfit.system.signals import uninterrupted
 from snugfit.torch_internals import BelowAutograd, OperatorInfo, is_ordinary
 
 _MAX_REMEMBERED = 256
@@ -106,7 +108,8 @@ class Tiler:
         room_bytes: int,
     ) -> Any:
         work = TiledOutVariant if info.resizes else TiledWork
-        return work(self, info, args, kwargs, needed_bytes, room_bytes).finish()
+        with all_or_nothing(info):
+            return work(self, info, args, kwargs, needed_bytes, room_bytes).finish()
 
     def give_up_exactness(self, name: str) -> None:
         if self.exact:
@@ -125,6 +128,11 @@ class Tiler:
         result = self.pinner.run(zeroed, args, kwargs)
         release_zero_pages(self._core, info, result, self.memory.limit_bytes)
         return result
+
+
+def all_or_nothing(info: OperatorInfo) -> contextlib.AbstractContextManager[None]:
+    """As in plain PyTorch, Ctrl-C must not leave an operator in place half applied."""
+    return uninterrupted() if info.writes else contextlib.nullcontext()
 
 
 def _signature(argument: Any) -> Hashable:
