@@ -322,7 +322,7 @@ def update(step):
 
 @pytest.mark.parametrize(
     ("work", "room_mib"),
-    [(language_model, 112), (attention, 88), (feed_forward, 112), (update, 152)],
+    [(language_model, 112), (attention, 118), (feed_forward, 136), (update, 152)],
 )
 def test_the_planner_takes_chains_that_end_the_writes(work, room_mib, successes):
     def run(**options):

@@ -9,6 +9,7 @@ from torch import nn
 from torch.nn import functional
 
 import snugfit
+from snugfit.memory.tiling.tiler import Tiler
 from support.budgets import digest, kernel_peak_bytes, runtime_with_room
 from support.processes import in_child
 
@@ -103,8 +104,8 @@ INEXACT = {
     ],
     "convolution": lambda: with_gradients(torch.conv2d, noise(9, 8, 350, 350), noise(8, 8, 3, 3)),
     "one-image": lambda: with_gradients(torch.conv2d, noise(1, 32, 500, 500), noise(32, 32, 1, 1)),
-    "lstm-backward": lambda: lstm(160, 64),
-    "lstm-both-passes": lambda: lstm(30_000, 1, bidirectional=True),
+    "lstm": lambda: lstm(200, 64),
+    "lstm-both-ways": lambda: lstm(8000, 2, bidirectional=True),
     "half-mean": lambda: [noise(6000, 6000).abs_().half().mean()],
     "norm-for-clipping": lambda: [torch.linalg.vector_norm(noise(4500, 4500))],
 }
@@ -140,6 +141,22 @@ def test_other_tilings_are_close_and_reported_once(name):
     for (_, strides, values), (_, plain_strides, plain) in zip(actual, expected, strict=True):
         assert strides == plain_strides
         assert values == pytest.approx(plain, abs=2e-3 * max(map(abs, plain)))
+
+
+def test_an_lstms_backward_pass_is_cut_after_a_whole_forward_pass(monkeypatch):
+    """Few budgets fall between the two passes' needs, so the tiler is told that this one does."""
+
+    def known_need(tiler, info, args):
+        return 2**26 * (info.name == "mkldnn_rnn_layer_backward" and len(args[0]) == 40)
+
+    expected = in_child(outcome, contextlib.nullcontext, lambda: lstm(40, 16))
+    monkeypatch.setattr(Tiler, "known_need", known_need)
+    warns = pytest.warns(snugfit.SnugfitWarning, match="rnn_layer_backward does not fit")
+    with warns, runtime_with_room(ROOM_MIB) as runtime:
+        actual = outcome(runtime.step, lambda: lstm(40, 16))
+    assert actual[:2] == expected[:2]
+    for (*_, values), (*_, plain) in zip(actual, expected, strict=True):
+        assert values == pytest.approx(plain, abs=1e-4 * max(map(abs, plain)))
 
 
 def test_a_result_for_another_device_is_not_joined_on_the_cpu():

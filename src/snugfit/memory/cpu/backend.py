@@ -238,7 +238,8 @@ class CpuBackend:
         try:
             result = self.tiler.run_below_autograd(info, args, kwargs)
             starts = [storage_address(tensor.untyped_storage()) for tensor in tensors_in(result)]
-            found = self._core.begin_operator([n for at in starts for n in (at, 1, 0)], 0)
+            starts += self.tiler.saved_addresses
+            found = [self._core.block_at(at, 1) for at in starts]
         finally:
             self._core.end_operator(True)
         seconds = max(perf_counter() - self.pinner.stall_seconds - started, 0.0)

@@ -15,13 +15,13 @@ from snugfit.errors import warn
 from snugfit.memory.cpu.core import Core, CoreOutOfMemory
 from snugfit.memory.cpu.pinning import OUT_OF_MEMORY, Pinner, cause_of
 from snugfit.memory.cpu.zero_pages import release_zero_pages, run_zeroed
-from snugfit.memory.operands import are_ordinary, find_operands, span_bytes
+from snugfit.memory.operands import are_ordinary, find_operands, span_bytes, tensors_in
 from snugfit.memory.tiling.memory import SMALLEST_TILE_BYTES, TileMemory
 from snugfit.memory.tiling.outs import TiledOutVariant
 from snugfit.memory.tiling.recurrent import lstm, lstm_in_pieces
 from snugfit.memory.tiling.rules import rule_for
 from snugfit.memory.tiling.work import TiledWork, count_tiles
-from snugfit.torch_internals import BelowAutograd, OperatorInfo, is_ordinary
+from snugfit.torch_internals import BelowAutograd, OperatorInfo, is_ordinary, tensor_address
 
 _MAX_REMEMBERED = 256
 
@@ -30,6 +30,8 @@ class Tiler:
     def __init__(self, core: Core, pinner: Pinner, limit_bytes: int) -> None:
         self.exact = True
         self.tiled_operators = 0
+        # Where the last operator left results with autograd that it did not return.
+        self.saved_addresses: list[int] = []
         self.memory = memory = TileMemory(core, pinner, limit_bytes)
         self.copy, self.unbacked_storage = memory.copy, memory.unbacked_storage
         self.unbacked_allocations = memory.unbacked_allocations
@@ -76,6 +78,7 @@ class Tiler:
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> Any:
         """Runs the program's own operator. Autograd records it as if it had run whole."""
+        self.saved_addresses = []
         if rule_for(info) is lstm and len(args[0]) > 1:
             self.give_up_exactness(info.name)
             tiles = count_tiles(self.known_need(info, args), self.memory.room_bytes())
@@ -124,6 +127,8 @@ class Tiler:
         zeroed = dataclasses.replace(info, run=lambda *args: run_zeroed(self._core, info, args, {}))
         result = self.pinner.run(zeroed, args, kwargs)
         release_zero_pages(self._core, info, result, self.memory.limit_bytes)
+        if result[-1] is not None:
+            self.saved_addresses += map(tensor_address, tensors_in(result))
         return result
 
 
