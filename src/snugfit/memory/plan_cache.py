@@ -2,6 +2,8 @@
 
 import dataclasses
 import functools
+import itertools
+import operator
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 
@@ -141,13 +143,9 @@ class PlanCache:
             if entry.fits(sizes, recording.base_bytes) and not is_small:
                 return self._end_step(self._revise(entry, machine, wrote_too_much))
 
-        # Steps whose training segments agree differ only in size, whatever their updates do.
-        family = [
-            entry
-            for entry in self.entries
-            if entry.program.guards[: entry.program.update_from]
-            == guards[: entry.program.update_from]
-        ]
+        # Steps whose forward passes agree are of one kind, whatever follows.
+        forward = [*itertools.takewhile(lambda guard: not guard.in_backward, guards)]
+        family = self.starting_with(forward) if len(forward) < len(guards) else alike
         if not self._may_plan(guards, known=bool(family), urgent=bool(family) or wrote_too_much):
             return self._end_step(None)
         margin_bytes = max((entry.margin_bytes for entry in alike), default=0)
@@ -207,8 +205,10 @@ class PlanCache:
         self, recording: Recording, family: list[Entry], machine: Machine, margin_bytes: int
     ) -> Entry | None:
         """Once a sequence has had two sizes, it is planned for the top of the bucket."""
+        guards = [event.guard for event in recording.events if not event.guard.is_optional]
         for other in family:
-            elements = other.recorded_elements[: other.program.update_from]
+            agreeing = itertools.takewhile(bool, map(operator.eq, guards, other.program.guards))
+            elements = other.recorded_elements[: sum(agreeing)]
             larger = scaled(recording, elements, other.base_bytes)
             if larger is not recording:
                 entry = self._plan(larger, machine, margin_bytes)

@@ -8,7 +8,8 @@ import dataclasses
 import math
 from collections.abc import Sequence
 
-from snugfit.trace.recording import BlockRecord, Recording
+from snugfit.trace.recording import BlockRecord, Event, Recording
+from snugfit.trace.records import Phase
 
 BUCKET_GROWTH = 1.125
 
@@ -17,25 +18,17 @@ _MIN_LOG_RATIO = 0.002
 
 
 def scaled(recording: Recording, other_elements: Sequence[int], min_base_bytes: int) -> Recording:
-    """`other_elements` has `Event.elements` of another step, without the optional operators."""
+    """`other_elements` has `Event.elements` of another step, as far as their sequences agree."""
     events, blocks = list(recording.events), dict(recording.blocks)
-    required = [index for index, event in enumerate(events) if not event.guard.is_optional]
-    changed = {
-        index: (events[index].elements, other)
-        for index, other in zip(required, other_elements, strict=False)
-        if other and events[index].elements not in (0, other)
-    }
-    if not changed:
+    if not (growths := _growths(events, other_elements)):
         return recording
-    ratios = {index: abs(math.log(own / other)) for index, (own, other) in changed.items()}
-    typical = max(sorted(ratios.values())[len(ratios) // 2], _MIN_LOG_RATIO)
 
     def grow(block: int, growth: float) -> None:
         if record := blocks.get(block):
             blocks[block] = record._replace(size_bytes=int(record.size_bytes * growth))
 
-    for index, ratio in ratios.items():
-        event, growth = events[index], BUCKET_GROWTH ** min(max(ratio / typical, 1), 2)
+    for index, growth in growths.items():
+        event = events[index]
         cut = event.cut
         if cut and cut.product and not event.tiled:  # a trial holds for one shape
             cut = None
@@ -53,6 +46,31 @@ def scaled(recording: Recording, other_elements: Sequence[int], min_base_bytes: 
     if (missing_bytes := min_base_bytes - larger.base_bytes) > 0:
         blocks[-1] = BlockRecord(missing_bytes, ended=-1, older=True, in_file=False, changing=True)
     return larger
+
+
+def _growths(events: Sequence[Event], other_elements: Sequence[int]) -> dict[int, float]:
+    """By event. One that the other step lacks grows as a result of the same size does."""
+    required = [index for index, event in enumerate(events) if not event.guard.is_optional]
+    others = dict(zip(required, other_elements, strict=False))
+    ratios = {
+        index: abs(math.log(events[index].elements / other))
+        for index, other in others.items()
+        if other and events[index].elements not in (0, other)
+    }
+    if not ratios:
+        return {}
+    linear = max(sorted(ratios.values())[len(ratios) // 4], _MIN_LOG_RATIO)
+    growths = {at: BUCKET_GROWTH ** min(max(ratio / linear, 1), 2) for at, ratio in ratios.items()}
+    by_size = {size: growths[at] for at in growths for size in _sizes(events[at])[:1]}
+    for index, event in enumerate(events):
+        is_unknown = index not in others and event.elements and event.phase is not Phase.UPDATE
+        if is_unknown and (found := [by_size[size] for size in _sizes(event) if size in by_size]):
+            growths[index] = found[0]
+    return growths
+
+
+def _sizes(event: Event) -> list[int]:
+    return [math.prod(layout.shape) for layout in event.result_layouts]
 
 
 def retimed(recording: Recording, factor: float) -> Recording:
