@@ -1,4 +1,4 @@
-"""A replay gives the bits of the first run, and changes nothing else."""
+"""A recomputation gives the bits of the first run, and changes nothing else."""
 
 import contextlib
 import ctypes
@@ -267,8 +267,10 @@ def test_a_plan_that_leaves_out_replays_costs_only_time(kept):
         rewritten = make_plan(trace, dataclasses.replace(machine, allowed_bytes_per_second=0))
         if not rewritten.recomputation:
             return Plan()
-        replays = dict(list(rewritten.recomputation.replays.items())[kept])
-        return Plan(recomputation=dataclasses.replace(rewritten.recomputation, replays=replays))
+        recomputes = dict(list(rewritten.recomputation.recomputes.items())[kept])
+        return Plan(
+            recomputation=dataclasses.replace(rewritten.recomputation, recomputes=recomputes)
+        )
 
     work = functools.partial(train_chain, forward=functools.partial(chain, link=in_place))
     assert_recomputed_as_plain(

@@ -117,23 +117,23 @@ def follow(trace, rewritten):
     present = set()
     loads = build_graph(rewritten.trace).load_bytes
     for layer, index in enumerate(rewritten.step_layers):
-        for maker, storage in rewritten.forgets.get(layer, ()):
+        for maker, storage in rewritten.drops.get(layer, ()):
             assert maker in rewritten.recorded
             assert (
                 not is_held(storage, maker, index)
                 or trace.storages[storage].saved_only_from <= index
             )
             present.remove((storage, maker))
-        replay = rewritten.replays.get(layer)
-        running = replay.operator if replay else index
+        recompute = rewritten.recomputes.get(layer)
+        running = recompute.operator if recompute else index
         operator = trace.operators[running]
         assert needs[running] <= present
-        assert not replay or (operator.results and running in rewritten.recorded)
-        if not replay or replay.consumes:
+        assert not recompute or (operator.results and running in rewritten.recorded)
+        if not recompute or recompute.consumes:
             present -= {need for need in needs[running] if need[0] in operator.writes}
-        present |= {(i, running) for i in (operator.results if replay else operator.writes)}
+        present |= {(i, running) for i in (operator.results if recompute else operator.writes)}
         assert sum(trace.storages[i].size_bytes for i, _ in present - roots) <= loads[layer]
-        for storage, maker in () if replay else present - roots:
+        for storage, maker in () if recompute else present - roots:
             if trace.storages[storage].last_index == index and is_held(storage, maker, index):
                 present.remove((storage, maker))
 
@@ -186,9 +186,9 @@ def test_a_chain_fits_in_about_the_root_of_its_length_for_one_more_forward_pass(
 def test_cheap_operators_are_recomputed_and_dear_ones_kept():
     trace = training_step([(4, 0.001, 1, "plain"), (4, 0.1, 1, "plain")] * 20)
     rewritten = make_plan(trace, machine_with(24 * 4 * MIB)).recomputation
-    assert {trace.operators[replay.operator].seconds for replay in rewritten.replays.values()} == {
-        0.001
-    }
+    assert {
+        trace.operators[recompute.operator].seconds for recompute in rewritten.recomputes.values()
+    } == {0.001}
 
 
 def test_with_no_limit_the_drives_speed_decides():
@@ -251,7 +251,7 @@ def recomputed(trace, room_mib):
     plan = make_plan(trace, machine_with(room_mib * MIB))
     assert plan.predicted.written_bytes == 0
     assert plan.predicted.peak_bytes <= room_mib * MIB
-    return [replay.operator for replay in plan.recomputation.replays.values()]
+    return [recompute.operator for recompute in plan.recomputation.recomputes.values()]
 
 
 def test_nothing_is_recomputed_twice_where_checkpoints_have_room():

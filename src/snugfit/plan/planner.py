@@ -49,7 +49,7 @@ _WRITES_TOLERANCE = 1.05
 _SEARCH_OPERATORS = 40_000
 
 # Steps with chains are planned up to this many operators in all, and must be this much faster.
-_CHAINED_OPERATORS, _CHAIN_MARGIN = 20_000, 1.01
+_CHAINED_OPERATORS, _CHAIN_MARGIN = 20_000, 1.02
 
 
 class Choice(NamedTuple):

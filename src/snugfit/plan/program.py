@@ -135,9 +135,7 @@ def compile_program(
     named = frozenset(a.place for some in before.values() for a in some if isinstance(a, Transfer))
     rewritten = plan.recomputation
     recorded = _needed_on_tape(trace, rewritten) if rewritten else set()
-    dropped = (
-        {f.storage for some in rewritten.forgets.values() for f in some} if rewritten else set()
-    )
+    dropped = {f.storage for some in rewritten.drops.values() for f in some} if rewritten else set()
     recorded |= plan.chains.recorded if plan.chains else frozenset()
 
     table, mode = [], None
@@ -196,13 +194,13 @@ def _actions(
         return
 
     for layer, index in enumerate([*rewritten.step_layers, len(places)]):
-        for forget in rewritten.forgets.get(layer, ()):
-            output = trace.operators[forget.operator].results.index(forget.storage)
-            yield index, Drop(places[forget.operator][0], output)
+        for drop in rewritten.drops.get(layer, ()):
+            output = trace.operators[drop.operator].results.index(drop.storage)
+            yield index, Drop(places[drop.operator][0], output)
         for transfer in transfers.get(layer, ()):
             yield index, transfer
-        if replay := rewritten.replays.get(layer):
-            yield index, Recompute(places[replay.operator][0], replay.consumes)
+        if recompute := rewritten.recomputes.get(layer):
+            yield index, Recompute(places[recompute.operator][0], recompute.consumes)
 
 
 def _needed_on_tape(trace: Trace, plan: Recomputation) -> set[int]:
@@ -220,8 +218,8 @@ def _needed_on_tape(trace: Trace, plan: Recomputation) -> set[int]:
         return len(trace.operators) if last is None else last
 
     # For each needed operator: until when something that comes from it keeps its call alive.
-    until = {replay.operator: 0 for replay in plan.replays.values()}
-    until |= {forget.operator: 0 for some in plan.forgets.values() for forget in some}
+    until = {recompute.operator: 0 for recompute in plan.recomputes.values()}
+    until |= {drop.operator: 0 for some in plan.drops.values() for drop in some}
     for index in sorted(plan.recorded, reverse=True):
         if index in until:
             operator = trace.operators[index]

@@ -51,14 +51,14 @@ class Move:
     stop_bytes: int
 
 
-class Replay(NamedTuple):
+class PlannedRecompute(NamedTuple):
     """Recomputes the step's operator at this index."""
 
     operator: int
     consumes: bool  # what it changes in place is not needed afterwards
 
 
-class Forget(NamedTuple):
+class PlannedDrop(NamedTuple):
     """Drops what the step's operator at this index wrote to this storage."""
 
     operator: int
@@ -75,8 +75,8 @@ class Recomputation:
     trace: Trace
     step_layers: Sequence[int]  # by layer: the index of the operator that it is, or precedes
     step_storages: Sequence[int | None]  # by storage: the step's own, or None for a temporary
-    replays: Mapping[int, Replay]  # by layer
-    forgets: Mapping[int, Sequence[Forget]]  # by the layer that they precede
+    recomputes: Mapping[int, PlannedRecompute]  # by layer
+    drops: Mapping[int, Sequence[PlannedDrop]]  # by the layer that they precede
     recorded: frozenset[int]  # the operators that dropped values come from, back to the roots
 
 

@@ -104,11 +104,17 @@ class _Log:
         holdings = Holdings(
             kept_bytes, workspace_bytes, reread_bytes, swapped_bytes, self._dropped_bytes[layer]
         )
-        replay = rewritten.replays.get(layer) if rewritten else None
-        index = replay.operator if replay else rewritten.step_layers[layer] if rewritten else layer
+        recompute = rewritten.recomputes.get(layer) if rewritten else None
+        index = (
+            recompute.operator
+            if recompute
+            else rewritten.step_layers[layer]
+            if rewritten
+            else layer
+        )
         times = issued_at, ready_at, operator.seconds
         self.moments.append(
-            Moment(operator.name, index, replay is not None, operator.tiled, *times, holdings)
+            Moment(operator.name, index, recompute is not None, operator.tiled, *times, holdings)
         )
 
     def note_move(self, storage: int, size_bytes: int, done_at: float, *, leaves: bool) -> None:
@@ -128,7 +134,7 @@ def _span(storage: Storage, count: int) -> _Span:
 def _gaps(own: Trace, rewritten: Recomputation) -> Iterator[_Span]:
     """The layers of the rewritten step in which the program holds a storage that has no bytes."""
     count = len(rewritten.trace.operators)
-    places = [layer for layer in range(count) if layer not in rewritten.replays]
+    places = [layer for layer in range(count) if layer not in rewritten.recomputes]
     lives = defaultdict(list)
     for life, home in zip(rewritten.trace.storages, rewritten.step_storages, strict=True):
         if home is not None:

@@ -106,13 +106,13 @@ def _picture(step: TracedStep, budget_bytes: int) -> Html:
 
 def _outcome(timeline: Timeline, held_bytes: int) -> str:
     simulation = timeline.simulation
-    replays = sum(moment.is_recomputed for moment in timeline.moments)
-    if not (replays or simulation.written_bytes or simulation.read_bytes):
+    recomputes = sum(moment.is_recomputed for moment in timeline.moments)
+    if not (recomputes or simulation.written_bytes or simulation.read_bytes):
         return f"It holds {format_size(held_bytes)} in memory, and moves and recomputes nothing."
     return (
         f"Its plan holds at most {format_size(held_bytes)} in memory. "
         f"Each time, it writes {_size(simulation.written_bytes)}, reads "
-        f"{_size(simulation.read_bytes)} and recomputes {counted(replays, 'operator')}."
+        f"{_size(simulation.read_bytes)} and recomputes {counted(recomputes, 'operator')}."
     )
 
 

@@ -96,7 +96,7 @@ def plan_drops(
         if not drops.recomputation:
             return drops
         slots = np.array(drops.recomputation.step_layers) // stride * 2 + 1
-        slots[list(drops.recomputation.replays)] -= 1
+        slots[list(drops.recomputation.recomputes)] -= 1
         if not table.correct(slots, drops.loads.during):
             return drops
         del drops

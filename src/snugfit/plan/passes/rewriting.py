@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 
 from snugfit.plan.passes.lineage import Lineage
-from snugfit.plan.records import Forget, Recomputation, Replay
+from snugfit.plan.records import PlannedDrop, PlannedRecompute, Recomputation
 from snugfit.trace.records import Operator, Storage, Trace
 
 
@@ -37,8 +37,8 @@ class _Rewriter:
         self._seconds, self._abandoned = seconds, abandoned
         self._operators: list[Operator] = []
         self._layers: list[int] = []  # of the step's own operators so far
-        self._replays: dict[int, Replay] = {}
-        self._forgets: defaultdict[int, list[Forget]] = defaultdict(list)
+        self._recomputes: dict[int, PlannedRecompute] = {}
+        self._planned_drops: defaultdict[int, list[PlannedDrop]] = defaultdict(list)
         self._dropped: list[int] = []
         self._lives: dict[int, int] = {}  # by value: its life, if that is not its storage's first
 
@@ -74,10 +74,11 @@ class _Rewriter:
         # program frees or changes sooner than planned need not be kept for what depends on it.
         recorded = frozenset(self._lineage.ancestors(self._dropped))
         rewritten = Trace(tuple(operators), self._storages(recorded))
-        forgets = {
-            layer: tuple(sorted(self._forgets.pop(layer))) for layer in sorted(self._forgets)
+        drops = {
+            layer: tuple(sorted(self._planned_drops.pop(layer)))
+            for layer in sorted(self._planned_drops)
         }
-        return Recomputation(rewritten, step_layers, self._homes, self._replays, forgets, recorded)
+        return Recomputation(rewritten, step_layers, self._homes, self._recomputes, drops, recorded)
 
     def _last_readers(self, runs: Sequence[tuple[int, int]]) -> list[bool]:
         """For each run, last first: whether no later one reads what it changes in place."""
@@ -128,7 +129,7 @@ class _Rewriter:
         copy_seconds = restored_bytes * self._trace.restore_seconds_per_byte
         scratch_bytes += max(operator.workspace_bytes, 0) + (restored_bytes if copy_seconds else 0)
         seconds = self._seconds[index] + copy_seconds
-        self._replays[layer] = Replay(index, bool(consumed))
+        self._recomputes[layer] = PlannedRecompute(index, bool(consumed))
         self._operators.append(
             Operator(operator.name, seconds, reads, tuple(writes), scratch_bytes)
         )
@@ -149,7 +150,7 @@ class _Rewriter:
         maker = lineage.makers[value]
         assert maker is not None
         self._last_layers[life] = layer - 1
-        self._forgets[layer].append(Forget(maker, lineage.storages[value]))
+        self._planned_drops[layer].append(PlannedDrop(maker, lineage.storages[value]))
         self._dropped.append(value)
 
     def _storages(self, recorded: frozenset[int]) -> tuple[Storage, ...]:
