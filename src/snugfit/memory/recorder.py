@@ -10,7 +10,7 @@ import torch
 
 from snugfit.memory.backend import Backend, Launch, Taping
 from snugfit.memory.operands import tensors_in
-from snugfit.memory.recompute import masks
+from snugfit.memory.recompute import shortcuts
 from snugfit.memory.recompute.calls import Call
 from snugfit.memory.recompute.saved import SavedTensors
 from snugfit.memory.recompute.tape import Tape
@@ -90,7 +90,7 @@ class Recorder:
                 if saved and not guard.is_optional
                 else None
             )
-            self._note(events, info, guard, launch, results, saves, cut, entered_at)
+            self._note(events, info, args, guard, launch, results, saves, cut, entered_at)
         return launch.result
 
     def _begin_forward(self) -> None:
@@ -109,6 +109,7 @@ class Recorder:
         self,
         events: list[Event],
         info: OperatorInfo,
+        args: tuple[Any, ...],
         guard: Guard,
         launch: Launch,
         results: tuple[int, ...],
@@ -117,7 +118,7 @@ class Recorder:
         entered_at: float,
     ) -> None:
         returned = tensors_in(launch.result)
-        unpacking_seconds = masks.unpacking_seconds(info, launch.result) if results else None
+        seconds = launch.seconds
         if launch.call:
             self.calls[len(events)] = weakref.ref(launch.call)
         events.append(
@@ -127,8 +128,8 @@ class Recorder:
                 tuple(launch.blocks),
                 self._intern(tuple(launch.written)),
                 launch.workspace_bytes,
-                entered_at - self.left_at + launch.seconds,
-                unpacking_seconds or launch.seconds,
+                entered_at - self.left_at + seconds,
+                shortcuts.seconds_again(info, args, launch.result, seconds) if results else seconds,
                 results,
                 saves,
                 launch.is_tiled,

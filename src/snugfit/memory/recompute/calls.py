@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 
 from snugfit.memory.operands import span_bytes, tensors_in
-from snugfit.memory.recompute import masks
+from snugfit.memory.recompute import shortcuts
 from snugfit.memory.recompute.generators import Draw, drawing
 from snugfit.torch_internals import (
     Handler,
@@ -78,6 +78,7 @@ class Call:
         "_device_type",
         "_info",
         "_kwargs",
+        "_statistics",
         "_switches",
         "copied_bytes",
         "draw",
@@ -115,6 +116,7 @@ class Call:
             self._kwargs["device"] = kwargs.get("device") or args[0].device
         self._switches = read_switches(device_type)
         self._choices: Choices = {}
+        self._statistics: list[Operand] = []  # of a batch norm
         self.draw: Draw | None = None
         self.order = order
         # Where `produced` has the copy that autograd has saved of what it overwrites, if any.
@@ -128,14 +130,18 @@ class Call:
         return self._info, self._args, self._kwargs, self._switches
 
     def run_first(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        """Runs the program's own call. A mask is then packed, so that it is not drawn again."""
+        """Runs the program's own call, and keeps what a shortcut needs."""
         info = self._info
+        if shortcuts.is_foldable_norm(info, args):
+            result = info.run(*args, **kwargs)
+            self._statistics = self._keep([*result[1:]], {})
+            return result
         if info.generator is None:
             return run_with_choices(self._choices, lambda: info.run(*args, **kwargs))
-        if args and masks.is_mask(info, args[0]):
+        if args and shortcuts.is_mask(info, args[0]):
             result = info.run(*args, **kwargs)
-            self._info, self._kwargs = masks.UNPACK, {}
-            self._args = [self._args[0], batches := masks.pack(result)]
+            self._info, self._kwargs = shortcuts.UNPACK, {}
+            self._args = [self._args[0], batches := shortcuts.pack(result)]
             self.copied_bytes += sum(bits.nbytes for bits in batches)
             return result
         generator = info.given_generator(args, kwargs) or torch.default_generator
@@ -154,6 +160,8 @@ class Call:
         kwargs = {name: _build(argument, storages) for name, argument in self._kwargs.items()}
         place, tensors = self.original_place, {}
         with switched(self._device_type, self._switches):
+            if self._statistics and wanted is not None and not any(wanted):  # its first result
+                args = shortcuts.folded_norm(args, *_build(self._statistics, storages))
             if place is not None and (wanted is None or place in wanted):
                 if wanted is not None and len(wanted) == 1 and _is_whole(args[0]):
                     return {place: args[0]}  # the operand is this recomputation's own copy

@@ -14,7 +14,7 @@ import torch
 from snugfit.memory.backend import Backend, Launch
 from snugfit.memory.cpu.core import load_core
 from snugfit.memory.operands import tensors_in
-from snugfit.memory.recompute import masks
+from snugfit.memory.recompute import shortcuts
 from snugfit.memory.recompute.calls import produced
 from snugfit.memory.recompute.generators import can_reserve
 from snugfit.memory.recompute.tape import Tape
@@ -122,7 +122,7 @@ class SavedTensors:
                 results.setdefault(block, index)
         if call and results:
             call.original_place = None if original is None else len(made) - 1
-            call.seconds = masks.unpacking_seconds(info, result) or launch.seconds
+            call.seconds = shortcuts.seconds_again(info, args, result, launch.seconds)
             tape.end_call(call, made, results)
         return tuple(results)
 
