@@ -9,7 +9,7 @@ from snugfit.trace.records import Trace
 from snugfit.units import MIB
 
 
-def least_written_bytes(trace: Trace, room_bytes: int) -> float:
+def min_written_bytes(trace: Trace, room_bytes: int) -> float:
     """The fewest bytes that any swapping plan writes in a steady step, by linear programming.
 
     Moves are instant and any byte can move alone. The variables are the bytes absent in each layer,

@@ -84,7 +84,7 @@ class Contest:
             label: {
                 "share": saver.written_bytes / self._raw_bytes,
                 "seconds": saver.seconds,
-                "disk": saver.most_disk_bytes * runs.SAVES / self._raw_bytes,
+                "disk": saver.max_disk_bytes * runs.SAVES / self._raw_bytes,
                 "restore_seconds": restore_seconds.get(label),
                 "card_seconds": self._on_card[label].seconds if label in self._on_card else None,
                 "erases": flash.erases_per_run(saver.log) if self._on_card else None,

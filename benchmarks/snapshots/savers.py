@@ -46,7 +46,7 @@ class Saver:
         self.seconds: list[float] = []
         self.log: list[tuple[str, int | None]] = []  # a file and its bytes, or None as it goes
         self._files: dict[str, int] = {}
-        self.most_disk_bytes = 0
+        self.max_disk_bytes = 0
 
     def save(self, step: int, state: dict) -> None:
         started = time.perf_counter()
@@ -56,7 +56,7 @@ class Saver:
         self.log += [(name, size) for name, size in files.items() if name not in self._files]
         self.log += [(name, None) for name in self._files if name not in files]
         self._files = files
-        self.most_disk_bytes = max(self.most_disk_bytes, sum(files.values()))
+        self.max_disk_bytes = max(self.max_disk_bytes, sum(files.values()))
 
     @property
     def written_bytes(self) -> int:

@@ -113,8 +113,8 @@ EncodingTable::EncodingTable(const Weights& weights, const RawBits& raw_bits) : 
   for (size_t key = 0; key < kKeys; ++key) {
     const int weight = weights.of[key];
     if (!weight) continue;
-    const int most_bits = weights.state_bits - floor_log2(weights.of[key]);
-    entries[key] = {(most_bits << 16) - (weight << most_bits),
+    const int max_bits = weights.state_bits - floor_log2(weights.of[key]);
+    entries[key] = {(max_bits << 16) - (weight << max_bits),
                     static_cast<uint16_t>(used - weights.of[key]), raw_bits[key % kSymbols]};
     used += weights.of[key];
   }

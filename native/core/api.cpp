@@ -78,8 +78,9 @@ const Binding bindings[] = {
     bind("hook_mutexes", hook_torch_mutexes),
     bind("reserve_generator", reserve_generator),
     bind("release_generator", release_generator),
-    bind("free_nodes_iteratively", [](PythonObject* type) { return free_nodes_iteratively(type); },
-         Gil::Held),
+    bind(
+        "free_nodes_iteratively", [](PythonObject* type) { return free_nodes_iteratively(type); },
+        Gil::Held),
 
     bind("start",
          [](const Settings* settings, const char* directory) {
@@ -108,17 +109,13 @@ const Binding bindings[] = {
          [](char* data, size_t bytes, int64_t origin) {
            return core().adopt(data, bytes, static_cast<Origin>(origin));
          }),
-    bind("set_source",
-         [](int64_t id, int64_t fd, int64_t offset) {
-           core().set_source(id, static_cast<int>(fd), offset);
-         }),
+    bind("set_source", [](int64_t id, int64_t fd,
+                          int64_t offset) { core().set_source(id, static_cast<int>(fd), offset); }),
     METHOD(disown_at),
     METHOD(export_block),
     METHOD(expose),
-    bind("wire",
-         [](char* data, size_t bytes, int64_t* id) {
-           return status_of([&] { *id = core().wire(data, bytes); });
-         }),
+    bind("wire", [](char* data, size_t bytes,
+                    int64_t* id) { return status_of([&] { *id = core().wire(data, bytes); }); }),
     METHOD(unwire),
     METHOD(wire_new_blocks),
     bind("watch_file", [](char* begin, size_t bytes) { core().watch_file({begin, bytes}); }),
@@ -128,15 +125,11 @@ const Binding bindings[] = {
     bind("end_export", [](int64_t id, PythonObject*) { core().end_export(id); }),
     bind("unwatch_file", [](char* begin, PythonObject*) { core().unwatch_file(begin); }),
 
-    bind("hold",
-         [](int64_t ticket, char* begin, size_t bytes, Range* held) {
-           *held = core().hold(ticket, {begin, bytes});
-         }),
+    bind("hold", [](int64_t ticket, char* begin, size_t bytes,
+                    Range* held) { *held = core().hold(ticket, {begin, bytes}); }),
     bind("release", [](int64_t ticket) { core().release(ticket); }),
-    bind("copy_out",
-         [](char* to, char* from, size_t bytes, int64_t ticket) {
-           return core().copy_out(to, {from, bytes}, ticket);
-         }),
+    bind("copy_out", [](char* to, char* from, size_t bytes,
+                        int64_t ticket) { return core().copy_out(to, {from, bytes}, ticket); }),
 
     bind("release_zero_pages",
          [](char* begin, size_t bytes) { return core().release_zero_pages({begin, bytes}); }),
@@ -157,7 +150,8 @@ const Binding bindings[] = {
     METHOD(next_pending_fault),
     METHOD(stop_fault_server),
     // With the GIL held, their answers are still true at the caller's next line.
-    bind("is_faulting", [](pthread_t thread) { return core().is_faulting(thread); }, Gil::Held),
+    bind(
+        "is_faulting", [](pthread_t thread) { return core().is_faulting(thread); }, Gil::Held),
     bind("pause_main_thread", pause_main_thread, Gil::Held),
 
     bind("read_through",

@@ -1,4 +1,4 @@
-// The life of a block: allocated from the pool or adopted in place, exported out, freed.
+// The life of a block: allocated from the pool or adopted in place, exported, freed.
 #include <algorithm>
 #include <chrono>
 #include <cstring>

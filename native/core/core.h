@@ -31,7 +31,7 @@ struct Settings {
   int64_t limit_bytes;             // no allocation takes resident memory past this
   int64_t page_bytes;              // a multiple of the kernel's
   int64_t smallest_bytes;          // smaller tensors stay on the heap, and never move
-  int64_t max_mappings;           // past this many, tensors of up to half a frame share slabs
+  int64_t max_mappings;            // past this many, tensors of up to half a frame share slabs
   int64_t drive_bytes_per_second;  // imitates a slower drive, if not 0
   int64_t jitter_microseconds;     // for tests: delays transfers at random, and poisons frames
   int64_t forgetful;               // for dry runs: what would be written is zeroed instead
@@ -59,7 +59,7 @@ struct Outcome {
   int64_t workspace_bytes;  // the peak of what the operator allocated, less what outlived it
   int64_t hidden_bytes;     // the peak of what it took without the allocator
   int64_t created;          // how many blocks outlived it
-  int64_t exported;             // whether code outside torch can write to an operand
+  int64_t exported;         // whether code outside torch can write to an operand
 };
 
 struct Created {
@@ -147,8 +147,8 @@ class Core {
 
   // sparse.cpp
   int64_t release_zero_pages(Range range);
-  static void allocate_unbacked(bool unbacked);    // for the calling thread
-  static void allocate_zeroed(bool zeroed);  // likewise
+  static void allocate_unbacked(bool unbacked);  // for the calling thread
+  static void allocate_zeroed(bool zeroed);      // likewise
 
   // protection.cpp
   bool protect(int64_t id);
@@ -285,9 +285,9 @@ class Core {
   void forget_holds();
 
   std::mutex mutex_;
-  std::condition_variable work_;      // wakes the I/O threads
-  std::condition_variable progress_;  // a transfer has ended
-  std::condition_variable stopping_;  // wakes the watchdog
+  std::condition_variable work_;           // wakes the I/O threads
+  std::condition_variable progress_;       // a transfer has ended
+  std::condition_variable stopping_;       // wakes the watchdog
   std::condition_variable fault_pending_;  // wakes the fault server
   std::vector<pthread_t> threads_;
 
@@ -325,7 +325,7 @@ class Core {
   int drive_error_ = 0;  // of the latest failure; no write starts until it is cleared
   bool error_reported_ = false;
 
-  int64_t slack_bytes_ = 0;  // kept free below the limit, for what cannot be gated
+  int64_t slack_bytes_ = 0;     // kept free below the limit, for what cannot be gated
   int64_t poolable_bytes_ = 0;  // of the slack. Spare frames may take it, since they go at once
   bool avoids_writes_ = false;
   int64_t mapped_floor_ = 0;     // mapped pages that could not be dropped: libraries, mostly

@@ -42,7 +42,8 @@ bool resolve(char* address) {
   Core& core = Core::instance();
   if (!core.is_protected(address)) return core.resolve_fault(address);
   bool lifted = false;
-  python::without_gil([&] { lifted = core.request_access(address); });  // the fault server needs the GIL
+  python::without_gil(
+      [&] { lifted = core.request_access(address); });  // the fault server needs the GIL
   return lifted;
 }
 

@@ -38,8 +38,8 @@ Range FramePool::take_nearest(size_t bytes) {
     }
   }
   if (longer == shelves_.end()) return {nullptr, 0};
-  const Range range =
-      longer->first > kFrameBytes ? Range{take_piece(kFrameBytes), kFrameBytes} : remove(longer, true);
+  const Range range = longer->first > kFrameBytes ? Range{take_piece(kFrameBytes), kFrameBytes}
+                                                  : remove(longer, true);
   if (range.bytes == kFrameBytes) pages::split_huge_page(range.begin);
   give({range.begin + bytes, range.bytes - bytes});
   return {range.begin, bytes};

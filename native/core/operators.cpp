@@ -163,7 +163,8 @@ Outcome Core::end_operator(Created* created, size_t capacity, bool is_counted) {
     if (Block* block = find(operator_.pinned[i]))
       created[count++] = {block->id, block->range.begin};
   }
-  int64_t hidden_bytes = operator_.measured * (operator_.peak_fixed_bytes - operator_.fixed_at_start);
+  int64_t hidden_bytes =
+      operator_.measured * (operator_.peak_fixed_bytes - operator_.fixed_at_start);
   if (hidden_bytes > 0) {  // what stayed is no workspace
     hidden_bytes = std::min(hidden_bytes, operator_.peak_fixed_bytes - fixed_bytes(gauge_.read()));
   }

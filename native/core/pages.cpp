@@ -34,7 +34,8 @@ bool remap(Range from, char* to, int flags) {
 
 void populate(Range range) {
   if (madvise(range.begin, range.bytes, kPopulateWrite) == 0) return;
-  for (volatile char* page = range.begin; page < range.end(); page += pages::page_bytes()) *page = 0;
+  for (volatile char* page = range.begin; page < range.end(); page += pages::page_bytes())
+    *page = 0;
 }
 
 // The bits of an entry of /proc/self/pagemap.

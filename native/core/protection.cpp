@@ -63,8 +63,9 @@ bool Core::donate(int64_t id, int64_t heir_id) {
   Block* block;
   for (;; progress_.wait(lock)) {
     block = find(id);
-    if (!running_ || !block || block->origin != Origin::Pool || block->protection != Protection::ReadOnly ||
-        block->exports || std::any_of(block->parts.begin(), block->parts.end(), is_held)) {
+    if (!running_ || !block || block->origin != Origin::Pool ||
+        block->protection != Protection::ReadOnly || block->exports ||
+        std::any_of(block->parts.begin(), block->parts.end(), is_held)) {
       return false;
     }
     for (VTensor& part : block->parts) cancel(part);

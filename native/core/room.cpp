@@ -232,7 +232,8 @@ void Core::require_room_below_limit(size_t bytes, size_t still_to_come) {
   const int64_t total = gauge_.read().resident_bytes + static_cast<int64_t>(bytes);
   if (!running_) return;
   if (drive_error_ && (!error_reported_ || total > settings_.limit_bytes)) report_drive_error();
-  if (total > settings_.limit_bytes) throw OutOfMemory{0, total + static_cast<int64_t>(still_to_come)};
+  if (total > settings_.limit_bytes)
+    throw OutOfMemory{0, total + static_cast<int64_t>(still_to_come)};
 }
 
 void Core::report_drive_error() {
@@ -287,9 +288,9 @@ void Core::watch() {
         pool_.shrink(pool_.bytes());
       }
     } else {
-      nap = std::clamp(
-          static_cast<double>(target + pooled - reading.resident_bytes) / kFastestGrowthBytesPerSecond,
-          shortest, kLongestNapSeconds);
+      nap = std::clamp(static_cast<double>(target + pooled - reading.resident_bytes) /
+                           kFastestGrowthBytesPerSecond,
+                       shortest, kLongestNapSeconds);
     }
     if (!reads_.empty() && running_reads_ == 0) work_.notify_one();  // room may have appeared
     stopping_.wait_for(lock, std::chrono::duration<double>(nap));

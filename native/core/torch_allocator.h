@@ -10,8 +10,8 @@ namespace snugfit {
 // libc10's default allocator calls `c10::alloc_cpu` and `c10::free_cpu` through its own global
 // offset table. This points both entries at the core, for good. False if they are not there.
 //
-// The arguments are the Python exception classes that torch raises when the core has no room. Each is
-// called with the failure's error and needed bytes, as text.
+// The arguments are the Python exception classes that torch raises when the core has no room. Each
+// is called with the failure's error and needed bytes, as text.
 bool hook_torch_allocator(void* no_room, void* no_drive);
 
 // Counts calls that have come through the hook, so that Python can check that torch uses it.

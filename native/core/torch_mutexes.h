@@ -1,8 +1,8 @@
 // Stands between torch and its mutexes, for two things that recomputing needs.
 //
-// No deadlock. A thread can fault on a protected tensor while it holds a mutex, such as a generator's.
-// The fault server needs the GIL to let it go on, and torch's bindings wait for that mutex with the GIL.
-// So a thread that waits for a mutex gives the GIL up after a few milliseconds.
+// No deadlock. A thread can fault on a protected tensor while it holds a mutex, such as a
+// generator's. The fault server needs the GIL to let it go on, and torch's bindings wait for that
+// mutex with the GIL. So a thread that waits for a mutex gives the GIL up after a few milliseconds.
 //
 // Repeatable draws. Recomputing needs the state that a generator had when an operator drew from it.
 // Reading the state and drawing are two locks of its mutex, and a reservation keeps other threads

@@ -214,7 +214,7 @@ void Core::cancel(VTensor& part) {
   progress_.notify_all();
 }
 
-// Returns when no part of a exported block is moving or guarded.
+// Returns when no part of an exported block is moving or guarded.
 void Core::settle(Lock& lock, Block& block) {
   const auto is_moving = [](const VTensor& part) { return part.move != Move::None; };
   for (;;) {

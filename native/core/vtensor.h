@@ -44,7 +44,7 @@ struct VTensor {
 
   bool clean = false;        // in Memory, equal to its slot or source, and write-protected
   bool in_source = false;    // as far as is known, its block's source file has these bytes
-  bool unbacked = false;        // it is Sparse, and has had no contents yet
+  bool unbacked = false;     // it is Sparse, and has had no contents yet
   bool retired = false;      // its File is a retired swap file
   bool pinned = false;       // the running operator uses it
   bool wanted_back = false;  // `merge` came while it was still on its way out
@@ -79,16 +79,16 @@ struct Block {
   std::vector<VTensor> parts;
 
   // While code outside torch holds the address, a system call may write there at any time. It
-  // would fail on a protected page, so a exported block moves only as a last resort.
+  // would fail on a protected page, so an exported block moves only as a last resort.
   int exports = 0;
-  // Loans to a socket, which is at work on the block right now. It stays resident whatever happens.
+  // Sockets that are at work on the block right now. It stays resident whatever happens.
   int wires = 0;
   // Its raw address has been asked for since an operator last used it, perhaps for a system call.
   bool exposed = false;
   Protection protection = Protection::None;
   std::shared_ptr<SourceFile> source{};  // the file that it is mapped from, if that can be read
   int64_t source_offset = 0;             // of `range`
-  int64_t zero_bytes = 0;            // zeros that take no room
+  int64_t zero_bytes = 0;                // zeros that take no room
   int tenants = 0;                       // if it is a slab: the tensors that live in it
   size_t filled_bytes = 0;               // and where the next one goes
   int64_t changed_in_step = 0, steps_between_changes = 0;

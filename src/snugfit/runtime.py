@@ -238,8 +238,8 @@ class Runtime:
             drive=manager.meter.limit.drive,
             snapshot_bytes=manager.meter.snapshot_bytes,
             steady_bytes_per_day=manager.meter.pace.bytes_per_day,
-            step=manager.plan_cache.showcase.step,
-            gpu_step=self._gpu.plan_cache.showcase.step if self._gpu else None,
+            step=manager.plan_cache.reported.step,
+            gpu_step=self._gpu.plan_cache.reported.step if self._gpu else None,
             shareable_flops=sharing.flops if sharing else 0,
             device_flops=sharing.device_flops if sharing else 0,
         )

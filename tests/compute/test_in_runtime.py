@@ -1,4 +1,4 @@
-"""A device under the budget, with swapping and replays."""
+"""A device under the budget, with swapping and recomputing."""
 
 import dataclasses
 import itertools
@@ -69,7 +69,7 @@ def test_swapping_changes_no_bit_of_a_fixed_share(probed):
     assert (stats.exact, stats.device_copied_bytes) == (False, 0)
 
 
-def test_a_replay_uses_the_original_share(probed, monkeypatch):
+def test_a_recomputation_uses_the_original_share(probed, monkeypatch):
     """The share changes at every call, in the same way in both runs."""
     shares = itertools.cycle([0.2, 0.0, 0.7, 1.0, 0.45])
     monkeypatch.setattr(Sharing, "_share", lambda *_: next(shares))
@@ -79,7 +79,7 @@ def test_a_replay_uses_the_original_share(probed, monkeypatch):
     assert result == expected
 
 
-def test_a_replay_on_the_keepers_thread_keeps_its_share_by_copying(probed):
+def test_a_recomputation_on_the_fault_servers_thread_keeps_its_share_by_copying(probed):
     x, choices, results = torch.randn(400, 400), {}, []
 
     def multiply():

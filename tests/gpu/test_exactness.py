@@ -89,12 +89,12 @@ def test_unusual_steps(card):
             digests.append(digest(weight, weight.grad))
         return digests
 
-    def replays(**tuning):
+    def recomputations(**tuning):
         return card.assert_same_as_plain(work, 30, expected, **tuning).stats().recomputed_ops
 
     expected = card.plain(work)
-    assert in_child(replays, recompute=False) == 0
-    assert in_child(replays, planner=slow_link) > 0
+    assert in_child(recomputations, recompute=False) == 0
+    assert in_child(recomputations, planner=slow_link) > 0
 
 
 def test_backward_on_another_thread_is_part_of_the_plan(card):

@@ -1,4 +1,4 @@
-"""A replay on a GPU gives the bits of the first run, and changes nothing else."""
+"""A recomputation on a GPU gives the bits of the first run, and changes nothing else."""
 
 import threading
 
@@ -79,7 +79,7 @@ WRITERS = {
 
 
 @pytest.mark.parametrize("writer", WRITERS)
-def test_an_input_changes_before_the_replay(card, writer):
+def test_an_input_changes_before_the_recomputation(card, writer):
     def between(weight, result):
         WRITERS[writer](weight)
 
@@ -98,8 +98,8 @@ def test_reaching_into_a_node(card):
     assert any(dropped)
 
 
-def test_a_convolution_whose_algorithm_won_a_contest_is_not_replayed(card):
-    def replays(is_contested):
+def test_a_convolution_whose_algorithm_won_a_contest_is_not_recomputed(card):
+    def recomputations(is_contested):
         torch.backends.cudnn.benchmark = is_contested
         with card.tight(48, planner=slow_link) as runtime:
             images = card.pattern(2).view(8, 4, 128, 128)
@@ -109,8 +109,8 @@ def test_a_convolution_whose_algorithm_won_a_contest_is_not_replayed(card):
                     chain(images, lambda value: torch.conv2d(value, weight)).sum().backward()
         return runtime.stats().recomputed_ops
 
-    assert in_child(replays, False) > 0
-    assert in_child(replays, True) == 0
+    assert in_child(recomputations, False) > 0
+    assert in_child(recomputations, True) == 0
 
 
 def test_cudas_settings_are_put_as_they_were_and_back():

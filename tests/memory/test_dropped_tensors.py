@@ -175,7 +175,7 @@ def test_changing_a_dropped_tensor_still_raises_autograds_error():
             result.sum().backward()
 
 
-def test_a_signal_handler_saves_a_weight_in_the_middle_of_a_replay(monkeypatch):
+def test_a_signal_handler_saves_a_weight_in_the_middle_of_a_recomputation(monkeypatch):
     expected = in_child(plain_gradient)
     runtime, weight, saves = learned_runtime(), pattern(4).requires_grad_(), []
     signal.signal(signal.SIGUSR1, lambda *_: saves.append(saved(weight)))

@@ -43,7 +43,7 @@ def repeating(work):
 
 
 def noisy_steps(runtime, draw, links=16):
-    """Returns the start of every noise. A replay with other numbers would change the gradient."""
+    """Returns the start of every noise. Other numbers the second time would change the gradient."""
     starts = []
 
     def link(value):
@@ -61,7 +61,7 @@ def noisy_steps(runtime, draw, links=16):
 
 
 @pytest.mark.parametrize("name", DRAWS)
-def test_no_number_comes_twice_and_every_replay_is_right(name):
+def test_no_number_comes_twice_and_every_recomputation_is_right(name):
     draw, theirs = DRAWS[name], []
     loaders_draw = DRAWS["uniform" if name == "rrelu" else name]  # rrelu takes no lock
     with (
@@ -120,7 +120,7 @@ WAITS_WITH_THE_GIL = {
 
 
 @pytest.mark.parametrize("wait", WAITS_WITH_THE_GIL)
-@pytest.mark.parametrize("access", ["writes a sealed tensor", "reads a dropped one"])
+@pytest.mark.parametrize("access", ["writes a read-only tensor", "reads a dropped one"])
 def test_a_thread_faults_while_it_holds_the_generator(wait, access):
     faulthandler.dump_traceback_later(30, exit=True, file=2)  # a deadlock holds the GIL
     with runtime_with_room(ROOM_MIB + 16, write_limit="1MB/day") as runtime:
@@ -131,7 +131,7 @@ def test_a_thread_faults_while_it_holds_the_generator(wait, access):
                 result = chain(result, links=12)
                 if step == 2:
                     dropped = dropped_nodes(result)[0]._saved_self.detach()
-                    draw = buffer.normal_ if "sealed" in access else dropped.bernoulli
+                    draw = buffer.normal_ if "read-only" in access else dropped.bernoulli
                     (thread := threading.Thread(target=draw)).start()
                     while thread.is_alive():
                         WAITS_WITH_THE_GIL[wait]()
@@ -146,7 +146,7 @@ INTERRUPTIONS = {
 
 
 @pytest.mark.parametrize("way", INTERRUPTIONS)
-def test_a_signal_handler_changes_an_input_in_the_middle_of_its_replay(way, monkeypatch):
+def test_a_signal_handler_changes_an_input_in_the_middle_of_its_recomputation(way, monkeypatch):
     def gradient(weight, buffer):
         def link(value):
             return (value + buffer).sin()
@@ -174,7 +174,7 @@ def test_a_signal_handler_changes_an_input_in_the_middle_of_its_replay(way, monk
 
 
 def test_no_finalizer_runs_on_the_thread_that_serves_faults():
-    """One that touched a fenced tensor there would wait for itself."""
+    """One that touched a protected tensor there would wait for itself."""
     threads = set()
     with runtime_with_room(ROOM_MIB, write_limit="1MB/day") as runtime:
         train_chain(runtime.step, chain, steps=2)
@@ -186,5 +186,7 @@ def test_no_finalizer_runs_on_the_thread_that_serves_faults():
             gc.set_threshold(20)
             on_a_thread(dropped.sum)
             gc.collect(0)
+            servers = {thread.name for thread in threading.enumerate() if "faults" in thread.name}
     assert "MainThread" in threads
-    assert "snugfit keeper" not in threads
+    assert servers
+    assert not servers & threads

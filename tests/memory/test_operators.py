@@ -1,4 +1,4 @@
-"""Tracing, replaying and tiling keep each operator's results, over torch's own list of samples."""
+"""Recording, recomputing and tiling keep each operator's results, over torch's own samples."""
 
 import itertools
 import random
@@ -88,7 +88,7 @@ def test_every_operator(shard):
         second_runs = interceptor().handler = SecondRuns(runtime._manager.tiler)
         sweep(operators, most_samples=5)
     assert second_runs.wrong == set()
-    assert min(len(second_runs.tried[way]) for way in ("_replayed", "_tiled")) > 80
+    assert min(len(second_runs.tried[way]) for way in ("_recomputed", "_tiled")) > 80
 
 
 def conditional(x):

@@ -117,7 +117,7 @@ OVERWRITES = {
     ("way", "made"),
     [*((way, "inside") for way in OVERWRITES), ("thread", "before"), ("pointer", "before")],
 )
-def test_an_input_changes_before_the_replay(way, made):
+def test_an_input_changes_before_the_recomputation(way, made):
     """As when a loader reuses its buffer. No node has saved it, so plain PyTorch does not mind."""
     earlier = pattern(4, 1), torch.ones(1)
 
@@ -190,7 +190,7 @@ def test_an_input_that_numpy_can_write_at_any_time():
     assert_recomputed_as_plain(work, ROOM_MIB + 8)
 
 
-def test_settings_that_differ_at_the_replay():
+def test_settings_that_differ_at_the_recomputation():
     def link(value):  # a sum's last bits follow the number of threads
         rows = value.view(2, -1)
         return (rows * torch.empty(rows.shape).fill_(1.1) - rows.detach().sum() / 2**20).sin()
@@ -262,7 +262,7 @@ def test_models_that_checkpoint(reentrant):
 
 
 @pytest.mark.parametrize("kept", [slice(0), slice(None, None, 2)], ids=["none", "half"])
-def test_a_plan_that_leaves_out_replays_costs_only_time(kept):
+def test_a_plan_that_leaves_out_recomputations_costs_only_time(kept):
     def planner(trace, machine):
         rewritten = make_plan(trace, dataclasses.replace(machine, allowed_bytes_per_second=0))
         if not rewritten.recomputation:

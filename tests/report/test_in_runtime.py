@@ -88,7 +88,7 @@ def test_a_swapping_step_is_shown_and_not_a_larger_evaluation(tmp_path, parse):
 
 
 @forked
-def test_replays_are_shown_after_the_block(tmp_path, parse):
+def test_recomputations_are_shown_after_the_block(tmp_path, parse):
     with runtime_with_room(ROOM_MIB, write_limit="1MB/day") as runtime:
         train_chain(runtime.step, chain)
         before = runtime.stats().recomputed_ops

@@ -46,7 +46,7 @@ def train_chain(step, forward, between=None, steps=3):
 
 
 def assert_recomputed_as_plain(work, room_mib=ROOM_MIB, write_limit="1MB/day", **tuning):
-    """`work(step)` must return the same with replays as without snugfit. Returns the stats."""
+    """`work(step)` must return the same with recomputing as without snugfit. Returns the stats."""
     expected = in_child(work, contextlib.nullcontext)
     with runtime_with_room(room_mib, write_limit=write_limit, **tuning) as runtime:
         assert work(runtime.step) == expected

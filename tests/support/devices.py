@@ -29,7 +29,7 @@ def open_device(variant, route=Route.HOST_POINTER):
 @contextlib.contextmanager
 def sharing(device, share):
     """Even of the smallest operators."""
-    shared = Sharing(device, Unmanaged(), share, least_flops=0)
+    shared = Sharing(device, Unmanaged(), share, min_flops=0)
     with shared.running():
         yield shared
     assert shared.device, "the device was dropped"

@@ -1,4 +1,4 @@
-"""Runs every operator again, as a replay and in tiles, and notes where the results differ."""
+"""Runs every operator again, from the tape and in tiles, and notes where the results differ."""
 
 import collections
 
@@ -24,7 +24,9 @@ class SecondRuns:
         self._seen = collections.defaultdict(set)
 
     def __call__(self, info, args, kwargs):
-        ways = [self._replayed] * info.is_recomputable("cpu") + [self._tiled] * bool(rule_for(info))
+        ways = [self._recomputed] * info.is_recomputable("cpu") + [self._tiled] * bool(
+            rule_for(info)
+        )
         if not ways or "empty" in info.name or not are_ordinary((*args, *kwargs.values())):
             return info.run(*args, **kwargs)
         shapes = str([getattr(argument, "shape", argument) for argument in args])
@@ -48,7 +50,7 @@ class SecondRuns:
                     self.wrong.add((way.__name__, info.name, shapes))
         return result
 
-    def _replayed(self, call, expected):
+    def _recomputed(self, call, expected):
         actual = [
             *call.run_again({}, lambda info, args, kwargs: info.run(*args, **kwargs)).values()
         ]
@@ -56,7 +58,7 @@ class SecondRuns:
 
     def _tiled(self, call, expected):
         def run(info, args, kwargs):
-            if info.shape_only:  # a replay passes a tensor that has only its layout
+            if info.shape_only:  # a recomputation passes a tensor that has only its layout
                 args = torch.empty_like(args[0], device="cpu"), *args[1:]
             return self._tiler.run_in_tiles(info, args, kwargs, 3 * 2**28, 2**30)
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from benchmarks.bounds import least_written_bytes
+from benchmarks.bounds import min_written_bytes
 from benchmarks.planning import training_trace
 from snugfit.plan.graph import build_graph
 from snugfit.plan.planner import make_plan
@@ -64,7 +64,7 @@ def test_a_plan_fits_wherever_the_largest_operator_does(
     outcome = simulate(trace, plan, machine)
     assert outcome.peak_bytes <= room
     assert outcome.unplanned_reads == 0
-    assert outcome.written_bytes >= least_written_bytes(trace, room) - KIB
+    assert outcome.written_bytes >= min_written_bytes(trace, room) - KIB
     for move in plan.splits:
         size_bytes = trace.storages[move.storage].size_bytes
         assert move.stop_bytes == size_bytes or (not whole and move.stop_bytes % (2 * MIB) == 0)
@@ -86,7 +86,7 @@ def test_writes_are_near_the_lower_bound(share, speed):
     trace = training_trace(120)
     machine = Machine(int(share * peak_bytes(trace)), speed, speed, reservation_bytes=8 * MIB)
     outcome = simulate(trace, make_plan(trace, machine), machine)
-    assert outcome.written_bytes <= 1.15 * least_written_bytes(trace, machine.room_bytes)
+    assert outcome.written_bytes <= 1.15 * min_written_bytes(trace, machine.room_bytes)
 
 
 def test_a_fast_drive_is_hidden_behind_compute():

@@ -49,7 +49,7 @@ class _ThreadState(threading.local):
 
 class Sharing:
     def __init__(
-        self, device: Device, host: Host, share: float | None = None, least_flops: int = MIN_FLOPS
+        self, device: Device, host: Host, share: float | None = None, min_flops: int = MIN_FLOPS
     ) -> None:
         """With no `share`, each shape's is tuned."""
         self.device: Device | None = device  # None once it has failed
@@ -58,7 +58,7 @@ class Sharing:
         self.on_first_use: Callable[[], None] = lambda: None
         self.device_ops = self.moved_bytes = 0
         self.flops = self.device_flops = 0  # of the operators that could be shared
-        self._host, self._least_flops = host, least_flops
+        self._host, self._min_flops = host, min_flops
         self._tuner, self._thread, self._process = Tuner(), _ThreadState(), os.getpid()
 
     @contextlib.contextmanager
@@ -76,7 +76,7 @@ class Sharing:
             thread.is_busy = True
             with bare_kernels():
                 job = JOBS[name](*args, **kwargs)
-            if not job or job.flops < self._least_flops or job.largest_bytes > device.max_bytes:
+            if not job or job.flops < self._min_flops or job.largest_bytes > device.max_bytes:
                 return alone()
             try:
                 return self._run(job, device, alone)
@@ -93,11 +93,11 @@ class Sharing:
 
     def _run(self, job: Job, device: Device, alone: Callable[[], Any]) -> Any:
         started, key, choices = perf_counter(), job.key, current_choices()
-        is_replay, shared = key in choices, None
-        if count := job.count_for(choices[key] if is_replay else self._share(job, key)):
+        is_recomputed, shared = key in choices, None
+        if count := job.count_for(choices[key] if is_recomputed else self._share(job, key)):
             with bare_kernels(), self._host.pinning(job.operands) as is_pinned:
                 # Recomputing must give the same bits, so where memory may move, it uses copies.
-                if is_pinned or is_replay:
+                if is_pinned or is_recomputed:
                     shared = self._split(job, device, count, copy=not is_pinned)
         result, cpu_seconds, device_seconds = shared or (alone(), 0.0, 0.0)
         choices[key] = share = count / job.units if shared else 0

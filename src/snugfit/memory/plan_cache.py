@@ -8,7 +8,7 @@ from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 
 from snugfit.memory.plan_entry import Entry, Sizes
-from snugfit.memory.showcase import Showcase
+from snugfit.memory.reported_step import ReportedStep
 from snugfit.memory.tiling.proofs import Proofs
 from snugfit.plan.passes.chains import without_products
 from snugfit.plan.planner import Planner, is_within_limit
@@ -47,7 +47,7 @@ class PlanCache:
         """`make_room` says whether planning for a recording fits in the budget, and sees to it."""
         self.entries: list[Entry] = []  # the latest to have served comes first
         self.plans_made = 0
-        self.showcase = Showcase()
+        self.reported = ReportedStep()
         self._planner, self._make_room, self._proofs = planner, make_room, proofs
         self._previous: Entry | None = None
         self._credit = float(_FREE_PLANS)
@@ -239,7 +239,7 @@ class PlanCache:
             plan = self._proved_plan(trace, machine)  # a margin is not worth that
             predicted = plan.predicted or simulate(trace, plan, machine)
             margin_bytes = _MAX_MARGIN_BYTES
-        self.showcase.offer(recording, plan, machine)
+        self.reported.offer(recording, plan, machine)
 
         guards = [event.guard for event in recording.events]
         program = compile_program(trace, anchors, guards, plan)

@@ -62,13 +62,13 @@ class Reviewer:
         total_bytes = after.written_bytes + spill.written_bytes
         written_bytes = total_bytes - self._reviewed_bytes
         cache, entry = self._loop.cache, None
-        cache.showcase.fixed_bytes = after.max_fixed_bytes
+        cache.reported.fixed_bytes = after.max_fixed_bytes
         if not is_ample:
             allowed_bytes = meter.allowed_bytes_per_second * seconds
             wrote_too_much = after.written_bytes - before.written_bytes > allowed_bytes
             entry = self._loop.learn(self._machine(after), wrote_too_much=wrote_too_much)
         elif self._loop.recording:  # it needs no plan, but the report shows it
-            cache.showcase.offer(self._loop.recording, None, self._machine(after))
+            cache.reported.offer(self._loop.recording, None, self._machine(after))
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), total_bytes
 
         is_over_limit = bool(entry and entry.is_surely_over_limit)

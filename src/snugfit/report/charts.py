@@ -38,13 +38,13 @@ def linear_axis(
     label: Callable[[float], str] = short_number,
     *,
     unit: float = 1,
-    least_pitch: float = 0,
+    min_pitch: float = 0,
     widen: bool = True,
 ) -> Axis:
     """Ticks are round numbers of `unit`, and `label` gets those. `widen` ends it on ticks."""
     if high - low < 1e-30:
         high = low + max(abs(low), unit)
-    rough = max((high - low) / unit / 5, least_pitch)
+    rough = max((high - low) / unit / 5, min_pitch)
     power = 10.0 ** math.floor(math.log10(rough))
     pitch = next(power * factor for factor in (1, 2, 5, 10) if power * factor >= rough * 0.999)
     first, last = low / unit / pitch, high / unit / pitch

@@ -62,7 +62,7 @@ def curves_section(path: Path) -> Html:
     if last_step is None:
         return section("Training", tag("p", f"{path.name} has no rows yet."))
 
-    steps = linear_axis(0, last_step, least_pitch=1, widen=False)
+    steps = linear_axis(0, last_step, min_pitch=1, widen=False)
     loss, accuracy, *rest = (_figure(panel, series, steps) for panel in _PANELS)
     more = tag("div", *rest, class_="columns")
     problems = [

@@ -45,13 +45,13 @@ def _counted(last: _Tally, reading: _Tally, counters: tuple[Counter, ...]) -> _T
         if seconds > _STILL_SECONDS:
             raise ReadingError("The counter stands still.")
         return last
-    most_microjoules = MAX_WATTS * (seconds + 1) * 1e6  # readings are timed only roughly
+    max_microjoules = MAX_WATTS * (seconds + 1) * 1e6  # readings are timed only roughly
     joules = last.joules
     for counter, before, after in zip(counters, last.microjoules, reading.microjoules, strict=True):
-        if most_microjoules >= counter.range_microjoules:
+        if max_microjoules >= counter.range_microjoules:
             raise ReadingError("The counter may have gone all the way round unseen.")
         microjoules = (after - before) % counter.range_microjoules
-        if microjoules > most_microjoules:
+        if microjoules > max_microjoules:
             raise ReadingError("The counter jumped, or was reset.")
         joules += microjoules / 1e6
     return replace(reading, joules=joules)

@@ -4,7 +4,7 @@ from snugfit.plan.records import Machine, Plan, TracedStep
 from snugfit.trace.recording import Recording
 
 
-class Showcase:
+class ReportedStep:
     """A step that trains is preferred to one that does not, and then the largest."""
 
     def __init__(self) -> None:
