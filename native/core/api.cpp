@@ -65,6 +65,17 @@ bool pause_main_thread(bool paused) {
   return pause_pending = python::add_pending_call(call, nullptr) == 0;
 }
 
+// The fault server runs Python only while the garbage collector is off. A finalizer on its thread
+// could fault, and nobody would serve that.
+int64_t next_pending_fault(int64_t answered) {
+  thread_local bool was_collecting = false;
+  if (was_collecting) python::enable_collector();
+  int64_t request;
+  python::without_gil([&] { request = core().next_pending_fault(answered); });
+  was_collecting = request && python::disable_collector();
+  return request;
+}
+
 std::vector<BlockRecord> last_trace;  // only the thread that runs steps uses it
 
 const Binding bindings[] = {
@@ -147,7 +158,7 @@ const Binding bindings[] = {
     bind("restore",
          [](int64_t id, char* from) { return status_of([&] { core().restore(id, from); }); }),
     METHOD(request_drops),
-    METHOD(next_pending_fault),
+    bind("next_pending_fault", next_pending_fault, Gil::Held),
     METHOD(stop_fault_server),
     // With the GIL held, their answers are still true at the caller's next line.
     bind(

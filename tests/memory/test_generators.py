@@ -189,4 +189,5 @@ def test_no_finalizer_runs_on_the_thread_that_serves_faults():
             servers = {thread.name for thread in threading.enumerate() if "faults" in thread.name}
     assert "MainThread" in threads
     assert servers
+    assert gc.isenabled()
     assert not servers & threads

@@ -5,7 +5,6 @@ allocation asks for room.
 """
 
 import contextlib
-import gc
 import os
 import sys
 import threading
@@ -72,8 +71,7 @@ class FaultServer:
         request = 0
         while request := self._core.next_pending_fault(request):
             try:
-                with _no_collection():
-                    self._clear_way(request) if request > 0 else self._drop(-request)
+                self._clear_way(request) if request > 0 else self._drop(-request)
             except Exception:  # an access then crashes, rather than read what is not there
                 traceback.print_exc()
 
@@ -151,18 +149,6 @@ def _is_interrupted(thread: int) -> bool:
     modules = [frame.f_globals.get("__name__", "") for frame, _ in frames]
     above = modules[: modules.index(Tape.__module__)] if Tape.__module__ in modules else []
     return any(module.partition(".")[0] not in _OWN_PACKAGES for module in above)
-
-
-@contextlib.contextmanager
-def _no_collection() -> Iterator[None]:
-    """A finalizer on the server's own thread could fault, and nobody would serve that."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def _before_fork() -> None:
