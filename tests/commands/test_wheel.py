@@ -18,7 +18,7 @@ def test_a_wheel_builds_without_torch_and_trains_without_a_compiler(
     shutil.rmtree(source)
 
     elsewhere = {"cwd": tmp_path, "PYTHONPATH": str(site), "PATH": "/nonexistent"}
-    locate = "from snugfit.memory.cpu.core import load_core; print(load_core()._library._name)"
+    locate = "from importlib.util import find_spec; print(find_spec('snugfit.memory._core').origin)"
     assert snugfit(program=(sys.executable, "-c", locate), **elsewhere).stdout.startswith(str(site))
     options = ("--model", tiny_model, "--data", colours, "--out", "run", "--max-steps", 2, "--json")
     result = snugfit("train", *options, program=(site / "bin/snugfit",), **elsewhere)

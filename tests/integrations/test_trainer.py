@@ -51,7 +51,7 @@ def test_a_tight_budget_holds_across_a_kill_and_changes_no_bit(call, tiny, tmp_p
     job |= {
         "source": tiny / "bert",
         "out": tmp_path / "ours",
-        "room_mib": 110,
+        "room_mib": 95,
         "snapshots": snapshots,
     }
     killed(call, "train", die_in_save=2, **job)

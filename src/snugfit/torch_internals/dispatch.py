@@ -135,23 +135,21 @@ class Interceptor:
 
     def entry(self, name: str) -> Callable[..., Any]:
         info: OperatorInfo | None = None
-        thread = self._thread
-        keys, exclude, no_overrides = (
-            self._keys,
-            _C._ExcludeDispatchKeyGuard,
-            _C.DisableTorchFunction,
-        )
+        thread, key, no_overrides = self._thread, self._key, _C.DisableTorchFunction
+        exclude = _C._dispatch_tls_set_dispatch_key_excluded  # quicker than torch's guard
 
         def entry(*args: Any, **kwargs: Any) -> Any:
             nonlocal info
             # `__torch_function__` has had its turn, on the way here.
             guard, outer = no_overrides(), thread.guard
             try:
-                with exclude(keys), guard:
+                exclude(key, True)
+                with guard:
                     thread.guard, info = guard, info or operator_named(name)
                     return (self.gate or self.pass_on)(info, args, kwargs)
             finally:
                 thread.guard = outer
+                exclude(key, False)
 
         hide_from_compiler(entry)
         return entry
