@@ -63,7 +63,8 @@ class _Runner:
 
     def take_step(self) -> None:
         self.process.send_signal(signal.SIGCONT)
-        self.process.stdin.write("\n")
+        with contextlib.suppress(BrokenPipeError):  # `_receive` says how it has ended
+            self.process.stdin.write("\n")
         self.steps.append(self._receive())
         self.process.send_signal(signal.SIGSTOP)
 

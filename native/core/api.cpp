@@ -192,6 +192,7 @@ const Binding bindings[] = {
          [](Outcome* outcome, Created* created, size_t capacity, bool is_counted) {
            *outcome = core().end_operator(created, capacity, is_counted);
          }),
+    bind("unpin", [] { core().end_operator(nullptr, 0, false); }),
     bind("is_in_operator", [] { return core().is_calling_from_operator(); }),
     {},
 };

@@ -83,15 +83,21 @@ class CpuBackend:
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], has_blocks: bool
     ) -> Any:
         """An operand that is away or protected after all is served by page faults."""
-        if not has_blocks or (
-            self._evictions.value == self._resident_since
-            and not (info.row.zeros or (info.writes and self.tape.is_protecting))
-        ):
-            try:
+        try:
+            if not has_blocks or (
+                self._evictions.value == self._resident_since
+                and not (info.row.zeros or (info.writes and self.tape.is_protecting))
+            ):
                 return info.run(*args, **kwargs)
-            except OUT_OF_MEMORY as error:
-                if not self.tiler.takes_on(info, args, kwargs, cause_of(error)):
-                    raise
+            if not (info.row.workspace or info.row.zeros or self.tiler.known_need(info, args)):
+                try:  # there is nothing to predict or to measure
+                    self._pin(*find_operands(info, args, kwargs), 0)
+                    return info.run(*args, **kwargs)
+                finally:
+                    self._core.unpin()
+        except OUT_OF_MEMORY as error:
+            if not self.tiler.takes_on(info, args, kwargs, cause_of(error)):
+                raise
         return self.launch(info, args, kwargs, Taping.NO).result
 
     def assume_resident(self, since_evictions: int | None) -> None:
@@ -188,7 +194,8 @@ class CpuBackend:
         headroom_bytes = workspaces.predict(info, operand_bytes)
         call, is_counted = None, True
         try:
-            blocks, overwritten, pinned_at = self._pin(tensors, extents, headroom_bytes)
+            blocks, overwritten = self._pin(tensors, extents, headroom_bytes)
+            pinned_at = thread_time()
             is_recomputable = (
                 bool(taping)
                 and self._can_record(info, args, kwargs, blocks, extents)
@@ -243,9 +250,10 @@ class CpuBackend:
         middles[::3] = [at + size // 2 for at, size in zip(addresses, sizes, strict=True)]
         middles[1::3] = [min(size, 1) for size in sizes]
         try:
-            blocks, _, started = self._pin(tensors, middles, 0)
+            blocks, _ = self._pin(tensors, middles, 0)
         finally:
-            self._core.end_operator(False)
+            self._core.unpin()
+        started = thread_time()
         try:
             result = self.tiler.run_below_autograd(info, args, kwargs)
             starts = [storage_address(tensor.untyped_storage()) for tensor in tensors_in(result)]
@@ -264,14 +272,12 @@ class CpuBackend:
 
     def _pin(
         self, tensors: list[torch.Tensor], extents: list[int], headroom_bytes: int
-    ) -> tuple[list[int], dict[int, Value], float]:
-        """Returns the operands' blocks, the values that the operator is about to overwrite, and
-        the time at which no more had to be restored."""
+    ) -> tuple[list[int], dict[int, Value]]:
+        """Returns the operands' blocks, and the values that the operator is about to overwrite."""
         overwritten: dict[int, Value] = {}
         while True:
             try:
-                started = thread_time()
-                return self.pinner.pin(tensors, extents, headroom_bytes), overwritten, started
+                return self.pinner.pin(tensors, extents, headroom_bytes), overwritten
             except ProtectedError as error:
                 blocks = error.blocks
             for block, is_written in zip(blocks, extents[2::3], strict=True):

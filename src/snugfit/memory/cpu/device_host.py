@@ -28,7 +28,7 @@ class DeviceHost:
             try:
                 yield self._pin(tensors)
             finally:
-                self._core.end_operator(False)
+                self._core.unpin()
 
     def reserve(self, size_bytes: int) -> bool:
         try:

@@ -248,7 +248,7 @@ class ChainLauncher:
         except OUT_OF_MEMORY:
             return False
         finally:
-            core.end_operator(False)
+            core.unpin()
         if tape.value_in(donor.block) is not donor:
             return False
         donor.dropped = True
