@@ -24,7 +24,9 @@ def workout(card, skipped_wait, seconds=0.004):
     gpu = card.open(total_mib=128, delays=(seconds, 2 * seconds), lag=1)
     gpu.skipped_wait = skipped_wait
     with card.runtime(48, host_mib=64) as runtime:
-        card.push_out(runtime, lent := card.pattern(2))
+        with runtime.step():  # it is recorded and timed, while the host has room for a trace
+            lent = card.pattern(2)
+        card.push_out(runtime, lent)
         host, stream = gpu.pinned(4), gpu.new_stream()
         lent.data_ptr()
         with bare_kernels():  # as a library would, on a stream of its own

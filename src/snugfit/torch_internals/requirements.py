@@ -21,6 +21,7 @@ NAMES = {
         _C.DispatchKey.Functionalize _C.DispatchKey.Python _C._parse_dispatch_key _C._dispatch_keys
         _C._dispatch_find_schema_or_throw _C._dispatch_get_all_op_names
         _C._dispatch_has_kernel_for_dispatch_key _C._dispatch_tls_set_dispatch_key_included
+        _C._dispatch_tls_set_dispatch_key_excluded
         _C._len_torch_dispatch_stack _C._should_allow_numbers_as_tensors _C._has_storage
         _C._current_graph_task_id _C._functorch.get_unwrapped
         _C._functorch.is_functorch_wrapped_tensor _C._dynamo.eval_frame._FrameAction.SKIP
