@@ -67,7 +67,9 @@ def record_trace(workload_name: str) -> Trace:
     # A GPU has no zero pages. A default mock would keep every result alive.
     mock.patch("snugfit.memory.cpu.backend.release_zero_pages", lambda *_: 0).start()  # noqa: PT008
     runtime = snugfit.Runtime("8GiB")
-    runtime._tuning = Tuning(dry_run=traces.append)
+    runtime._tuning = Tuning(
+        on_recording=lambda step: traces.append(step.to_trace()[0]), dry_run=True
+    )
     with runtime:
         workload = WORKLOADS[workload_name]()
         for _ in range(2):

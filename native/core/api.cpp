@@ -105,6 +105,8 @@ const Binding bindings[] = {
     METHOD(set_slack),
     METHOD(avoid_writes),
     METHOD(set_limit),
+    METHOD(cede),
+    bind("minimize_fixed_bytes", [] { core().minimize_fixed_bytes(); }),
     METHOD(set_uncounted),
     METHOD(hold_allocations),
     bind("demote", [](char* begin, size_t bytes) { core().demote({begin, bytes}); }),

@@ -97,7 +97,7 @@ bool Core::is_in_operator() const {
 
 // Makes one contiguous range out of frames from anywhere.
 char* Core::assemble(Lock& lock, size_t bytes) {
-  if (bytes > pool_.bytes()) require_fit(bytes);
+  if (bytes > pool_.bytes()) require_fit(lock, bytes);
   if (bytes <= kFrameBytes) return salloc(lock, bytes, 0);
 
   const Range range{pages::reserve(bytes), bytes};
@@ -275,13 +275,14 @@ void Core::remove_block(Lock& lock, Block& block, bool keep_contents) {
       if (!whole) fit_for_pool(part) ? pool_.give(part.range) : pages::destroy(part.range);
     } else if (!keep_contents) {
       // Its allocator may keep freed pages resident, as mimalloc does, and there they cannot move.
-      if (part.place == Place::Memory) pages::discard(part.range);
-      if (part.place != Place::Memory) pages::map_zeros(part.range);
-    } else if (part.place == Place::Swap) {
-      pages::map_file(part.range, swap_.fd(), part.slot, false, true);
+      const bool is_anonymous = part.place == Place::Memory && !part.maps_swap;
+      is_anonymous ? pages::discard(part.range) : void(pages::map_zeros(part.range));
+    } else if (part.place == Place::Swap || part.maps_swap) {
+      if (!part.maps_swap) pages::map_file(part.range, swap_.fd(), part.slot, false, true);
       continue;  // the slot stays taken for as long as the file is in use
     }
-    if (part.slot != kNoSlot) swap_.give_slot(part.slot, part.range.bytes);
+    swap_.give_slot(part.slot);
+    swap_.give_slot(part.mapped_slot);
   }
   if (block.origin == Origin::Pool && whole) pool_.give(block.range);
 

@@ -38,7 +38,7 @@ Core& Core::instance() {
 }
 
 Core::Core() {
-  pthread_atfork([] { instance().before_fork(); }, [] { instance().mutex_.unlock(); },
+  pthread_atfork([] { instance().before_fork(); }, [] { instance().after_fork_in_parent(); },
                  [] { instance().after_fork_in_child(); });
 }
 
@@ -51,13 +51,12 @@ int Core::start(const Settings& settings, const std::string& swap_directory) {
     return ENOSYS;
   }
   settings_ = settings;
-  swap_directory_ = swap_directory;
   const int64_t live_bytes = counters_.live_bytes;
   counters_ = {};
   counters_.live_bytes = counters_.peak_live_bytes = largest_live_bytes_ = live_bytes;
   drive_error_ = 0;
   error_reported_ = false;
-  slack_bytes_ = poolable_bytes_ = 0;
+  slack_bytes_ = poolable_bytes_ = ceded_bytes_ = 0;
   drops_ = {};
   allocations_held_ = avoids_writes_ = fault_server_stopped_ = false;
   first_step_ = steps_ + 1;
@@ -92,9 +91,12 @@ void Core::stop() {
   for (auto& [end, block] : blocks_) {  // these need take no room, now or later
     for (VTensor& part : block->parts) {
       if (part.clean && part.in_source) release_frame(part);
+      if (part.place != Place::Swap) swap_.give_slot(part.slot);
     }
   }
-  retire_swap_file(lock);
+  map_swap_privately();
+  swap_.compact();
+  close_swap_file();
   // Nobody will tell the core what becomes of adopted memory now.
   std::vector<int64_t> adopted;
   for (const auto& [id, block] : by_id_) {
@@ -149,62 +151,53 @@ void Core::spawn(void (Core::*body)()) {
   pthread_sigmask(SIG_SETMASK, &before, nullptr);
 }
 
-// Leaves every tensor as ordinary private memory that needs neither threads nor a fault handler.
-// Swapped parts become private mappings, and nobody writes the file again: the kernel deletes it
-// when the last of them, in any process, is gone.
-void Core::retire_swap_file(Lock& lock) {
-  progress_.wait(lock, [this] { return running_writes_ + running_reads_ == 0; });
+// From here on no write to a swapped part reaches the file. No transfer may be running.
+void Core::map_swap_privately() {
   for (auto& [end, block] : blocks_) {
     for (VTensor& part : block->parts) {
-      if (!part.in_source || !running_) mark_dirty(part);
-      if (part.place == Place::Swap) {
-        pages::map_file(part.range, swap_.fd(), part.slot, false, !part.closed());
-        set_place(part, Place::File);
-        part.retired = true;
-        retired_bytes_ += static_cast<int64_t>(part.range.bytes);
-      } else if (part.slot != kNoSlot) {
-        swap_.give_slot(part.slot, part.range.bytes);
-      }
-      part.slot = kNoSlot;
+      if (part.place != Place::Swap) continue;
+      pages::map_file(part.range, swap_.fd(), part.slot, false, !part.closed());
+      set_place(part, Place::File);
+      note_private_mapping(part);
     }
   }
-  swap_.compact();
+}
+
+// Leaves every tensor as ordinary private memory that needs neither threads nor a fault handler.
+// The kernel deletes the file when its last mapping, in any process, is gone.
+void Core::close_swap_file() {
+  for (auto& [end, block] : blocks_) {
+    for (VTensor& part : block->parts) {
+      mark_dirty(part);
+      part.slot = part.mapped_slot = kNoSlot;
+    }
+  }
   swap_.close();
 }
 
-// One part that is never used again would keep a whole retired file on the drive, and a loader
-// forks every epoch. So once those files are mostly garbage, what is left moves to the current one.
-void Core::empty_retired_files(Lock& lock) {
-  std::vector<VTensor*> survivors;
-  int64_t surviving_bytes = 0;
-  for (auto& [end, block] : blocks_) {
-    for (VTensor& part : block->parts) {
-      if (!part.retired) continue;
-      surviving_bytes += static_cast<int64_t>(part.range.bytes);
-      if (part.move == Move::None && !part.pinned && !block->exports) survivors.push_back(&part);
-    }
-  }
-  if (drive_error_ || retired_bytes_ <= 2 * surviving_bytes) return;
-  retired_bytes_ = 0;
-  for (VTensor* part : survivors) {
-    part->reusable = false;
-    set_place(*part, Place::Memory);  // the write reads it through its mapping
-    evict(*part);
-  }
-  progress_.wait(lock, [this] { return leaving_bytes_ == 0; });
-}
-
-// Returns with the lock held, so the child copies a state that no thread is changing.
+// Returns with the lock held, so the child copies a state that no thread is changing. It writes
+// nothing: the child borrows the slots, and the parent takes a new one for a part that changes.
 void Core::before_fork() {
   Lock lock(mutex_);
-  if (running_) empty_retired_files(lock);
-  retire_swap_file(lock);
+  progress_.wait(lock, [this] { return running_writes_ + running_reads_ == 0; });
+  map_swap_privately();
   // Frames shared with the child would be copied, page by page, when they are reused.
   pool_.shrink(pool_.bytes());
+  std::vector<int64_t> slots;
   for (auto& [end, block] : blocks_) {
-    for (VTensor& part : block->parts) part.reusable = false;
+    for (VTensor& part : block->parts) {
+      part.reusable = false;
+      if (part.mapped_slot != kNoSlot) slots.push_back(part.mapped_slot);
+      if (part.clean && !part.in_source) slots.push_back(part.slot);
+    }
   }
+  swap_.lend_to_child(std::move(slots));
   lock.release();
+}
+
+void Core::after_fork_in_parent() {
+  swap_.after_fork();
+  mutex_.unlock();
 }
 
 // The child has none of the threads, so it gets a stopped core.
@@ -224,12 +217,16 @@ void Core::after_fork_in_child() {
   faulting_threads_.clear();
   fault_server_stopped_ = true;
   unprotect_all();
-  for (auto& [end, block] : blocks_) {
-    for (VTensor& part : block->parts) mark_dirty(part);
-  }
   for (auto* queue : {&writes_, &reads_}) {
     while (!queue->empty()) cancel(*queue->front());
   }
+  // A frame that the child keeps is not freed when the parent evicts it.
+  for (auto& [end, block] : blocks_) {
+    for (VTensor& part : block->parts) {
+      if (part.clean) release_frame(part);
+    }
+  }
+  close_swap_file();
   gauge_.close();
   mutex_.unlock();
 }

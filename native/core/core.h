@@ -130,9 +130,11 @@ class Core {
   void set_slack(int64_t bytes, int64_t poolable_bytes);
   void avoid_writes(bool on);  // whether to use up the slack before writing
   void set_limit(int64_t bytes);
+  void cede(int64_t bytes);
   void set_uncounted(int64_t bytes) { gauge_.set_uncounted(bytes); }
   void demote(Range range);  // its block is the first to go
   void make_room(size_t bytes);
+  void minimize_fixed_bytes();
   void hold_allocations(bool held) { allocations_held_ = held; }
   bool holds_allocations() const { return allocations_held_ && running_; }
   using Alarm = void (*)();
@@ -175,9 +177,10 @@ class Core {
 
   // core.cpp
   void spawn(void (Core::*body)());
-  void retire_swap_file(Lock& lock);
-  void empty_retired_files(Lock& lock);
+  void map_swap_privately();
+  void close_swap_file();
   void before_fork();
+  void after_fork_in_parent();
   void after_fork_in_child();
 
   // blocks.cpp
@@ -214,6 +217,8 @@ class Core {
   void reopen(VTensor& part);
   void set_place(VTensor& part, Place place);
   int release_frame(VTensor& part);
+  void note_private_mapping(VTensor& part);
+  void note_new_mapping(VTensor& part);
   template <typename Map>
   int replace_frame(VTensor& part, Place place, Map map);
   void recycle(Range frames);
@@ -237,7 +242,8 @@ class Core {
   void await_room(Lock& lock, bool all_writes);
   bool trim_heap();
   void wait_for_drive(Lock& lock);
-  void require_fit(size_t bytes);
+  void require_fit(Lock& lock, size_t bytes);
+  void minimize_fixed_bytes(Lock& lock);
   void require_room_below_limit(size_t bytes, size_t still_to_come);
   [[noreturn]] void report_drive_error();
   int64_t excess_bytes();
@@ -301,7 +307,6 @@ class Core {
 
   Settings settings_{};
   Counters counters_{};
-  std::string swap_directory_;
   MemoryGauge gauge_;
   FramePool pool_;
   SwapFile swap_;
@@ -314,7 +319,6 @@ class Core {
   int64_t parts_ = 0;
   int64_t held_bytes_ = 0;  // parts in Memory, and frames on their way to one
   int64_t largest_live_bytes_ = 0;
-  int64_t retired_bytes_ = 0;    // what the retired swap files held when they were retired
   int outside_allocations_ = 0;  // under way, and not the running operator's
 
   std::list<VTensor*> writes_, reads_;
@@ -327,6 +331,7 @@ class Core {
 
   int64_t slack_bytes_ = 0;     // kept free below the limit, for what cannot be gated
   int64_t poolable_bytes_ = 0;  // of the slack. Spare frames may take it, since they go at once
+  int64_t ceded_bytes_ = 0;     // kept free below the slack, for other processes
   bool avoids_writes_ = false;
   int64_t mapped_floor_ = 0;     // mapped pages that could not be dropped: libraries, mostly
   bool swap_is_cached_ = false;  // an I/O thread is to drop it from the page cache
@@ -393,7 +398,8 @@ int Core::replace_frame(VTensor& part, Place place, Map map) {
     return error;
   }
   if (frame.begin) recycle(frame);
-  part.clean = part.retired = false;
+  part.clean = false;
+  note_new_mapping(part);
   set_place(part, place);
   return 0;
 }

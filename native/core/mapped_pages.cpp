@@ -59,7 +59,7 @@ void Core::drop_swap_pages() {
 void Core::drop_unwritten_pages(Block& block) {
   for (VTensor& part : block.parts) {
     if (part.place != Place::File || part.move == Move::Running) continue;
-    if (part.retired || block.exports) pages::reclaim(part.range);
+    if (part.maps_swap || block.exports) pages::reclaim(part.range);
     if (block.exports || !drop_unwritten_pages(part.range, !part.closed())) continue;
     // Only memory holds what was written, so from now on it leaves through the swap file.
     cancel(part);

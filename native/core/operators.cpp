@@ -189,7 +189,7 @@ bool Core::is_calling_from_operator() {
 void Core::reserve(size_t bytes) {
   Lock lock(mutex_);
   if (!running_) return;
-  require_fit(bytes);
+  require_fit(lock, bytes);
   make_room(lock, bytes);
   if (!is_in_operator()) return;
   if (!std::exchange(operator_.measured, true)) {

@@ -87,8 +87,9 @@ bool Core::donate(int64_t id, int64_t heir_id) {
   if (!frames) pages::map_nothing(block->range);
   if (frames && !heir) recycle({frames, block->range.bytes});
   for (VTensor& part : block->parts) {
-    if (part.slot != kNoSlot) swap_.give_slot(std::exchange(part.slot, kNoSlot), part.range.bytes);
-    part.clean = part.retired = false;
+    swap_.give_slot(part.slot);
+    note_new_mapping(part);
+    part.clean = false;
     set_place(part, Place::Nowhere);
   }
   counters_.evicted_bytes += static_cast<int64_t>(block->range.bytes);
@@ -136,7 +137,9 @@ void Core::restore(int64_t id, char* from) {
     const bool given =
         pages::forbid_writes(gift.range) && pages::hand_over(gift.range, part.range.begin);
     if (!given) throw OutOfMemory{ENOMEM, 0};
-    if (gift.slot != kNoSlot) swap_.give_slot(std::exchange(gift.slot, kNoSlot), gift.range.bytes);
+    swap_.give_slot(gift.slot);
+    std::swap(part.maps_swap, gift.maps_swap);
+    std::swap(part.mapped_slot, gift.mapped_slot);
     part.reusable = gift.reusable;
     gift.clean = false;
     set_place(gift, Place::Nowhere);

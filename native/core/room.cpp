@@ -1,7 +1,7 @@
 // Making room. This is the reactive policy, which holds the budget with or without a plan.
 //
-//   limit          no allocation passes it
-//   limit - slack  where allocations and prefetches stop, as long as anything can be evicted
+//   limit                  no allocation passes it
+//   limit - slack - ceded  where allocations and prefetches stop, while anything can be evicted
 //
 // Room is computed from the kernel's count of resident memory, so it covers what the core never
 // saw.
@@ -44,6 +44,12 @@ void Core::avoid_writes(bool on) {
 void Core::set_limit(int64_t bytes) {
   Lock lock(mutex_);
   settings_.limit_bytes = bytes;
+}
+
+void Core::cede(int64_t bytes) {
+  Lock lock(mutex_);
+  ceded_bytes_ = bytes;
+  work_.notify_one();
 }
 
 void Core::demote(Range range) {
@@ -204,7 +210,7 @@ void Core::wait_for_drive(Lock& lock) {
 }
 
 // Fails at once, before any eviction, if the request cannot fit beside what must stay.
-void Core::require_fit(size_t bytes) {
+void Core::require_fit(Lock& lock, size_t bytes) {
   const auto needed = [&] {
     int64_t total = fixed_bytes(gauge_.read()) + static_cast<int64_t>(bytes);
     for (int64_t id : std::set<int64_t>(operator_.pinned.begin(), operator_.pinned.end())) {
@@ -218,12 +224,22 @@ void Core::require_fit(size_t bytes) {
     return total;
   };
   if (needed() <= settings_.limit_bytes) return;
+  minimize_fixed_bytes(lock);
+  if (const int64_t total = needed(); total > settings_.limit_bytes) throw OutOfMemory{0, total};
+}
+
+// Frees what can go of the memory that is not tensors, and so learns how much of it cannot.
+void Core::minimize_fixed_bytes(Lock&) {
   drop_swap_pages();
   drop_private_file_pages();
   pages::reclaim_data_files();
   mapped_floor_ = gauge_.read().mapped_bytes;
   trim_heap();
-  if (const int64_t total = needed(); total > settings_.limit_bytes) throw OutOfMemory{0, total};
+}
+
+void Core::minimize_fixed_bytes() {
+  Lock lock(mutex_);
+  if (running_) minimize_fixed_bytes(lock);
 }
 
 // With nothing left to evict, the slack may be used. Past that there is no way.
@@ -252,7 +268,7 @@ int64_t Core::excess_bytes() {
 
 int64_t Core::target_bytes() const {
   const int64_t pooled = std::min(static_cast<int64_t>(pool_.bytes()), poolable_bytes_);
-  return settings_.limit_bytes - slack_bytes_ + pooled;
+  return settings_.limit_bytes - slack_bytes_ - ceded_bytes_ + pooled;
 }
 
 // Resident memory that the core cannot move.
@@ -268,7 +284,7 @@ void Core::watch() {
   for (int64_t mapped_bytes = 0; running_;) {
     const MemoryGauge::Reading reading = gauge_.read();
     operator_.peak_fixed_bytes = std::max(operator_.peak_fixed_bytes, fixed_bytes(reading));
-    const int64_t target = settings_.limit_bytes - slack_bytes_;
+    const int64_t target = settings_.limit_bytes - slack_bytes_ - ceded_bytes_;
     const int64_t in_use = reading.resident_bytes - static_cast<int64_t>(pool_.bytes());
     if (alarm_ && in_use > target - target / 16) alarm_();
     if (counters_.evicted_bytes) claim_faults();

@@ -34,7 +34,7 @@ void Core::set_source(int64_t id, int fd, int64_t offset) {
   Block* block = find(id);
   if (!block || !(block->source = SourceFile::share(fd))) return;
   block->source_offset = offset + (block->range.begin - static_cast<char*>(block->data));
-  for (VTensor& part : block->parts) part.in_source = part.place == Place::File && !part.retired;
+  for (VTensor& part : block->parts) part.in_source = part.place == Place::File && !part.maps_swap;
 }
 
 // Writes through the mapping show only in the page tables, so the part must be closed to them.

@@ -48,17 +48,47 @@ void SwapFile::close() {
 }
 
 int64_t SwapFile::take_slot(size_t bytes) {
-  Slots& slots = free_slots_[size_class(bytes)];
-  if (slots.empty()) {
-    slots.push(end_);
-    end_ += static_cast<int64_t>(kFrameBytes);
+  Slots& free = free_slots_[size_class(bytes)];
+  if (free.empty()) end_loans();
+  if (free.empty()) {
+    free.push(static_cast<int64_t>(slots_.size() * kFrameBytes));
+    slots_.push_back({size_class(bytes), 0});
   }
-  const int64_t slot = slots.top();
-  slots.pop();
+  const int64_t slot = free.top();
+  free.pop();
+  return share_slot(slot);
+}
+
+int64_t SwapFile::share_slot(int64_t slot) {
+  ++slots_[index_of(slot)].users;
   return slot;
 }
 
-void SwapFile::give_slot(int64_t slot, size_t bytes) { free_slots_[size_class(bytes)].push(slot); }
+void SwapFile::give_slot(int64_t& slot) {
+  if (slot == kNoSlot) return;
+  Slot& given = slots_[index_of(slot)];
+  if (--given.users == 0) free_slots_[given.size_class].push(slot);
+  slot = kNoSlot;
+}
+
+void SwapFile::lend_to_child(std::vector<int64_t> slots) {
+  end_loans();
+  if (slots.empty()) return;
+  for (int64_t slot : slots) share_slot(slot);
+  loans_.emplace_back().slots = std::move(slots);
+}
+
+void SwapFile::after_fork() {
+  if (!loans_.empty()) loans_.back().child.leave_to_child();
+}
+
+void SwapFile::end_loans() {
+  loans_.remove_if([this](Loan& loan) {
+    if (!loan.child.has_ended()) return false;
+    for (int64_t& slot : loan.slots) give_slot(slot);
+    return true;
+  });
+}
 
 int SwapFile::write(Range from, int64_t slot) const {
   if (const int error = transfer_all(pwrite, fd_, from, slot)) return error;
@@ -77,8 +107,9 @@ int SwapFile::read(Range to, int64_t slot) const {
 
 void SwapFile::uncache(int fd) { posix_fadvise(fd, 0, 0, POSIX_FADV_DONTNEED); }
 
-void SwapFile::compact() const {
-  if (end_ == 0) return;
+void SwapFile::compact() {
+  if (slots_.empty()) return;
+  end_loans();
   for (auto [size, slots] : free_slots_) {
     for (; !slots.empty(); slots.pop()) {
       fallocate(fd_, FALLOC_FL_PUNCH_HOLE | FALLOC_FL_KEEP_SIZE, slots.top(), kFrameBytes);

@@ -2,11 +2,13 @@
 #pragma once
 
 #include <functional>
+#include <list>
 #include <map>
 #include <queue>
 #include <string>
 #include <vector>
 
+#include "fork_token.h"
 #include "pages.h"
 
 namespace snugfit {
@@ -25,8 +27,15 @@ class SwapFile {
   bool is_open() const { return fd_ >= 0; }
   int fd() const { return fd_; }
 
+  // A slot is free once each of its users has given it back. One that is shared is never written.
   int64_t take_slot(size_t bytes);
-  void give_slot(int64_t slot, size_t bytes);
+  int64_t share_slot(int64_t slot);
+  void give_slot(int64_t& slot);  // if there is one. It becomes kNoSlot
+  bool is_shared(int64_t slot) const { return slots_[index_of(slot)].users > 1; }
+
+  // Around a fork, in the parent. The child is a user of these slots for as long as it lives.
+  void lend_to_child(std::vector<int64_t> slots);
+  void after_fork();
 
   int write(Range from, int64_t slot) const;
   int read(Range to, int64_t slot) const;
@@ -35,14 +44,26 @@ class SwapFile {
   static void uncache(int fd);
 
   // Writes the dirty pages and frees the disk space of unused slots, before a last `close`.
-  void compact() const;
+  void compact();
 
  private:
   using Slots = std::priority_queue<int64_t, std::vector<int64_t>, std::greater<>>;
+  struct Slot {
+    size_t size_class;
+    int users;
+  };
+  struct Loan {
+    ForkToken child;
+    std::vector<int64_t> slots;
+  };
+
+  static size_t index_of(int64_t slot) { return static_cast<size_t>(slot) / kFrameBytes; }
+  void end_loans();
 
   int fd_ = -1;
   bool direct_ = false;
-  int64_t end_ = 0;
+  std::vector<Slot> slots_;
+  std::list<Loan> loans_;
   std::map<size_t, Slots> free_slots_;  // by power of two, so that short slots stay short on disk
 };
 

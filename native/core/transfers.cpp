@@ -155,7 +155,7 @@ void Core::fetch_now(Lock& lock, const std::vector<VTensor*>& parts) {
     cancel(*part);
     if (part->place != Place::Memory) missing_bytes += part->range.bytes;
   }
-  if (missing_bytes > pool_.bytes()) require_fit(missing_bytes);
+  if (missing_bytes > pool_.bytes()) require_fit(lock, missing_bytes);
 
   const auto needs_frame = [](VTensor* part) {
     return part->place != Place::Memory && part->move == Move::None;
@@ -248,12 +248,26 @@ void Core::set_place(VTensor& part, Place place) {
 
 // Replaces a clean part's frame by a mapping of its slot, or of its source.
 int Core::release_frame(VTensor& part) {
-  const int error = replace_frame(part, part.in_source ? Place::File : Place::Swap, [&] {
-    if (part.in_source) return map_source(part);
-    return pages::map_file(part.range, swap_.fd(), part.slot, true, !part.closed());
+  const bool in_source = part.in_source, is_private = in_source || swap_.is_shared(part.slot);
+  const int error = replace_frame(part, is_private ? Place::File : Place::Swap, [&] {
+    if (in_source) return map_source(part);
+    return pages::map_file(part.range, swap_.fd(), part.slot, !is_private, !part.closed());
   });
-  if (!error) counters_.evicted_bytes += static_cast<int64_t>(part.range.bytes);
-  return error;
+  if (error) return error;
+  if (is_private && !in_source) note_private_mapping(part);
+  counters_.evicted_bytes += static_cast<int64_t>(part.range.bytes);
+  return 0;
+}
+
+// The pages of a private mapping that it has not written go on showing the slot, so that stays.
+void Core::note_private_mapping(VTensor& part) {
+  part.maps_swap = true;
+  part.mapped_slot = swap_.share_slot(part.slot);
+}
+
+void Core::note_new_mapping(VTensor& part) {
+  part.maps_swap = false;
+  swap_.give_slot(part.mapped_slot);
 }
 
 void Core::recycle(Range frames) {
@@ -295,8 +309,7 @@ void Core::serve_transfers() {
 }
 
 void Core::uncache_swap(Lock& lock) {
-  const int fd = swap_.is_open() ? fcntl(swap_.fd(), F_DUPFD_CLOEXEC, 0)
-                                 : -1;  // a fork may close the core's own
+  const int fd = fcntl(swap_.fd(), F_DUPFD_CLOEXEC, 0);  // `stop` may close the core's own
   if (fd < 0) return;
   lock.unlock();
   SwapFile::uncache(fd);
@@ -317,9 +330,9 @@ VTensor* Core::next_transfer() {
 }
 
 int Core::write_out(Lock& lock, VTensor& part) {
-  int error = swap_.is_open() ? 0 : swap_.open(swap_directory_);  // a fork retires the file
-  if (!error && !pages::forbid_writes(part.range)) error = errno;
+  int error = pages::forbid_writes(part.range) ? 0 : errno;
   if (!error) {
+    if (part.slot != kNoSlot && swap_.is_shared(part.slot)) swap_.give_slot(part.slot);
     if (part.slot == kNoSlot) part.slot = swap_.take_slot(part.range.bytes);
     error = run_unlocked(lock, part, [&] { return swap_.write(part.range, part.slot); });
   }
@@ -335,8 +348,9 @@ int Core::write_out(Lock& lock, VTensor& part) {
 
 int Core::read_in(Lock& lock, VTensor& part) {
   const Range frame{std::exchange(part.incoming, nullptr), part.range.bytes};
-  const bool from_swap = part.place == Place::Swap;
   int error = pages::forbid_writes(part.range) ? 0 : errno;
+  const bool from_swap = part.place == Place::Swap ||
+                         (part.mapped_slot != kNoSlot && !gauge_.has_written_pages(part.range));
   const bool from_source = part.in_source = !error && can_reread(part);
   if (!error) {
     error = run_unlocked(lock, part, [&] {
@@ -344,7 +358,7 @@ int Core::read_in(Lock& lock, VTensor& part) {
       if (from_source && part.block->source->read(frame, source_offset(part))) return 0;
       if (part.place == Place::Sparse) return copy_sparse(part, frame), 0;
       memcpy(frame.begin, part.range.begin, frame.bytes);
-      if (part.retired) pages::reclaim(part.range);
+      if (part.maps_swap) pages::reclaim(part.range);
       return 0;
     });
   }
@@ -365,7 +379,7 @@ int Core::read_in(Lock& lock, VTensor& part) {
   part.in_source &= clean;
   part.unbacked = false;
   part.reusable = true;
-  part.retired = false;
+  note_new_mapping(part);
   set_place(part, Place::Memory);
   return 0;
 }
@@ -376,7 +390,8 @@ int Core::run_unlocked(Lock& lock, const VTensor& part, Transfer transfer) {
   int& running = part.place == Place::Memory ? running_writes_ : running_reads_;
   const int64_t jitter = settings_.jitter_microseconds;
   double finish_at = 0;
-  const bool timed = part.place == Place::Memory || part.place == Place::Swap || part.in_source;
+  const bool timed = part.place == Place::Memory || part.place == Place::Swap || part.in_source ||
+                     part.mapped_slot != kNoSlot;
   if (settings_.drive_bytes_per_second && timed) {
     finish_at = drive_free_at_ = std::max(drive_free_at_, now_seconds()) +
                                  static_cast<double>(part.range.bytes) /

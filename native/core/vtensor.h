@@ -17,7 +17,7 @@ struct Block;
 enum class Place {
   Memory,   // private frames
   Swap,     // a shared mapping of its slot in the swap file
-  File,     // a private mapping of a file that never changes: a model's, or a retired swap file
+  File,     // a private mapping of bytes that do not change: a model's file, or a swap slot
   Sparse,   // anonymous memory, mostly untouched: it reads as zeros there, and takes no room
   Nowhere,  // nothing. Its block is dropped, and every access faults
 };
@@ -45,10 +45,11 @@ struct VTensor {
   bool clean = false;        // in Memory, equal to its slot or source, and write-protected
   bool in_source = false;    // as far as is known, its block's source file has these bytes
   bool unbacked = false;     // it is Sparse, and has had no contents yet
-  bool retired = false;      // its File is a retired swap file
+  bool maps_swap = false;    // its mapping is a private one of a swap file, of any run
   bool pinned = false;       // the running operator uses it
   bool wanted_back = false;  // `merge` came while it was still on its way out
   int64_t slot = kNoSlot;
+  int64_t mapped_slot = kNoSlot;  // under that mapping, if the file is this run's
   Move move = Move::None;
   char* incoming = nullptr;                // the frame that a move in will fill
   std::list<VTensor*>::iterator queued{};  // valid while the move is Queued

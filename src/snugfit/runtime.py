@@ -13,13 +13,15 @@ from snugfit.compute.engine import Compute
 from snugfit.errors import SnugfitError
 from snugfit.memory.alerts import Alerts
 from snugfit.memory.budget import Budget
-from snugfit.memory.cpu.core import Counters, load_core
+from snugfit.memory.cpu.core import load_core
 from snugfit.memory.cpu.saving import CoreAccess
-from snugfit.memory.cuda.device import Gpu
+from snugfit.memory.cuda.device import Gpu, has_idle_cuda
 from snugfit.memory.cuda.manager import GpuManager
 from snugfit.memory.manager import Manager, Tuning
 from snugfit.memory.wear.write_limit import WriteLimit
+from snugfit.report.advice import Options, advise
 from snugfit.report.files import write_text
+from snugfit.report.measuring import before_entry, measure, with_gpu
 from snugfit.report.records import Training
 from snugfit.report.run import Run
 from snugfit.snapshots import access
@@ -36,7 +38,7 @@ _REPORT_BYTES, _REPORT_BYTES_PER_OPERATOR = 8 * MIB, 2 * KIB
 
 
 class Runtime:
-    """Keeps the whole process within `memory` while the block runs.
+    """Keeps the process, with its children, within `memory` while the block runs.
 
         with snugfit.Runtime(memory="1GiB") as runtime:
             for batch in batches:
@@ -44,7 +46,8 @@ class Runtime:
                     ...
 
     `memory` is bytes, or text such as "900MiB", "1.5 GB", "2g" or "60%". "auto" takes most of what
-    is available at entry. `swap_dir` is a folder on a drive, by default the user's cache folder.
+    is available at entry, and gives some up while other programs need it. `swap_dir` is a folder on
+    a drive, by default the user's cache folder.
     `write_limit` caps what steady steps and snapshots write: a rate such as "20GB/day", 0 for no
     swap writes, or "unlimited". "auto" aims at five years of life for the drive: a step waits while
     the drive's credit is spent, which `snugfit drive` shows.
@@ -71,7 +74,8 @@ class Runtime:
         gpu_memory: int | str | None = None,
     ) -> None:
         load_core()
-        self._memory = _size_or_auto(memory, limits.read_limits().total_bytes)
+        self._machine_bytes = limits.read_limits().total_bytes
+        self._memory = _size_or_auto(memory, self._machine_bytes)
         self._gpu_memory = gpu_memory
         if gpu_memory is not None:
             _size_or_auto(gpu_memory, 0)  # a bad one is refused before CUDA is started
@@ -87,7 +91,7 @@ class Runtime:
     def _reset(self) -> None:
         self._access: CoreAccess | None = None
         self._gpu: GpuManager | None = None
-        self._steps = 0
+        self._steps, self._step_seconds = 0, 0.0
         self._alerts: Alerts | None = None
         self._compute = Compute(self._request)
         self._final_run: Run | None = None
@@ -103,9 +107,14 @@ class Runtime:
             GpuManager.dismiss_lingering()
             gpu = None if self._gpu_memory is None else Gpu()
             usable_bytes = limits.resident_bytes() + limits.read_limits().available_bytes
-            budget = Budget(self._budget_bytes(), choose_swap_directory(self._swap_dir))
+            automatic = limits.AutomaticBudget()
+            budget = Budget(
+                self._memory or automatic.total_bytes, choose_swap_directory(self._swap_dir)
+            )
             write_limit = WriteLimit.of(self._bytes_per_day, endurance_of(budget.swap_directory))
-            manager = Manager(budget, write_limit, self._tuning)
+            manager = Manager(
+                budget, None if self._memory else automatic, write_limit, self._tuning
+            )
             if gpu:
                 gpu_bytes = _size_or_auto(self._gpu_memory, gpu.total_bytes)
                 self._gpu = GpuManager(gpu, gpu_bytes, manager, self._tuning)
@@ -141,12 +150,14 @@ class Runtime:
         self._in_step = True
         try:
             manager.await_credit()
+            started = time.monotonic()
             gpu_step = self._gpu.step() if self._gpu else contextlib.nullcontext()
             with self._compute.step(), manager.step(), gpu_step:
                 yield
         finally:
             self._in_step = False
         self._steps += 1
+        self._step_seconds += time.monotonic() - started
         alerts.after_step(self._steps)
 
     def stats(self) -> Stats:
@@ -154,32 +165,20 @@ class Runtime:
         if self._final_run:
             return self._final_run.stats
         manager = self._manager
-        counters = manager.counters() if manager else Counters()
-        budget_bytes = manager.budget.total_bytes if manager else self._budget_bytes()
-        peak_bytes = limits.peak_bytes()
+        if not (manager and self._alerts):
+            return before_entry(self._memory or limits.AutomaticBudget().total_bytes)
         compute, sharing = self._compute, self._compute.sharing
         device_ops, joules = sharing.device_ops if sharing else 0, compute.joules or None
         causes = {
-            "operators ran in tiles": manager and not manager.tiler.exact,
+            "operators ran in tiles": not manager.tiler.exact,
             "a device shared operators": device_ops,
-            "compiled code ran eagerly": manager and not manager.uncompiled.exact,
+            "compiled code ran eagerly": not manager.uncompiled.exact,
             "rounded moments were restored": self._access and not self._access.exact,
         }
-        stats = Stats(
+        stats = dataclasses.replace(
+            measure(manager),
             steps=self._steps,
-            budget_bytes=budget_bytes,
-            peak_bytes=peak_bytes,
-            overrun_bytes=max(peak_bytes - budget_bytes, 0),
-            worker_bytes=self._alerts.worker_bytes if self._alerts else 0,
-            swap_written_bytes=counters.written_bytes,
-            swap_read_bytes=counters.read_bytes,
-            stall_seconds=counters.stall_seconds,
-            plans=manager.plan_cache.plans_made if manager else 0,
-            write_limit=str(manager.meter.limit) if manager else "",
-            learning_written_bytes=manager.meter.learning_bytes if manager else 0,
-            reread_bytes=counters.reread_bytes,
-            recomputed_ops=manager.tape.recomputed if manager else 0,
-            tiled_ops=manager.tiler.tiled_operators if manager else 0,
+            step_seconds=self._step_seconds,
             device=compute.device,
             device_ops=device_ops,
             device_copied_bytes=sharing.moved_bytes if sharing else 0,
@@ -188,7 +187,16 @@ class Runtime:
             exact=not any(causes.values()),
             inexact_cause=", ".join(cause for cause, holds in causes.items() if holds),
         )
-        return _with_gpu(stats, self._gpu) if self._gpu else stats
+        if self._gpu:  # the advice is about the host's memory alone
+            return with_gpu(stats, self._gpu)
+        options = Options(
+            ample_bytes=manager.budget.total_for(manager.reviewer.plain_bytes, 0),
+            no_write_bytes=self._alerts.no_write_bytes,
+            machine_bytes=self._machine_bytes,
+            is_tiled_inexactly=not manager.tiler.exact,
+            has_idle_cuda=has_idle_cuda(),
+        )
+        return dataclasses.replace(stats, advice=advise(stats, options))
 
     def write_report(self, path: str | os.PathLike[str]) -> None:
         """Writes one self-contained HTML page: memory over a step, shared compute and flash wear.
@@ -252,9 +260,6 @@ class Runtime:
             self._final_run = self._run()
             self._manager = None
 
-    def _budget_bytes(self) -> int:
-        return self._memory or limits.automatic_budget_bytes()
-
 
 def entered_runtime() -> Runtime | None:
     """The one whose block this process is in."""
@@ -264,29 +269,6 @@ def entered_runtime() -> Runtime | None:
 def _size_or_auto(size: object, total_bytes: int) -> int | None:
     is_automatic = isinstance(size, str) and size.strip().lower() == "auto"
     return None if is_automatic else parse_size(size, total_bytes)
-
-
-def _with_gpu(stats: Stats, manager: GpuManager) -> Stats:
-    tiers, budget = manager.tiers, manager.budget
-    budget.sample_peak()
-    peak_bytes = max(stats.peak_bytes, budget.shared_peak_bytes)
-    cause = "" if manager.launcher.exact else "the GPU was refused a workspace"
-    return dataclasses.replace(
-        stats,
-        peak_bytes=peak_bytes,
-        overrun_bytes=max(peak_bytes - stats.budget_bytes, 0),
-        swap_written_bytes=stats.swap_written_bytes + tiers.file.written_bytes,
-        swap_read_bytes=stats.swap_read_bytes + tiers.file.read_bytes,
-        stall_seconds=stats.stall_seconds + tiers.stall_seconds,
-        plans=stats.plans + manager.plan_cache.plans_made,
-        recomputed_ops=stats.recomputed_ops + manager.tape.recomputed,
-        gpu=manager.gpu.name,
-        gpu_budget_bytes=budget.total_bytes,
-        gpu_peak_bytes=manager.gpu.usage().peak_reserved_bytes,
-        gpu_moved_bytes=tiers.sent_bytes + tiers.fetched_bytes,
-        exact=stats.exact and not cause,
-        inexact_cause=", ".join(filter(None, (stats.inexact_cause, cause))),
-    )
 
 
 def _forget_parents_runtime() -> None:

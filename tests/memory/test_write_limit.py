@@ -1,5 +1,6 @@
 """Steady steps keep to the write limit, or it is said what would."""
 
+import os
 import random
 import time
 import warnings
@@ -10,7 +11,14 @@ import torch
 import snugfit
 from snugfit.system.limits import resident_bytes
 from snugfit.units import MIB
-from support.budgets import kernel_written_bytes, pattern, runtime_with_room, warm_up
+from support.budgets import (
+    kernel_written_bytes,
+    pattern,
+    runtime_with_room,
+    swap_file,
+    swap_out,
+    warm_up,
+)
 from support.chains import ROOM_MIB, chain
 from support.processes import in_child
 
@@ -62,6 +70,28 @@ def test_auto_warns_once_with_the_drives_life():
     assert "which would wear out a" in message
     assert "raise memory to" in message
     assert "for 5 years of a" in str(runtime.stats())
+
+
+def test_writes_through_a_mapping_count_against_the_limit(drive_path):
+    """NumPy writes a swapped tensor in its file, and no transfer of the core's shows that."""
+
+    def through_numpy(_):
+        for tensor in tensors:
+            tensor.numpy()[:] += 1
+
+    def train():
+        with open(swap_file(drive_path), "rb") as file:
+            for _ in range(30):
+                os.fsync(file.fileno())  # as the kernel would, in half a minute
+                writes_of_steps(runtime, 1, through_numpy)
+
+    with runtime_with_room(96, drive_path, write_limit=0) as runtime:
+        tensors = [pattern(seed=seed) for seed in range(4)]
+        swap_out(runtime, *tensors)
+        before = runtime.stats().swap_written_bytes
+        with pytest.raises(snugfit.BudgetError, match="write limit"):
+            train()
+    assert runtime.stats().swap_written_bytes > before + 64 * MIB
 
 
 def test_a_rate_is_kept():
@@ -184,8 +214,8 @@ def test_training_does_not_follow_an_evaluation_with_the_same_operators():
 
     lengths = [16, 16, 16, 14, 12, 14, 12]
     with runtime_with_room(ROOM_MIB, write_limit=0) as runtime:
-        weight, ballast = pattern(4).requires_grad_(), pattern(28)
+        weight, ballast = pattern(4).requires_grad_(), [pattern(16) for _ in range(4)]
         for length in (14, 12, 10, 8, 6):
             with runtime.step(), torch.no_grad():
-                forward(length), ballast.sin()
+                forward(length), [tensor.sum() for tensor in ballast]  # so it needs a plan
         assert writes_of_steps(runtime, len(lengths), train)[3:] == [0] * 4

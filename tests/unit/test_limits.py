@@ -1,11 +1,8 @@
 """Limits are read from trees laid out as the kernel's cgroup documentation describes."""
 
-import subprocess
-import sys
-
 import pytest
 
-from snugfit.system.limits import children_bytes, read_limits
+from snugfit.system.limits import AutomaticBudget, read_limits
 from snugfit.units import GIB, MIB
 
 MEMINFO = "MemTotal: 8388608 kB\nMemFree: 102400 kB\nMemAvailable: 4194304 kB\n"
@@ -62,12 +59,29 @@ def test_a_container_that_sees_only_its_own_group_in_version_1(limits_of, limit_
     assert limits.available_bytes == (GIB if expected else 4 * GIB)
 
 
-def test_a_worker_of_a_child_is_counted():
-    """As the workers of a fork server are."""
-    program = "held = b'x' * 2**26; print(flush=True); input()"
-    before_bytes, pipes = children_bytes(), {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    with subprocess.Popen(["sh", "-c", '"$0" -c "$1"; :', sys.executable, program], **pipes) as sh:
-        sh.stdout.readline()
-        during_bytes = children_bytes()
-        sh.communicate(b"\n")
-    assert during_bytes - before_bytes > 2**25
+def test_the_automatic_budget_yields_to_other_programs_and_to_pressure(tmp_path, monkeypatch):
+    def machine(available_gib, stalled_seconds=0):
+        (tmp_path / "proc/pressure").mkdir(parents=True, exist_ok=True)
+        meminfo = MEMINFO.replace("4194304", str(int(available_gib * 2**20)))
+        (tmp_path / "proc/meminfo").write_text(meminfo)
+        line = f"avg10=0.00 avg60=0.00 avg300=0.00 total={stalled_seconds * 10**6}\n"
+        (tmp_path / "proc/pressure/memory").write_text(f"some {line}full {line}")
+
+    def yielded_gib(children_gib=0):
+        return pytest.approx(budget.yielded_bytes(children_gib * GIB) / GIB, abs=0.01)
+
+    machine(4)
+    budget = AutomaticBudget(tmp_path)
+    assert yielded_gib() == 0
+    machine(2)
+    assert yielded_gib() == 1.6
+    assert yielded_gib(children_gib=2) == 0  # the job itself has taken that
+    monkeypatch.setenv("LOCAL_WORLD_SIZE", "2")
+    machine(4)
+    assert yielded_gib(children_gib=2) == 0  # and so has each of its two ranks
+    monkeypatch.delenv("LOCAL_WORLD_SIZE")
+    machine(4, stalled_seconds=100)
+    assert yielded_gib() == 0.8
+    assert yielded_gib() == 0
+    machine(3.95, stalled_seconds=100)
+    assert yielded_gib() == 0

@@ -13,8 +13,10 @@ from snugfit.cli.evaluate import evaluate
 from snugfit.cli.export import export
 from snugfit.cli.generate import generate
 from snugfit.cli.plan import plan
+from snugfit.cli.plan_script import plan_script
 from snugfit.cli.predict import predict
-from snugfit.cli.run import Handover, run
+from snugfit.cli.run import run
+from snugfit.cli.scripts import Handover
 from snugfit.cli.train import train
 from snugfit.cli.unpack import unpack
 
@@ -31,7 +33,9 @@ _ON_MODELS = train, plan, evaluate, predict, generate, export, unpack
 for command in (*_ON_MODELS, demo, doctor, drive, bench):
     app.command("eval" if command is evaluate else None)(command)
 # Whatever follows the script's name is the script's.
-app.command(context_settings={"allow_interspersed_args": False})(run)
+_SCRIPT_SETTINGS = {"allow_interspersed_args": False}
+app.command(context_settings=_SCRIPT_SETTINGS)(run)
+app.command("plan --script", hidden=True, context_settings=_SCRIPT_SETTINGS)(plan_script)
 app.add_typer(snapshots.app, name="snapshots")
 
 
@@ -40,7 +44,8 @@ def main() -> None:
     group = typer.main.get_group(app)
     name, *arguments = sys.argv[1:] or [""]
     try:
-        if command := group.commands.get(name):
+        is_script = name == "plan" and "--script" in arguments
+        if command := group.commands.get("plan --script" if is_script else name):
             command.main(arguments, prog_name=f"snugfit {name}")
         else:
             group.main(prog_name="snugfit")

@@ -16,7 +16,7 @@ from snugfit.cli.output import (
 )
 from snugfit.cli.train import run_job
 from snugfit.errors import StorageError
-from snugfit.system.limits import automatic_budget_bytes
+from snugfit.system.limits import AutomaticBudget
 from snugfit.units import MIB, format_size
 
 
@@ -42,7 +42,7 @@ def demo(
 
         say(f"Measuring plain PyTorch on the first {recipe.PLAIN_STEPS} steps.")
         plain = recipe.measure_plain(job)
-        budget_bytes = automatic_budget_bytes()
+        budget_bytes = AutomaticBudget().total_bytes
         if plain:
             budget_bytes = min(budget_bytes, plain.peak_bytes // 2 // MIB * MIB)
             verdict = f"peak {format_size(plain.peak_bytes)}"

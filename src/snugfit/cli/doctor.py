@@ -60,7 +60,7 @@ def _software() -> _Section:
 def _memory() -> _Section:
     memory = limits.read_limits()
     fields: dict[str, Any] = dataclasses.asdict(memory) | {
-        "auto_budget_bytes": limits.automatic_budget_bytes(),
+        "auto_budget_bytes": limits.AutomaticBudget().total_bytes,
         "page_bytes": mmap.PAGESIZE,
         "huge_pages": huge_pages.policy(),
         "max_map_count": limits.max_mappings(),
@@ -98,7 +98,8 @@ def _drive(requested: Path | None) -> _Section:
 
 
 def _cuda() -> _Section:
-    from snugfit.memory.cuda.device import Gpu, cuda_problem
+    from snugfit.memory.cuda.device import Gpu, cuda_problem, has_idle_cuda
+    from snugfit.report.advice import CPU_WHEEL_ADVICE
 
     caution = "snugfit's CUDA path has not been run on hardware"
     try:
@@ -106,7 +107,9 @@ def _cuda() -> _Section:
     except (SnugfitError, RuntimeError) as error:
         gpu, problem = None, str(error).strip().partition("\n")[0].rstrip(".")
     if not gpu:
-        return {"cuda": None, "cuda_problem": problem}, {"CUDA": f"none: {problem}. {caution}"}
+        rows = {"CUDA": f"none: {problem}. {caution}"}
+        rows |= {"torch": CPU_WHEEL_ADVICE} if has_idle_cuda() else {}
+        return {"cuda": None, "cuda_problem": problem}, rows
     sizes = {"total_bytes": gpu.total_bytes, "free_bytes": gpu.free_bytes()}
     total, free = map(format_size, sizes.values())
     kind = "shared with the host" if gpu.shares_memory else "of its own"

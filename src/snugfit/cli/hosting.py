@@ -59,12 +59,10 @@ def choose_device(budget: BudgetOptions) -> str:
 
 
 def memory_rows(stats: Stats) -> dict[str, str]:
-    rows = {
-        "memory": f"peak {format_size(stats.peak_bytes)}, budget {format_size(stats.budget_bytes)}"
-    }
+    rows = {"memory": stats.describe_memory()}
     if stats.gpu:
         peak, budget = format_size(stats.gpu_peak_bytes), format_size(stats.gpu_budget_bytes)
         rows["gpu"] = f"{stats.gpu}: peak {peak}, budget {budget}"
     if stats.device:
         rows["device"] = f"{stats.device}, {stats.device_ops} operators shared"
-    return rows
+    return rows | ({"next": stats.advice} if stats.advice else {})

@@ -14,7 +14,7 @@ from snugfit.errors import OptionError
 from snugfit.units import format_days, format_size
 
 if TYPE_CHECKING:
-    from snugfit.recipes.forecasting import Forecast, Prospect
+    from snugfit.memory.forecaster import Forecast, Prospect
 
 
 @grouped
@@ -28,11 +28,13 @@ def plan(
 ) -> None:
     """Show what `train` would need on the CPU: memory, time and drive life, across budgets.
 
-    It takes the arguments of `train`, and trains nothing.
+    It takes the arguments of `train`, and trains nothing. For a script of your own, see
+    `snugfit plan --script --help`.
 
     \b
-    Example:
+    Examples:
       snugfit plan --model microsoft/resnet-50 --data pets --batch-size 32
+      snugfit plan --script train.py --epochs 3
     """
     with reporting_problems(as_json):
         if budget.device is Device.CUDA or budget.gpu_memory:
@@ -42,9 +44,15 @@ def plan(
 
         job, runtime = options.job(model, columns, out), make_runtime(budget)
         result = forecast(job, runtime, lambda: say("Timing a few steps, with no training."))
+    show_forecast(result, as_json)
+
+
+def show_forecast(result: "Forecast", as_json: bool) -> None:
     show(as_json, dataclasses.asdict(result), _summary(result))
     if not as_json:
-        print(f"\n{'budget':>10} {'step':>8} {'whole run':>10} {'swap a day':>11}  drive life")
+        whole_run = f"{'whole run':>10} " if result.steps else ""
+        traffic = f"{'read a step':>12} {'swap a day':>11}  drive life"
+        print(f"\n{'budget':>10} {'step':>8} {whole_run}{traffic}")
         for prospect in result.budgets:
             print(_row(prospect, result))
 
@@ -55,18 +63,19 @@ def _summary(result: "Forecast") -> dict[str, str]:
         "with identical bits": format_size(result.smallest_exact_budget_bytes),
         "with no writes": format_size(result.smallest_no_write_budget_bytes),
         "at full speed": format_size(result.ample_budget_bytes),
-        "steps": str(result.steps),
+        "steps": str(result.steps or ""),
         "drive": result.drive,
         "write limit": result.write_limit.removesuffix(f" of {result.drive}"),
     }
     if result.requested_budget_bytes < result.smallest_budget_bytes:
         rows["--memory"] = f"{format_size(result.requested_budget_bytes)} is too little"
-    return rows
+    return {name: value for name, value in rows.items() if value}
 
 
 def _row(prospect: "Prospect", result: "Forecast") -> str:
-    minutes = prospect.step_seconds * result.steps / 60
+    minutes = prospect.step_seconds * (result.steps or 0) / 60
     duration = f"{minutes:.0f} min" if minutes < 120 else format_days(minutes / 60 / 24)
+    whole_run = f"{duration:>10} " if result.steps else ""
     life = format_days(prospect.drive_life_days) if prospect.drive_life_days else "no wear"
     notes = {
         "--memory": prospect.budget_bytes == result.requested_budget_bytes,
@@ -74,7 +83,8 @@ def _row(prospect: "Prospect", result: "Forecast") -> str:
         "tiled, so last bits may differ": not prospect.exact,
     }
     return (
-        f"{format_size(prospect.budget_bytes):>10} {prospect.step_seconds:>6.3g} s {duration:>10} "
+        f"{format_size(prospect.budget_bytes):>10} {prospect.step_seconds:>6.3g} s {whole_run}"
+        f"{format_size(prospect.read_bytes_per_step):>12} "
         f"{format_size(prospect.written_bytes_per_day):>11}  {life:<14}  "
         + "; ".join(note for note, applies in notes.items() if applies)
     ).rstrip()

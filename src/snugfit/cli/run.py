@@ -4,37 +4,33 @@ import contextlib
 import dataclasses
 import functools
 import json
-import os
 import sys
-from collections.abc import Callable
 from pathlib import Path
-from typing import Annotated, Any, NoReturn, TextIO
+from typing import Annotated, Any, NoReturn
 
-from typer import Argument, Option
+from typer import Option
 
 from snugfit.cli.hosting import make_runtime
 from snugfit.cli.options import BudgetOptions, Compute, Memory, Optimize, WriteLimit
 from snugfit.cli.output import SwapDirOption, error_fields, exit_status, say
+from snugfit.cli.scripts import (
+    Arguments,
+    Handover,
+    IsModule,
+    Script,
+    check_script,
+    take_standard_output,
+)
 from snugfit.errors import OptionError, SnugfitError
 from snugfit.integrations.interpreter import Program, exit_after
 from snugfit.integrations.script import Outcome, run_script
 from snugfit.system import torchrun
-from snugfit.units import parse_size, parse_write_limit
-
-
-class Handover(BaseException):
-    """Carries the script out of typer, which would catch its errors and its Ctrl-C."""
-
-    def __init__(self, proceed: Callable[[], NoReturn]) -> None:
-        self.proceed = proceed
 
 
 def run(
-    script: Annotated[str, Argument(metavar="SCRIPT", help="A Python file, or with -m a module.")],
-    arguments: Annotated[
-        list[str] | None, Argument(metavar="[ARGS]...", help="All of them go to the script.")
-    ] = None,
-    is_module: Annotated[bool, Option("-m", help="Run a module, as python -m does.")] = False,
+    script: Script,
+    arguments: Arguments = None,
+    is_module: IsModule = False,
     memory: Memory = "auto",
     write_limit: WriteLimit = "auto",
     swap_dir: SwapDirOption = None,
@@ -74,7 +70,7 @@ def run(
 
 def _run(program: Program, budget: BudgetOptions, report: Path | None, as_json: bool) -> NoReturn:
     stderr, device = sys.stderr, "cuda" if budget.gpu_memory else "cpu"
-    json_stream = _take_standard_output() if as_json else None
+    json_stream = take_standard_output() if as_json else None
     rank = torchrun.rank()
     try:
         _check(program, budget, report)
@@ -105,20 +101,8 @@ def _run(program: Program, budget: BudgetOptions, report: Path | None, as_json: 
     exit_after(outcome.error)
 
 
-def _take_standard_output() -> TextIO:
-    """What the script, its C code or its children print goes to standard error from here on."""
-    stream = os.fdopen(os.dup(1), "w")
-    os.dup2(2, 1)
-    return stream
-
-
 def _check(program: Program, budget: BudgetOptions, report: Path | None) -> None:
-    """What can be refused without torch, and so before the script has done anything."""
-    program.check()
-    for size in (budget.memory, budget.gpu_memory or "auto"):
-        if size.strip().lower() != "auto":
-            parse_size(size, sys.maxsize)
-    parse_write_limit(budget.write_limit)
+    check_script(program, budget)
     if report and report.is_dir():
         raise OptionError(f"--report needs a file's name, and {report} is a folder.")
 
@@ -143,5 +127,5 @@ def _summary(outcome: Outcome, rank: int | None) -> str:
     if outcome.report:
         lines.append(f"report   {outcome.report}")
     if not (outcome.stats.steps or outcome.optimizer_steps or outcome.error):
-        lines.append("No step ran in this process. Those that it starts are outside the budget.")
+        lines.append("No step ran in this process, and only its own tensors can be moved out.")
     return "\n".join(lines)

@@ -80,14 +80,12 @@ def run_job(job: Job, budget: BudgetOptions) -> tuple[dict[str, Any], dict[str, 
         peaks = ranks.share({name: getattr(so_far, name) for name in _RANK_FIELDS})
         page = reporting.write_page(job, result, runtime) if ranks.is_first else ""
     stats, energy = runtime.stats(), display.energy
-    learning_bytes = stats.learning_written_bytes
-    one_off = f", {format_size(learning_bytes)} of it one-off" if learning_bytes else ""
     rows = reporting.describe(result) | {
         "time": f"{result.train_seconds:.0f} s of training steps",
         "model": result.model_dir,
         "report": page,
         "energy": _ENERGY.format_map(energy) if energy["joules_per_example"] else "unavailable",
-        "swap": f"{format_size(stats.swap_written_bytes)} written{one_off}",
+        "swap": stats.describe_swap(),
         **memory_rows(stats),
     }
     for rank, theirs in enumerate(peaks[1:], start=1):

@@ -11,16 +11,15 @@ from snugfit.units import MIB, SECONDS_PER_DAY, format_size
 
 # Reading `/proc` after every step would slow short steps down.
 _CHECK_SECONDS = 0.25
-_WORKER_CHECK_SECONDS = 5.0
 
 
 class Alerts:
     def __init__(self, manager: Manager, *, has_gpu_budget: bool) -> None:
-        self.worker_bytes = 0  # the most seen in child processes
+        self.no_write_bytes = 0  # a budget that needs none, if this one wears the drive
         self._manager, self._budget, self._meter = manager, manager.budget, manager.meter
         self._reported_peak_bytes = 0
-        self._checked_at = self._workers_checked_at = -math.inf
-        self._reported_writes = self._reported_snapshots = False
+        self._checked_at = -math.inf
+        self._reported_writes = self._reported_snapshots = self._reported_workers = False
         self._has_gpu_budget = has_gpu_budget
 
     def after_step(self, steps: int) -> None:
@@ -37,6 +36,9 @@ class Alerts:
     def at_exit(self) -> None:
         self._check_memory()
         self._check_snapshots()
+        manager, limit = self._manager, self._meter.limit
+        if limit.automatic and not self.no_write_bytes and self._wears_drive():
+            self.no_write_bytes = manager.reviewer.no_write_budget_bytes(manager.counters())
 
     def at_entry(self, usable_bytes: int) -> None:
         budget_bytes = self._budget.total_bytes
@@ -53,7 +55,7 @@ class Alerts:
             )
 
     def _check_memory(self) -> None:
-        self._checked_at = now = time.monotonic()
+        self._checked_at = time.monotonic()
         budget_bytes, peak_bytes = self._budget.total_bytes, limits.peak_bytes()
         if peak_bytes > max(budget_bytes, self._reported_peak_bytes):
             self._reported_peak_bytes = peak_bytes + 16 * MIB  # a creeping peak is not news
@@ -62,9 +64,15 @@ class Alerts:
                 f"{format_size(budget_bytes)}. Something other than a tensor grew faster than "
                 "tensors could be moved out, such as an array, a decoded file or a workspace."
             )
-        if now > self._workers_checked_at + _WORKER_CHECK_SECONDS:
-            self._workers_checked_at = now
-            self.worker_bytes = max(self.worker_bytes, limits.children_bytes())
+        neighbours = self._manager.neighbours
+        if neighbours.job_peak_bytes > max(budget_bytes, peak_bytes) and not self._reported_workers:
+            self._reported_workers = True
+            warn(
+                f"With its child processes this job held {format_size(neighbours.job_peak_bytes)}, "
+                f"over the budget of {format_size(budget_bytes)}. They took "
+                f"{format_size(neighbours.worker_bytes)}, and tensors could not make way for that. "
+                "Raise memory, or give the DataLoader fewer workers or a lower prefetch_factor."
+            )
 
     def _check_writes(self) -> None:
         limit, verdict = self._meter.limit, self._manager.reviewer.verdict
@@ -74,26 +82,30 @@ class Alerts:
             minimum_bytes = verdict.find_budget_bytes()
             raise BudgetError(
                 f"This step needs {format_size(minimum_bytes)} to keep to its write limit "
-                f"({limit}), but the budget is {format_size(self._budget.total_bytes)}, where "
+                f"({limit}), but the budget is {self._budget}, where "
                 f"swapping writes {format_size(verdict.bytes_per_day)} a day. The step itself has "
                 "finished. Raise memory or write_limit, or use a smaller batch.",
                 minimum_bytes,
             )
 
+    def _wears_drive(self) -> bool:
+        bytes_per_day = self._meter.pace.bytes_per_day or 0
+        return bytes_per_day > self._meter.limit.drive.sustainable_bytes_per_day
+
     def _report_wear(self) -> None:
         """Once, when steady steps have been measured to write faster than the drive can bear."""
         limit, reviewer = self._meter.limit, self._manager.reviewer
         bytes_per_day = self._meter.pace.bytes_per_day or 0
-        if self._reported_writes or bytes_per_day <= limit.drive.sustainable_bytes_per_day:
+        if self._reported_writes or not self._wears_drive():
             return
         outlook = "For a long run, raise memory"
         if limit.automatic:
             if not reviewer.verdict.find_budget_bytes:
                 return
-            enough_bytes = reviewer.no_write_budget_bytes(self._manager.counters())
+            self.no_write_bytes = reviewer.no_write_budget_bytes(self._manager.counters())
             outlook = (
                 "The job will wait once that drive's credit is spent, which `snugfit drive` "
-                f"shows. For no writes, raise memory to {format_size(enough_bytes)}"
+                f"shows. For no writes, raise memory to {format_size(self.no_write_bytes)}"
             )
         self._reported_writes = True
         warn(

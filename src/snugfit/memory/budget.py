@@ -36,10 +36,21 @@ class OutOfMemoryError(BudgetError, torch.OutOfMemoryError):
         return str(self.args[0]).removesuffix(_TORCHS_WORDS)
 
 
-@dataclass(frozen=True)
+@dataclass
 class Budget:
     total_bytes: int
     swap_directory: Path
+
+    # `Neighbours` keeps these up to date.
+    worker_bytes: int = 0  # that child processes need
+    yielded_bytes: int = 0  # that "auto" has given up to other programs
+    ceded_bytes: int = 0  # the part of both that tensors can make way for
+
+    def __str__(self) -> str:
+        shares = {"child processes": self.worker_bytes, "other programs": self.yielded_bytes}
+        taken = [f"{name} take {format_size(size)}" for name, size in shares.items() if size]
+        total = format_size(self.total_bytes)
+        return f"{total}, of which {' and '.join(taken)}" if taken else total
 
     @property
     def limit_bytes(self) -> int:
@@ -48,18 +59,20 @@ class Budget:
 
     def slack_bytes(self, fixed_bytes: int, *, traced: bool) -> int:
         """What is kept free for the watchdog to react in. Untraced code can surprise it more."""
-        room_bytes = max(self.limit_bytes - fixed_bytes, 0)
+        room_bytes = max(self.limit_bytes - self.ceded_bytes - fixed_bytes, 0)
         return (
             min(_TRACED_SLACK_BYTES, room_bytes // 8) if traced else min(96 * MIB, room_bytes // 3)
         )
 
     def room_bytes(self, fixed_bytes: int, *, traced: bool) -> int:
         """What is left for tensors and workspaces."""
-        return max(self.limit_bytes - self.slack_bytes(fixed_bytes, traced=traced) - fixed_bytes, 0)
+        free_bytes = self.slack_bytes(fixed_bytes, traced=traced) + self.ceded_bytes
+        return max(self.limit_bytes - free_bytes - fixed_bytes, 0)
 
     def total_for(self, fixed_bytes: int, room_bytes: int) -> int:
         """A budget that leaves a traced step this much room, and a little for the heap to grow."""
-        return round_up(fixed_bytes + room_bytes + _TRACED_SLACK_BYTES + 3 * _GUARD_BYTES, MIB)
+        margin_bytes = _TRACED_SLACK_BYTES + 3 * _GUARD_BYTES
+        return round_up(fixed_bytes + room_bytes + self.worker_bytes + margin_bytes, MIB)
 
     def explain(self, failure: CoreOutOfMemory, subject: str, advice: str = "") -> SnugfitError:
         """The error for the user. `subject` completes the sentence "... needs at least"."""
@@ -72,7 +85,7 @@ class Budget:
             )
         if failure.errno:
             return StorageError(self._drive_problem(failure.errno))
-        minimum_bytes = round_up(failure.needed_bytes + _GUARD_BYTES, MIB)
+        minimum_bytes = round_up(failure.needed_bytes + self.worker_bytes + _GUARD_BYTES, MIB)
         return OutOfMemoryError(
             f"{subject} needs at least {format_size(minimum_bytes)}, but the budget is "
             f"{format_size(self.total_bytes)}, so it is out of memory. Raise memory{advice}.",

@@ -24,17 +24,19 @@ from snugfit.memory.cpu.device_host import DeviceHost
 from snugfit.memory.cpu.fault_server import FaultServer
 from snugfit.memory.cpu.gate import Gate
 from snugfit.memory.cpu.patches import patches
+from snugfit.memory.neighbours import Neighbours
 from snugfit.memory.plan_cache import PlanCache
 from snugfit.memory.recompute.saved import problem_with_recomputing
 from snugfit.memory.review import Reviewer, Spill
 from snugfit.memory.step_loop import StepLoop
 from snugfit.memory.uncompiled import Uncompiled
+from snugfit.memory.wear.mapped_writes import MappedWrites
 from snugfit.memory.wear.throttle import Throttle
 from snugfit.memory.wear.write_limit import WriteLimit, WriteMeter
 from snugfit.plan.planner import make_plan, planning_bytes
 from snugfit.plan.records import Machine, Plan
 from snugfit.system import huge_pages
-from snugfit.system.limits import max_mappings
+from snugfit.system.limits import AutomaticBudget, max_mappings
 from snugfit.system.wear import ledger
 from snugfit.torch_internals import (
     existing_tensors,
@@ -63,8 +65,8 @@ class Tuning:
     drive_bytes_per_second: int = 0  # throttles the drive, if not 0
     jitter_microseconds: int = 0  # delays transfers at random and poisons frames, if not 0
     recompute: bool = True
-    # Gets each step's trace. Nothing is planned, and all but the running operator's is zeroed.
-    dry_run: Callable[[Trace], None] | None = None
+    on_recording: Callable[[Recording], None] | None = None  # of every step. Nothing is planned
+    dry_run: bool = False  # with that: all but the running operator's tensors are zeroed
 
 
 @functools.cache
@@ -82,7 +84,13 @@ def hook_torch() -> None:
 class Manager:
     """Intercepts operators while memory is short. While it is ample, it only allocates."""
 
-    def __init__(self, budget: Budget, write_limit: WriteLimit, tuning: Tuning) -> None:
+    def __init__(
+        self,
+        budget: Budget,
+        automatic: AutomaticBudget | None,
+        write_limit: WriteLimit,
+        tuning: Tuning,
+    ) -> None:
         hook_torch()
         settle_vector_maths()
         self.budget = budget
@@ -99,7 +107,8 @@ class Manager:
         self.plan_cache = PlanCache(tuning.planner, self.make_room_to_plan, backend.chains.proofs)
         self.loop = StepLoop(backend, self.tape, self.plan_cache, recomputes=tuning.recompute)
         self.device_host = DeviceHost(core, self._pinner)
-        self.reviewer = Reviewer(budget, self.meter, self.loop)
+        self.reviewer = Reviewer(budget, self.meter, MappedWrites(core), self.loop)
+        self.neighbours = Neighbours(core, budget, automatic)
         self.throttle: Throttle | None = None
         if write_limit.automatic and not tuning.dry_run:
             self.throttle = Throttle(core, budget, self.reviewer)
@@ -123,7 +132,7 @@ class Manager:
             max_mappings=tuning.max_mappings or max_mappings() // 3,
             drive_bytes_per_second=tuning.drive_bytes_per_second,
             jitter_microseconds=tuning.jitter_microseconds,
-            forgetful=bool(tuning.dry_run),
+            forgetful=tuning.dry_run,
         )
         with contextlib.ExitStack() as stack:
             stack.enter_context(huge_pages.no_larger_than(FRAME_BYTES))
@@ -144,6 +153,7 @@ class Manager:
             stack.enter_context(self.uncompiled.running())
             stack.callback(self._stop_intercepting)
             stack.enter_context(self._fault_server.running())
+            stack.enter_context(self.neighbours.watching())
             if self.throttle:
                 stack.enter_context(self.throttle.running())
             stack.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
@@ -157,6 +167,9 @@ class Manager:
         if os.getpid() != self._process:  # a forked child is outside the budget
             yield
             return
+        self.neighbours.before_step()
+        if self._ample and self.budget.ceded_bytes:
+            self._ample = self._fits_easily(self.counters())
         pinner = self._pinner
         home_thread, pinner.thread = pinner.thread, threading.get_ident()
         has_finished, was_ample = False, self._ample
@@ -174,10 +187,10 @@ class Manager:
         finally:
             pinner.thread = home_thread
 
-        if not self._tuning.dry_run:
+        if not self._tuning.on_recording:
             self.reviewer.review(before, after, self.spill, is_ample=was_ample or self._ample)
         elif recording := self.loop.recording:
-            self._tuning.dry_run(recording.to_trace()[0])
+            self._tuning.on_recording(recording)
         if self.throttle:
             self.throttle.charge()
 
@@ -209,6 +222,14 @@ class Manager:
 
     def counters(self) -> Counters:
         return self._core.counters()
+
+    def measure_fixed_bytes(self) -> int:
+        """What the job would hold besides tensors if memory were short, with its children."""
+        before = self.counters()
+        self._core.minimize_fixed_bytes()
+        self.neighbours.look()
+        passing_bytes = before.max_fixed_bytes - before.fixed_bytes
+        return int(self.counters().fixed_bytes + passing_bytes + self.budget.worker_bytes)
 
     def _begin_step(self) -> Counters:
         core, tuning = self._core, self._tuning
@@ -260,15 +281,14 @@ class Manager:
             ledger.save()
 
     def _fits_easily(self, counters: Counters) -> bool:
-        usable_bytes = self.budget.limit_bytes - self.budget.slack_bytes(
-            counters.fixed_bytes, traced=False
-        )
+        fixed_bytes = counters.fixed_bytes
+        usable_bytes = fixed_bytes + self.budget.room_bytes(fixed_bytes, traced=False)
         # A step that starts as ample has no program. After an evaluation, training would swap.
         entries = self.plan_cache.entries
-        if self._tuning.dry_run or any(entry.program.has_actions for entry in entries):
+        if self._tuning.on_recording or any(entry.program.has_actions for entry in entries):
             return False
         peak_bytes = max([counters.peak_live_bytes, *(e.predicted.peak_bytes for e in entries)])
-        return bool(counters.fixed_bytes + peak_bytes <= _AMPLE_SHARE * usable_bytes)
+        return bool(fixed_bytes + peak_bytes <= _AMPLE_SHARE * usable_bytes)
 
     def _set_slack(self, *, traced: bool) -> None:
         counters = self.counters()

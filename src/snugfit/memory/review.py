@@ -8,6 +8,7 @@ from typing import NamedTuple
 from snugfit.memory.budget import Budget
 from snugfit.memory.cpu.core import Counters
 from snugfit.memory.step_loop import StepLoop
+from snugfit.memory.wear.mapped_writes import MappedWrites
 from snugfit.memory.wear.write_limit import WriteMeter
 from snugfit.plan.records import Machine
 from snugfit.units import MIB, SECONDS_PER_DAY, round_up
@@ -33,6 +34,7 @@ class Spill(NamedTuple):
     written_bytes: int = 0  # so far
     is_learning: bool = False
     peak_bytes: int = 0  # that the drive has held
+    read_bytes: int = 0  # so far
 
 
 def machine_for(
@@ -49,18 +51,29 @@ def machine_for(
 
 
 class Reviewer:
-    def __init__(self, budget: Budget, meter: WriteMeter, loop: StepLoop) -> None:
+    def __init__(
+        self, budget: Budget, meter: WriteMeter, mapped: MappedWrites, loop: StepLoop
+    ) -> None:
         self.meter, self.verdict = meter, Verdict()  # on the last step
+        self.mapped = mapped
+        self.planning_seconds = 0.0
+        self.plain_bytes = 0  # the most that a step would have held, had nothing left memory
         self._budget, self._loop = budget, loop
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), 0
+        self._reviewed_read_bytes = 0
         self._find_budget_bytes: Callable[[float], int] | None = None  # for the last that wrote
 
     def review(self, before: Counters, after: Counters, spill: Spill, *, is_ample: bool) -> None:
         """The meter takes the time and the writes since the last step too."""
-        meter = self.meter
-        seconds = max(time.monotonic() - self._reviewed_at, 1e-9)
-        total_bytes = after.written_bytes + spill.written_bytes
+        meter, started = self.meter, time.monotonic()
+        seconds = max(started - self._reviewed_at, 1e-9)
+        total_bytes = self.swapped_bytes(after) + spill.written_bytes
         written_bytes = total_bytes - self._reviewed_bytes
+        read_bytes = (
+            after.read_bytes + after.reread_bytes + spill.read_bytes - self._reviewed_read_bytes
+        )
+        self._reviewed_read_bytes += read_bytes
+        self.plain_bytes = max(self.plain_bytes, after.fixed_bytes + after.peak_live_bytes)
         cache, entry = self._loop.cache, None
         cache.reported.fixed_bytes = after.max_fixed_bytes
         if not is_ample:
@@ -70,12 +83,15 @@ class Reviewer:
         elif self._loop.recording:  # it needs no plan, but the report shows it
             cache.reported.offer(self._loop.recording, None, self._machine(after))
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), total_bytes
+        self.planning_seconds += self._reviewed_at - started
 
         is_over_limit = bool(entry and entry.is_surely_over_limit)
         # A plan's first step may still write what then stays on the drive for good.
         is_new = entry.served < 2 and not is_over_limit if entry else cache.awaits_recording
         is_learning = spill.is_learning or is_new
-        is_missed = meter.note_step(written_bytes, seconds, learning=is_learning)
+        is_missed = meter.note_step(
+            written_bytes, seconds, learning=is_learning, read_bytes=read_bytes
+        )
         is_missed |= bool(is_over_limit and written_bytes and meter.is_overdrawn)
         find_room_bytes = entry.find_room_bytes if entry else None
 
@@ -95,6 +111,10 @@ class Reviewer:
             may_settle=is_learning and not find_room_bytes,
         )
 
+    def swapped_bytes(self, counters: Counters) -> int:
+        """All that has been written to the CPU's swap file. On any thread."""
+        return int(counters.written_bytes and counters.written_bytes + self.mapped.count())
+
     def leave_out(self, seconds: float) -> None:
         """Time spent waiting for credit is no part of the job's pace."""
         self._reviewed_at += seconds
@@ -106,7 +126,7 @@ class Reviewer:
 
     def _budget_for(self, counters: Counters, room_bytes: int, spill: Spill) -> int:
         """Always more than the present budget, which has not been enough."""
-        present_bytes = self._budget.total_bytes
+        present_bytes = self._budget.total_bytes - self._budget.yielded_bytes
         total_bytes = self._budget.total_for(counters.max_fixed_bytes, room_bytes)
         if spill.peak_bytes:  # the host keeps a quarter of its room for itself
             total_bytes = max(total_bytes, present_bytes) + spill.peak_bytes * 4 // 3

@@ -24,9 +24,10 @@ _BANDS = (
 
 def memory_section(run: Run) -> Html:
     stats = run.stats
+    peak_bytes = max(stats.peak_bytes, stats.job_peak_bytes)
     measured = {
-        "Peak": f"{format_size(stats.peak_bytes)} of {format_size(stats.budget_bytes)}",
-        "Worker processes": stats.worker_bytes and f"{format_size(stats.worker_bytes)} besides",
+        "Peak": f"{format_size(peak_bytes)} of {format_size(stats.budget_bytes)}",
+        "Worker processes": stats.worker_bytes and f"up to {format_size(stats.worker_bytes)}",
         "Swapped": f"{format_size(stats.swap_written_bytes)} out, "
         f"{format_size(stats.swap_read_bytes)} back",
         "Read again": f"{format_size(stats.reread_bytes)} from model files",
@@ -34,6 +35,7 @@ def memory_section(run: Run) -> Html:
         "Tiled": stats.tiled_ops and counted(stats.tiled_ops, "operator"),
         "Waiting for transfers": duration(stats.stall_seconds),
         "Plans made": str(stats.plans),
+        "What would help": stats.advice,
     }
     if run.step:
         picture = _picture(run.step, stats.budget_bytes)
@@ -42,7 +44,7 @@ def memory_section(run: Run) -> Html:
     else:
         picture = tag("p", "No step has ended, so only the totals are known.")
     if not run.step:
-        picture = join([picture, _gauge(stats.peak_bytes, stats.budget_bytes)])
+        picture = join([picture, _gauge(peak_bytes, stats.budget_bytes)])
     alert = Html()
     if stats.overrun_bytes:
         over = f"The peak was {format_size(stats.overrun_bytes)} over the budget."

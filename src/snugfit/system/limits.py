@@ -1,6 +1,7 @@
 """How much memory this process has, uses and may use."""
 
 import contextlib
+import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +11,13 @@ from snugfit.system.mounts import read_mounts
 from snugfit.units import KIB
 
 _ROOT = Path("/")
+
+# Of the memory that it could take, "auto" takes the first share. It takes the second while tasks
+# wait for memory for more than the third share of the time.
+_AUTOMATIC_SHARE, _PRESSED_SHARE, _MAX_STALL_SHARE = 0.8, 0.6, 0.1
+
+# Available memory is the kernel's estimate, which wavers by up to about this share.
+_NOISE_SHARE = 1 / 32
 
 # The limit files, the usage file, and the prefix of hierarchical keys in `memory.stat`.
 _CGROUP_FILES = {
@@ -40,12 +48,45 @@ def read_limits(root: Path = _ROOT) -> MemoryLimits:
     )
 
 
-def automatic_budget_bytes() -> int:
-    """What this process holds, and most of what it could take. Others need the rest.
+class AutomaticBudget:
+    """What this process holds now, and most of what it could take. Others need the rest.
 
     The ranks that `torchrun` has started on this machine share that equally.
     """
-    return resident_bytes() + read_limits().available_bytes * 4 // 5 // torchrun.local_count()
+
+    def __init__(self, root: Path = _ROOT) -> None:
+        self._root = root
+        self._base_bytes, self._taken_at_start = resident_bytes(), _taken_bytes()
+        self._stalled = self._read_stalls()
+        self.total_bytes = self._budget_bytes(0, _AUTOMATIC_SHARE)
+
+    def yielded_bytes(self, children_bytes: int) -> int:
+        """How much smaller it would be, for what other programs have taken since it was made."""
+        (then, before), (now, after) = self._stalled, (stalled := self._read_stalls())
+        self._stalled = stalled
+        is_pressed = after - before > _MAX_STALL_SHARE * (now - then)
+        grown_bytes = _taken_bytes() + children_bytes - self._taken_at_start
+        share = _PRESSED_SHARE if is_pressed else _AUTOMATIC_SHARE
+        size_bytes = self.total_bytes - self._budget_bytes(grown_bytes, share)
+        return size_bytes if size_bytes > _NOISE_SHARE * self.total_bytes else 0
+
+    def _budget_bytes(self, grown_bytes: int, share: float) -> int:
+        available_bytes = read_limits(self._root).available_bytes / torchrun.local_count()
+        return self._base_bytes + int(share * max(grown_bytes + available_bytes, 0))
+
+    def _read_stalls(self) -> tuple[float, float]:
+        """The time, and for how many seconds some task on the machine has waited for memory."""
+        try:
+            line = (self._root / "proc/pressure/memory").read_text().partition("\n")[0]
+        except OSError:  # the kernel keeps no such accounts
+            return time.monotonic(), 0
+        return time.monotonic(), int(line.rpartition("total=")[2]) / 1e6
+
+
+def _taken_bytes() -> int:
+    """From the available memory, which counts the mapped pages of files as free."""
+    fields = read_fields(Path("/proc/self/status"))
+    return (fields["RssAnon"] + fields["RssShmem"]) * KIB
 
 
 def resident_bytes() -> int:
@@ -55,18 +96,6 @@ def resident_bytes() -> int:
 def peak_bytes() -> int:
     """The most that this process has ever had resident."""
     return read_fields(Path("/proc/self/status"))["VmHWM"] * KIB
-
-
-def children_bytes(process: str = "self") -> int:
-    """The memory of a process's descendants, with shared pages divided among their users."""
-    total_bytes = 0
-    with contextlib.suppress(OSError):  # the process has just ended
-        for listing in Path(f"/proc/{process}/task").glob("*/children"):
-            with contextlib.suppress(OSError):  # a thread or a child has
-                for child in listing.read_text().split():
-                    fields = read_fields(Path(f"/proc/{child}/smaps_rollup"))
-                    total_bytes += fields.get("Pss", 0) * KIB + children_bytes(child)
-    return total_bytes
 
 
 def max_mappings() -> int:

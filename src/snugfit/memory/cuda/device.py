@@ -1,6 +1,7 @@
 """Every call to CUDA: streams, events and the allocator's accounts. Tests put a stand-in here."""
 
 import contextlib
+import functools
 import re
 from collections.abc import Sequence
 from typing import Any, NamedTuple, Protocol
@@ -146,6 +147,12 @@ def cuda_problem() -> str | None:
     if not torch.backends.cuda.is_built():
         return f"torch {torch.__version__} was built without CUDA"
     return None if torch.cuda.is_available() else "torch finds none"
+
+
+@functools.cache
+def has_idle_cuda() -> bool:
+    """Whether torch has loaded CUDA's libraries for nothing. It does not start CUDA to tell."""
+    return bool(torch.backends.cuda.is_built()) and not torch.cuda.device_count()
 
 
 def is_sharing_memory() -> bool:

@@ -171,9 +171,8 @@ class GpuManager:
         if entry and entry.served:
             self.budget.note_fragmentation(cleared_bytes)
         is_learning = bool(entry and entry.served < 2 and not entry.is_surely_over_limit)
-        self._host.spill = Spill(
-            self.tiers.file.written_bytes, is_learning, self.tiers.peak_on_drive_bytes
-        )
+        file, peak_bytes = self.tiers.file, self.tiers.peak_on_drive_bytes
+        self._host.spill = Spill(file.written_bytes, is_learning, peak_bytes, file.read_bytes)
 
     def _hand_back(self) -> bool:
         """Brings every tensor back to the GPU and stands down, if they all fit."""

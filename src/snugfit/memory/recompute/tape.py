@@ -16,6 +16,7 @@ import itertools
 import threading
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from time import perf_counter
 from typing import Any
 
 import torch
@@ -31,7 +32,7 @@ _CALL_BYTES = 2000
 
 class Tape:
     def __init__(self, backend: Backend) -> None:
-        self.recomputed = 0  # operators, in the whole run
+        self.recomputed, self.spent_seconds = 0, 0.0  # operators and their time, in the whole run
         self.lock = threading.RLock()
         self.in_use: list[Iterable[Value]] = []  # by the recomputations that are under way
         # Since the tape was last cleared.
@@ -314,8 +315,10 @@ class Tape:
                 storage = self._backend.duplicate(storage)
             storages[value] = storage
         missing = _missing_outputs(call)
+        started = perf_counter()
         with self._backend.holding(storages.values()):
             tensors = call.run_again(storages, self._backend.run, missing.values())
+        self.spent_seconds += perf_counter() - started
         if self.unprotections != unprotections:  # a signal handler may have changed an input
             del tensors, storages
             return self._recompute(call, set())

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
+from snugfit.memory.budget import Budget
 from snugfit.memory.wear.write_limit import Pace
 from snugfit.system.credit import Account
 from snugfit.units import MIB, format_days, format_size
@@ -42,7 +43,7 @@ def describe_need(shortage: Shortage, steps: int, pace: Pace) -> str:
 
 def give_advice(
     shortage: Shortage,
-    budget_bytes: int,
+    budget: Budget,
     find_no_write_bytes: Callable[[], int],
     needed_bytes: float = 0,
 ) -> str:
@@ -51,7 +52,7 @@ def give_advice(
     if shortage.is_by_swap:
         remedy = (
             f"A budget of {find_no_write_bytes() // MIB} MiB needs no writes, and this one is "
-            f"{format_size(budget_bytes)}."
+            f"{budget}."
         )
     if not account.is_shared:
         return (

@@ -24,7 +24,7 @@ from snugfit.memory.wear.write_limit import Pace
 from snugfit.system.credit import Account
 from snugfit.system.signals import noting_signals
 from snugfit.system.terminal import printable
-from snugfit.system.wear import ledger, mapped_written_bytes
+from snugfit.system.wear import ledger
 from snugfit.units import MIB, SECONDS_PER_DAY
 
 _NAP_SECONDS = 0.5
@@ -42,9 +42,6 @@ _MAX_REWRITES, _MIN_RUNAWAY_BYTES = 8, 64 * MIB
 # How often that is looked for: as a rule, and on a drive that is deep in debt.
 _WATCH_SECONDS, _CLOSE_WATCH_SECONDS = 0.5, 0.02
 
-# Transfers that are under way look like writes through a mapping.
-_IN_FLIGHT_BYTES = 8 * MIB
-
 
 class Throttle:
     def __init__(self, core: Core, budget: Budget, reviewer: Reviewer) -> None:
@@ -58,7 +55,6 @@ class Throttle:
         self._started_at = self._woke_at = time.monotonic()
         self._reminded_at = -math.inf
         self._swapped_bytes = self._excused_steps = 0
-        self._mapped_bytes, self._swap_changed_at = mapped_written_bytes(), 0
         # This process's charges: at the start, and the last time that the job could go on.
         self._opening = self._cleared = ledger.totals()
         self._uncleared_swap_bytes = 0
@@ -93,9 +89,8 @@ class Throttle:
 
     def charge(self) -> None:
         with self._lock:
-            total_bytes = self._core.counters().written_bytes + self.spilled_bytes()
+            total_bytes = self._reviewer.swapped_bytes(self._core.counters()) + self.spilled_bytes()
             size_bytes, self._swapped_bytes = total_bytes - self._swapped_bytes, total_bytes
-            size_bytes += self._take_mapped_bytes() if total_bytes else 0
             self._uncleared_swap_bytes += size_bytes
             ledger.charge(self._budget.swap_directory, size_bytes)
 
@@ -128,7 +123,7 @@ class Throttle:
         started = time.monotonic()
         if started > self._reminded_at + _REMINDER_SECONDS:
             self._reminded_at = started
-            advice = give_advice(shortage, self._budget.total_bytes, self._no_write_bytes)
+            advice = give_advice(shortage, self._budget, self._no_write_bytes)
             _say(f"snugfit is waiting. {describe_spent(shortage)} {advice}")
         time.sleep(_NAP_SECONDS)
         with self._lock:  # both threads may have been waiting
@@ -177,19 +172,6 @@ class Throttle:
             self._excused_steps = _MAX_EXCUSED_STEPS
         return bool(is_runaway)
 
-    def _take_mapped_bytes(self) -> int:
-        """Other threads and NumPy write swapped tensors in place, through the file's mappings.
-
-        The kernel counts that together with the program's own mapped files.
-        """
-        before, self._swap_changed_at = self._swap_changed_at, self._core.swap_changed_at()
-        growth_bytes = mapped_written_bytes() - self._mapped_bytes
-        is_ours = self._swap_changed_at != before
-        if is_ours and 0 <= growth_bytes < _IN_FLIGHT_BYTES:
-            return 0
-        self._mapped_bytes += growth_bytes
-        return max(growth_bytes, 0) if is_ours else 0
-
     def _find_shortage(self, *, swap_only: bool = False) -> Shortage | None:
         """On a drive that the job has written to since it could last go on. None lets it go on."""
         with self._lock:
@@ -226,7 +208,7 @@ class Throttle:
         return self._reviewer.no_write_budget_bytes(self._core.counters())
 
     def _refusal(self, problem: str, shortage: Shortage, needed_bytes: float = 0) -> BudgetError:
-        advice = give_advice(shortage, self._budget.total_bytes, self._no_write_bytes, needed_bytes)
+        advice = give_advice(shortage, self._budget, self._no_write_bytes, needed_bytes)
         return BudgetError(f"{problem} {advice}", self._no_write_bytes())
 
 

@@ -50,11 +50,12 @@ class WriteLimit:
 
 @dataclass
 class Pace:
-    """Of the swap writes of steady steps, with the time between them."""
+    """Of the drive's traffic in steady steps, with the time between them."""
 
     steps: int = 0
     written_bytes: int = 0
     seconds: float = 0
+    read_bytes: int = 0
 
     def since(self, earlier: "Pace") -> "Pace":
         return Pace(*map(operator.sub, astuple(self), astuple(earlier)))
@@ -112,7 +113,9 @@ class WriteMeter:
         else:
             self._saved_bytes += size_bytes
 
-    def note_step(self, written_bytes: int, seconds: float, *, learning: bool) -> bool:
+    def note_step(
+        self, written_bytes: int, seconds: float, *, learning: bool, read_bytes: int = 0
+    ) -> bool:
         """Of a step and the time before it. Returns whether steady steps keep missing the limit."""
         self._steps += 1
         self._learning_steps = self._learning_steps + bool(written_bytes) if learning else 0
@@ -122,6 +125,7 @@ class WriteMeter:
         if self._steps > 1:  # the first has the loading in it
             self.pace.steps += 1
             self.pace.written_bytes += written_bytes
+            self.pace.read_bytes += read_bytes
             self.pace.seconds += seconds
         if self.limit.bytes_per_day == math.inf:
             return False
