@@ -1,7 +1,6 @@
 """Child processes are inside the budget, and `memory="auto"` makes way for other programs."""
 
 import contextlib
-import os
 import subprocess
 import sys
 import time
@@ -17,7 +16,7 @@ from snugfit.system import limits
 from snugfit.system.children import descendants, measure_job
 from snugfit.units import MIB
 from support.budgets import pattern, runtime_with_room, warm_up
-from support.processes import start_child
+from support.processes import run_script
 
 
 @contextlib.contextmanager
@@ -43,18 +42,29 @@ def children_mib():
 
 
 def test_a_page_that_is_shared_counts_once():
-    go, say_go = os.pipe()
-    array = bytearray(b"x" * 64 * MIB)
-    waits = [start_child(os.read, go, 1) for _ in range(2)]
-    while_shared = children_mib()
-    array[::4096] = bytes(len(array) // 4096)  # the two children keep the old pages
-    assert while_shared < 24
-    assert limits.resident_bytes() > 64 * MIB
-    with program_holding(50):
-        assert 50 < children_mib() - while_shared < 50 + 64 + 24
-    os.write(say_go, b"!!")
-    assert all(wait() for wait in waits)
-    assert descendants() == set()
+    """In a new interpreter, which shares no page with pytest."""
+    result = run_script("""
+        import os
+        from snugfit.system.children import descendants, measure_job
+
+        def show():
+            print(measure_job(descendants()).children_bytes >> 20)
+
+        (go, say_go), array = os.pipe(), bytearray(b"x" * 2**26)
+        for _ in range(3):
+            if os.fork() == 0:
+                os._exit(len(os.read(go, 1)))
+        show()
+        array[::4096] = bytes(len(array) // 4096)  # the children keep the old pages
+        show()
+        os.write(say_go, b"!!!")
+        [os.wait() for _ in range(3)]
+        print(len(descendants()))
+    """)
+    shared_mib, copied_mib, left = map(int, result.stdout.split())
+    assert shared_mib < 16
+    assert copied_mib - shared_mib == pytest.approx(64, abs=4)
+    assert left == 0
 
 
 class Images(torch.utils.data.Dataset):
@@ -68,10 +78,11 @@ class Images(torch.utils.data.Dataset):
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
 def test_batches_that_wait_in_the_queue_are_counted(strategy):
     torch.multiprocessing.set_sharing_strategy(strategy)
-    batches = iter(DataLoader(Images(), num_workers=2, prefetch_factor=8))
-    assert eventually(lambda: children_mib() > 16 * 8)
-    assert children_mib() < 16 * 8 + 120
-    assert len(list(batches)) == 32
+    batches = iter(DataLoader(Images(), num_workers=2, prefetch_factor=16, persistent_workers=True))
+    assert eventually(lambda: batches._data_queue.qsize() == 32)
+    queued_mib = children_mib()
+    assert sum(1 for _ in batches) == 32
+    assert queued_mib - children_mib() == pytest.approx(32 * 8, abs=80)
 
 
 def test_tensors_make_way_for_a_child():

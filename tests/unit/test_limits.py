@@ -83,5 +83,7 @@ def test_the_automatic_budget_yields_to_other_programs_and_to_pressure(tmp_path,
     machine(4, stalled_seconds=100)
     assert yielded_gib() == 0.8
     assert yielded_gib() == 0
-    machine(3.95, stalled_seconds=100)
+    machine(3, stalled_seconds=200)
+    assert yielded_gib(children_gib=1) == 0  # those stalls came as the job itself grew
+    machine(3.95, stalled_seconds=200)
     assert yielded_gib() == 0

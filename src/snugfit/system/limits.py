@@ -8,7 +8,7 @@ from pathlib import Path
 
 from snugfit.system import torchrun
 from snugfit.system.mounts import read_mounts
-from snugfit.units import KIB
+from snugfit.units import KIB, MIB
 
 _ROOT = Path("/")
 
@@ -18,6 +18,8 @@ _AUTOMATIC_SHARE, _PRESSED_SHARE, _MAX_STALL_SHARE = 0.8, 0.6, 0.1
 
 # Available memory is the kernel's estimate, which wavers by up to about this share.
 _NOISE_SHARE = 1 / 32
+
+_GROWTH_BYTES = 4 * MIB
 
 # The limit files, the usage file, and the prefix of hierarchical keys in `memory.stat`.
 _CGROUP_FILES = {
@@ -57,18 +59,22 @@ class AutomaticBudget:
     def __init__(self, root: Path = _ROOT) -> None:
         self._root = root
         self._base_bytes, self._taken_at_start = resident_bytes(), _taken_bytes()
-        self._stalled = self._read_stalls()
+        self._stalled, self._grown_bytes = self._read_stalls(), 0
         self.total_bytes = self._budget_bytes(0, _AUTOMATIC_SHARE)
 
     def yielded_bytes(self, children_bytes: int) -> int:
         """How much smaller it would be, for what other programs have taken since it was made."""
-        (then, before), (now, after) = self._stalled, (stalled := self._read_stalls())
-        self._stalled = stalled
-        is_pressed = after - before > _MAX_STALL_SHARE * (now - then)
         grown_bytes = _taken_bytes() + children_bytes - self._taken_at_start
-        share = _PRESSED_SHARE if is_pressed else _AUTOMATIC_SHARE
+        share = _PRESSED_SHARE if self._is_pressed(grown_bytes) else _AUTOMATIC_SHARE
         size_bytes = self.total_bytes - self._budget_bytes(grown_bytes, share)
         return size_bytes if size_bytes > _NOISE_SHARE * self.total_bytes else 0
+
+    def _is_pressed(self, grown_bytes: int) -> bool:
+        """Since the last call. A growing job makes stalls too, as pages are found for it."""
+        (then, before), (now, after) = self._stalled, (stalled := self._read_stalls())
+        is_growing = grown_bytes > self._grown_bytes + _GROWTH_BYTES
+        self._stalled, self._grown_bytes = stalled, grown_bytes
+        return not is_growing and after - before > _MAX_STALL_SHARE * (now - then)
 
     def _budget_bytes(self, grown_bytes: int, share: float) -> int:
         available_bytes = read_limits(self._root).available_bytes / torchrun.local_count()
