@@ -81,7 +81,7 @@ def record_trace(workload_name: str) -> Trace:
         seconds = max(
             _flops(operator) / FLOPS, touched_bytes / MEMORY_BYTES_PER_SECOND, LAUNCH_SECONDS
         )
-        changes = {"seconds": seconds, "tileable": False, "kernel_seconds": None}
+        changes = {"seconds": seconds, "tileable": False, "kernel_seconds": None, "cut": None}
         operators.append(dataclasses.replace(operator, **changes))
     return Trace(tuple(operators), trace.storages, 2 / MEMORY_BYTES_PER_SECOND)
 

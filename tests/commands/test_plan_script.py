@@ -10,7 +10,7 @@ from support.scripts import write_script
 SNUGFIT = sys.executable, "-m", "snugfit"
 
 START = """
-    import atexit, json, os, shutil, sys, torch
+    import atexit, json, os, shutil, sys, tempfile, torch
     from safetensors.torch import save_file
 
     print("arguments", sys.argv[1:])
@@ -48,12 +48,18 @@ def test_the_budget_that_it_names_really_runs(snugfit):
 def test_nothing_is_saved(snugfit, tmp_path):
     loop = """
         atexit.register(os.system, "touch at-exit")
+        torch.save(model.state_dict(), "best.pt")
+        torch.save(1, "cache.pt")
+        assert torch.load("cache.pt") == 1
+        traced = torch.jit.trace(torch.nn.ReLU(), torch.ones(1))
         try:
             for step in range(1000):
                 train()
                 os.makedirs(f"out/checkpoint-{step}")
                 torch.save(model.state_dict(), "best.pt")
                 save_file(model.state_dict(), f"out/checkpoint-{step}/model.safetensors")
+                torch.jit.save(traced, "best.pt"), traced.save("best.pt")
+                os.rename(tempfile.mkstemp(dir=".")[1], f"{step}.ckpt")  # as Lightning does
                 with open("state.json", "w") as file:
                     json.dump(step, file)
         finally:
@@ -77,9 +83,12 @@ def test_nothing_is_saved(snugfit, tmp_path):
             "train(); os.open('new', os.O_CREAT | os.O_RDWR); os.replace('new', 'old/best.pt')",
             "would have changed",
         ),
-        ("model(torch.ones(64))", "without a training step"),
+        ("torch.save(model, 'old/best.pt')", "without a training step"),
+        ("model(torch.ones(64)); open('old/best.pt', 'w'); sys.exit(1)", "the script ended"),
+        ("torch.multiprocessing.spawn(print)", "in other processes"),
+        ("os.wait() if os.fork() else (train(), open('old/best.pt', 'w'))", "without a training"),
     ],
-    ids=["rotation", "replacement", "no-training"],
+    ids=["rotation", "replacement", "no-training", "early-error", "spawn", "fork"],
 )
 def test_a_script_that_cannot_be_measured(snugfit, tmp_path, loop, cause):
     (tmp_path / "old").mkdir()

@@ -67,12 +67,31 @@ def test_a_page_that_is_shared_counts_once():
     assert left == 0
 
 
+def test_a_mapped_data_set_and_shared_memory_add_nothing(drive_path):
+    (path := drive_path / "data").write_bytes(b"x" * 64 * MIB)
+    result = run_script(f"""
+        import mmap, os
+        from snugfit.system.children import descendants, measure_job
+
+        data = mmap.mmap(os.open("{path}", os.O_RDWR), 0)
+        (shared := mmap.mmap(-1, 2**26)).write(b"x" * 2**26)
+        (go, say_go), (ready, say_ready) = os.pipe(), os.pipe()
+        if os.fork() == 0:
+            os.write(say_ready, data[::4096][:1] + shared[::4096][:1])
+            os._exit(len(os.read(go, 1)))
+        os.read(ready, 2)
+        print(measure_job(descendants()).children_bytes >> 20)
+        os.write(say_go, b"!")
+    """)
+    assert int(result.stdout) < 16
+
+
 class Images(torch.utils.data.Dataset):
     def __len__(self):
         return 32
 
     def __getitem__(self, index):
-        return torch.ones(2 * MIB)
+        return torch.ones(3 * MIB // 8)
 
 
 @pytest.mark.parametrize("strategy", ["file_descriptor", "file_system"])
@@ -82,7 +101,7 @@ def test_batches_that_wait_in_the_queue_are_counted(strategy):
     assert eventually(lambda: batches._data_queue.qsize() == 32)
     queued_mib = children_mib()
     assert sum(1 for _ in batches) == 32
-    assert queued_mib - children_mib() == pytest.approx(32 * 8, abs=80)
+    assert queued_mib - children_mib() == pytest.approx(32 * 1.5, abs=24)
 
 
 def test_tensors_make_way_for_a_child():
@@ -98,13 +117,14 @@ def test_tensors_make_way_for_a_child():
     assert not stats.overrun_bytes
 
 
-def test_a_child_that_cannot_fit_is_reported_and_changes_no_bit():
+def test_a_child_that_cannot_fit_is_reported_and_changes_no_bit(monkeypatch):
     def run():
         with runtime, program_holding(300):
             eventually(lambda: runtime.stats().worker_bytes > 300 * MIB)
             with runtime.step():
                 return pattern(32).sum()
 
+    monkeypatch.setattr("snugfit.runtime.has_idle_cuda", bool)
     runtime, expected = runtime_with_room(120), pattern(32).sum()
     with pytest.warns(snugfit.SnugfitWarning, match="With its child processes.*fewer workers"):
         total = run()

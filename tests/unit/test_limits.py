@@ -81,9 +81,11 @@ def test_the_automatic_budget_yields_to_other_programs_and_to_pressure(tmp_path,
     assert yielded_gib(children_gib=2) == 0  # and so has each of its two ranks
     monkeypatch.delenv("LOCAL_WORLD_SIZE")
     machine(4, stalled_seconds=100)
-    assert yielded_gib() == 0.8
-    assert yielded_gib() == 0
-    machine(3, stalled_seconds=200)
-    assert yielded_gib(children_gib=1) == 0  # those stalls came as the job itself grew
-    machine(3.95, stalled_seconds=200)
+    assert yielded_gib() == 0  # half of the machine is free, so the stalls are not its doing
+    machine(1, stalled_seconds=200)
+    assert yielded_gib(children_gib=3) == 0  # these came as the job itself grew
+    machine(1, stalled_seconds=300)
+    assert yielded_gib(children_gib=3) == 0.8
+    assert yielded_gib(children_gib=3) == 0
+    machine(3.95, stalled_seconds=300)
     assert yielded_gib() == 0

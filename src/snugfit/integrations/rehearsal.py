@@ -7,6 +7,7 @@ import atexit
 import contextlib
 import multiprocessing
 import os
+import signal
 import sys
 import threading
 import traceback
@@ -15,6 +16,7 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
@@ -57,18 +59,30 @@ class Rehearsal:
         self._patches = stack = contextlib.ExitStack()  # they stay until the process ends
         stack.enter_context(self._guard.installed())
         stack.enter_context(wrapped(Optimizer, "__init__", self._make_optimizer))
-        stack.enter_context(wrapped(torch.autograd, "backward", self._backward))
+        for name in ("backward", "grad"):
+            stack.enter_context(wrapped(torch.autograd, name, self._backward))
+        for module in (torch.multiprocessing, sys.modules["torch.multiprocessing.spawn"]):
+            stack.enter_context(wrapped(module, "start_processes", self._refuse_processes))
+        stack.enter_context(register_module_forward_pre_hook(self._before_module))
         stack.enter_context(register_optimizer_step_pre_hook(self._before_optimizer))
+        atexit.register(self._guard.clean_up)
 
     def _make_optimizer(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
         self._has_optimizer = True
         original(*args, **kwargs)
 
-    def _backward(self, original: Callable[..., None], *args: Any, **kwargs: Any) -> None:
+    def _refuse_processes(self, *_: object, **__: object) -> None:
+        self._conclude("would have gone on in other processes")
+
+    def _before_module(self, *_: object) -> None:
+        if self._has_optimizer and torch.is_grad_enabled() and os.getpid() == self._process:
+            self._begin()
+
+    def _backward(self, original: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if not self._has_optimizer:  # the script changes its weights by itself
             self._before_optimizer()
         self._begin()
-        original(*args, **kwargs)
+        return original(*args, **kwargs)
 
     def _before_optimizer(self, *_: object) -> None:
         self._begin()
@@ -77,6 +91,8 @@ class Rehearsal:
             self._conclude("has steps that snugfit cannot find, or that are too long to record")
 
     def _begin(self) -> None:
+        if os.getpid() != self._process:  # a fork would train to the end, and save
+            os._exit(1)
         if not self._has_begun:
             self._has_begun = True
             self._guard.arm()
@@ -98,6 +114,10 @@ class Rehearsal:
         if os.getpid() != self._process:
             return
         self._concluding.acquire()  # another thread waits here for the end
+        if threading.current_thread() is threading.main_thread():  # handlers run there, and save
+            for number in signal.valid_signals():
+                if callable(signal.getsignal(number)):
+                    signal.signal(number, signal.SIG_DFL)
         self._guard.exempt_thread, status = threading.get_ident(), 1
         try:
             try:
@@ -126,7 +146,7 @@ class Rehearsal:
     def _exit(self, status: int) -> NoReturn:
         try:
             ledger.save()
-            self._guard.remove_empty_folders()
+            self._guard.clean_up()
             for stream in (sys.stdout, sys.stderr):
                 stream.flush()
             for worker in multiprocessing.active_children():

@@ -24,7 +24,7 @@ _LOOK_SECONDS, _MACHINE_SECONDS = 0.1, 0.25
 # Reading the children's page tables may take this share of a core, and more while they grow.
 _STEADY_DUTY, _GROWING_DUTY, _GROWING_SECONDS = 0.01, 0.2, 3
 
-# A child that is to start a program has its parent's very address space until then.
+# A new child gets this long to start its program, if that is what it is for.
 _EXEC_SECONDS = 0.02
 
 # Room is kept for so long after it was last needed. Workers come back after each evaluation.
@@ -118,6 +118,7 @@ class Neighbours:
             return
         if self._children - known:
             time.sleep(_EXEC_SECONDS)
+            self._children &= descendants()
             self._workers.raised_at = time.monotonic()
         elif time.monotonic() < self._children_due_at:
             return

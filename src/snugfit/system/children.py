@@ -30,6 +30,8 @@ def measure_job(children: Collection[int]) -> JobMemory | None:
     """A page that several processes share counts once. None if one of them has ended meanwhile.
 
     Its share of each page would then have been counted again, for those that were read after it.
+    The children's mapped files are left out. Libraries are in this process's count, and the pages
+    of a mapped data set are cache, which the kernel takes back.
     """
     try:
         theirs = [read_fields(Path(f"/proc/{child}/smaps_rollup")) for child in children]
@@ -48,21 +50,29 @@ def measure_job(children: Collection[int]) -> JobMemory | None:
     # itself a fork, it shares some with others, and their private pages are the better measure.
     inherited_bytes = KIB * (own["Anonymous"] - own["Pss_Anon"])
     private_bytes = max(total_bytes("Private_Dirty") - total_bytes("Pss_Shmem"), 0)
-    anonymous_bytes = max(total_bytes("Pss_Anon") - inherited_bytes, private_bytes)
-    own_shared_bytes = KIB * own["Pss_Shmem"]
-    shared_bytes = max(
-        total_bytes("Pss_Shmem"), _shared_files_bytes([os.getpid(), *children]) - own_shared_bytes
-    )
-    return JobMemory(KIB * own["Rss"], anonymous_bytes + shared_bytes + total_bytes("Pss_File"))
+    share_bytes = total_bytes("Pss_Anon")  # a file's pages can be private and dirty too
+    anonymous_bytes = max(share_bytes - inherited_bytes, min(private_bytes, share_bytes))
+    mapped_bytes = KIB * own["Pss_Shmem"] + total_bytes("Pss_Shmem")
+    shared_bytes = max(mapped_bytes, _shared_files_bytes([os.getpid(), *children]))
+    shared_bytes -= KIB * read_fields(Path("/proc/self/status"))["RssShmem"]
+    return JobMemory(KIB * own["Rss"], anonymous_bytes + max(shared_bytes, 0))
 
 
 def _descendants_of(process: int | str) -> Iterator[int]:
     with contextlib.suppress(OSError):  # the process has just ended
-        for listing in Path(f"/proc/{process}/task").glob("*/children"):
+        for thread in Path(f"/proc/{process}/task").iterdir():
             with contextlib.suppress(OSError):  # a thread has
-                for child in map(int, listing.read_text().split()):
+                children = list(map(int, (thread / "children").read_text().split()))
+                if children and _may_be_in_vfork(thread):
+                    children.pop()
+                for child in children:
                     yield child
                     yield from _descendants_of(child)
+
+
+def _may_be_in_vfork(thread: Path) -> bool:
+    """Its newest child then has its very address space, until that starts a program."""
+    return (thread / "stat").read_bytes().rpartition(b")")[2].split()[0] == b"D"
 
 
 def _is_alive(process: int) -> bool:

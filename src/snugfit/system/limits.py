@@ -13,8 +13,8 @@ from snugfit.units import KIB, MIB
 _ROOT = Path("/")
 
 # Of the memory that it could take, "auto" takes the first share. It takes the second while tasks
-# wait for memory for more than the third share of the time.
-_AUTOMATIC_SHARE, _PRESSED_SHARE, _MAX_STALL_SHARE = 0.8, 0.6, 0.1
+# wait for memory for more than the third share of the time, and under the fourth is available.
+_AUTOMATIC_SHARE, _PRESSED_SHARE, _MAX_STALL_SHARE, _SHORT_SHARE = 0.8, 0.6, 0.1, 0.25
 
 # Available memory is the kernel's estimate, which wavers by up to about this share.
 _NOISE_SHARE = 1 / 32
@@ -60,13 +60,16 @@ class AutomaticBudget:
         self._root = root
         self._base_bytes, self._taken_at_start = resident_bytes(), _taken_bytes()
         self._stalled, self._grown_bytes = self._read_stalls(), 0
-        self.total_bytes = self._budget_bytes(0, _AUTOMATIC_SHARE)
+        self.total_bytes = self._budget_bytes(read_limits(root), 0, _AUTOMATIC_SHARE)
 
     def yielded_bytes(self, children_bytes: int) -> int:
         """How much smaller it would be, for what other programs have taken since it was made."""
         grown_bytes = _taken_bytes() + children_bytes - self._taken_at_start
-        share = _PRESSED_SHARE if self._is_pressed(grown_bytes) else _AUTOMATIC_SHARE
-        size_bytes = self.total_bytes - self._budget_bytes(grown_bytes, share)
+        memory = read_limits(self._root)
+        # The stalls are the whole machine's, so with much available they are another container's.
+        is_short = memory.available_bytes < _SHORT_SHARE * memory.total_bytes
+        share = _PRESSED_SHARE if self._is_pressed(grown_bytes) and is_short else _AUTOMATIC_SHARE
+        size_bytes = self.total_bytes - self._budget_bytes(memory, grown_bytes, share)
         return size_bytes if size_bytes > _NOISE_SHARE * self.total_bytes else 0
 
     def _is_pressed(self, grown_bytes: int) -> bool:
@@ -76,8 +79,8 @@ class AutomaticBudget:
         self._stalled, self._grown_bytes = stalled, grown_bytes
         return not is_growing and after - before > _MAX_STALL_SHARE * (now - then)
 
-    def _budget_bytes(self, grown_bytes: int, share: float) -> int:
-        available_bytes = read_limits(self._root).available_bytes / torchrun.local_count()
+    def _budget_bytes(self, memory: MemoryLimits, grown_bytes: int, share: float) -> int:
+        available_bytes = memory.available_bytes / torchrun.local_count()
         return self._base_bytes + int(share * max(grown_bytes + available_bytes, 0))
 
     def _read_stalls(self) -> tuple[float, float]:
