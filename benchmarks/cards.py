@@ -68,7 +68,7 @@ def record_trace(workload_name: str) -> Trace:
     mock.patch("snugfit.memory.cpu.backend.release_zero_pages", lambda *_: 0).start()  # noqa: PT008
     runtime = snugfit.Runtime("8GiB")
     runtime._tuning = Tuning(
-        on_recording=lambda step: traces.append(step.to_trace()[0]), dry_run=True
+        on_recording=lambda step: traces.append(step.to_trace()[0]), dry_run=True, cools=False
     )
     with runtime:
         workload = WORKLOADS[workload_name]()

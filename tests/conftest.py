@@ -1,3 +1,4 @@
+import functools
 import os
 import shutil
 import tempfile
@@ -39,8 +40,11 @@ def pytest_configure(config):
 
 
 def pytest_sessionstart():
+    from snugfit import runtime
     from snugfit.torch_internals import settle_vector_maths
 
+    # Forks measure their room from what is resident. Only new interpreters let cold memory leave.
+    runtime.Tuning = functools.partial(runtime.Tuning, cools=False)
     settle_vector_maths()  # or plain PyTorch, the oracle, would differ from itself now and then
 
 

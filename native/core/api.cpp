@@ -76,6 +76,13 @@ int64_t next_pending_fault(int64_t answered) {
   return request;
 }
 
+// Takes an object out of the collector's permanent generation.
+void thaw(PythonObject* object) {
+  if (!python::is_tracked(object)) return;
+  python::untrack(object);
+  python::track(object);
+}
+
 std::vector<BlockRecord> last_trace;  // only the thread that runs steps uses it
 
 const Binding bindings[] = {
@@ -107,6 +114,7 @@ const Binding bindings[] = {
     METHOD(set_limit),
     METHOD(cede),
     bind("minimize_fixed_bytes", [] { core().minimize_fixed_bytes(); }),
+    METHOD(make_room_cleanly),
     METHOD(set_uncounted),
     METHOD(hold_allocations),
     bind("demote", [](char* begin, size_t bytes) { core().demote({begin, bytes}); }),
@@ -117,6 +125,12 @@ const Binding bindings[] = {
            alarm_callback = callback;
            core().set_alarm(armed ? ring_alarm : nullptr);
          }),
+
+    METHOD(cool_above),
+    METHOD(drop_library_pages),
+    bind("park_heap", [](const char* directory, int64_t max_bytes,
+                         Parking* parking) { *parking = core().park_heap(directory, max_bytes); }),
+    bind("thaw", thaw, Gil::Held),
 
     bind("adopt",
          [](char* data, size_t bytes, int64_t origin) {

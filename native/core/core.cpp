@@ -56,7 +56,7 @@ int Core::start(const Settings& settings, const std::string& swap_directory) {
   counters_.live_bytes = counters_.peak_live_bytes = largest_live_bytes_ = live_bytes;
   drive_error_ = 0;
   error_reported_ = false;
-  slack_bytes_ = poolable_bytes_ = ceded_bytes_ = 0;
+  slack_bytes_ = poolable_bytes_ = ceded_bytes_ = cool_above_bytes_ = 0;
   drops_ = {};
   allocations_held_ = avoids_writes_ = fault_server_stopped_ = false;
   first_step_ = steps_ + 1;
@@ -116,7 +116,11 @@ void Core::stop() {
 
 Counters Core::counters() {
   Lock lock(mutex_);
-  if (running_) counters_.fixed_bytes = fixed_bytes(gauge_.read());
+  if (running_) {
+    const MemoryGauge::Reading reading = gauge_.read();
+    counters_.fixed_bytes = fixed_bytes(reading);
+    counters_.heap_bytes = heap_bytes(reading);
+  }
   counters_.transfers = static_cast<int64_t>(writes_.size()) + running_writes_ + running_reads_;
   return counters_;
 }

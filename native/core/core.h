@@ -43,6 +43,7 @@ struct Counters {
   int64_t peak_live_bytes;         // since the step began
   int64_t fixed_bytes;             // resident memory outside blocks and the pool
   int64_t peak_fixed_bytes;        // between the operators of the step
+  int64_t heap_bytes;              // the part of `fixed_bytes` that no file backs
   int64_t reread_bytes;            // from the files that weights are mapped from
   int64_t transfers;               // writes that are queued, and transfers that are running
   int64_t largest_operator_bytes;  // its operands and what it allocated
@@ -74,6 +75,14 @@ struct BlockRecord {
   int64_t in_file;     // whether a model's file has its bytes
   int64_t changing;    // whether it is new or rewritten every so many steps
 };
+
+struct Parking {
+  int64_t written_bytes;
+  int64_t shared_bytes;  // left in memory, since a fork has the same pages
+};
+
+// What the fault server is asked when cold memory is to leave.
+constexpr int64_t kCoolingRequest = INT64_MIN;
 
 // Thrown when there is no room. `error` is the drive's errno, or 0 if the budget is the cause.
 struct OutOfMemory {
@@ -134,6 +143,7 @@ class Core {
   void set_uncounted(int64_t bytes) { gauge_.set_uncounted(bytes); }
   void demote(Range range);  // its block is the first to go
   void make_room(size_t bytes);
+  bool make_room_cleanly(int64_t bytes);
   void minimize_fixed_bytes();
   void hold_allocations(bool held) { allocations_held_ = held; }
   bool holds_allocations() const { return allocations_held_ && running_; }
@@ -143,6 +153,11 @@ class Core {
   // mapped_pages.cpp
   void watch_file(Range range);
   void unwatch_file(char* begin);
+
+  // cold.cpp
+  void cool_above(int64_t heap_bytes);  // from which a shortage asks for cooling. 0 for never
+  void drop_library_pages();
+  Parking park_heap(const char* directory, int64_t max_bytes);
 
   // sources.cpp
   void set_source(int64_t id, int fd, int64_t offset);  // of the storage's first byte
@@ -260,6 +275,11 @@ class Core {
   void drop_pages_read(Range range);
   void expect_faults(Range range);
 
+  // cold.cpp
+  int64_t heap_bytes(MemoryGauge::Reading reading) const;
+  bool request_cooling(Lock& lock);
+  void forget_fixed_peak();
+
   // sources.cpp
   bool can_reread(const VTensor& part);
   static int64_t source_offset(const VTensor& part);
@@ -338,6 +358,8 @@ class Core {
   int64_t fixed_after_trim_ = 0;
   double heap_trimmed_at_ = 0;
   std::map<char*, size_t> watched_files_;
+  int64_t cool_above_bytes_ = 0;
+  std::vector<ino_t> parked_files_;
   Alarm alarm_ = nullptr;
   uint64_t protection_changes_ = 0;  // counts changes, to tell a passing fault from a real one
 

@@ -62,9 +62,7 @@ std::vector<void**> Library::entries(const char* symbol) const {
   }
   // The tables are never written, and take megabytes of the budget while they stay mapped in.
   const auto unmap = [&](ElfW(Sxword) table, size_t bytes) {
-    const size_t first = round_up(address(table), pages::page_bytes());
-    const size_t last = round_down(address(table) + bytes, pages::page_bytes());
-    if (first < last) pages::discard({reinterpret_cast<char*>(first), last - first});
+    pages::discard(pages::inside({reinterpret_cast<char*>(address(table)), bytes}));
   };
   unmap(DT_SYMTAB, last_symbol * sizeof(ElfW(Sym)));
   unmap(DT_STRTAB, tags[DT_STRSZ]);

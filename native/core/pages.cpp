@@ -40,6 +40,7 @@ void populate(Range range) {
 
 // The bits of an entry of /proc/self/pagemap.
 constexpr uint64_t kPresent = 1ull << 63, kSwapped = 1ull << 62, kOfFile = 1ull << 61;
+constexpr uint64_t kExclusive = 1ull << 56;
 bool unwritten(uint64_t entry) { return (entry & kPresent) && (entry & kOfFile); }
 bool written(uint64_t entry) { return (entry & (kPresent | kSwapped)) && !(entry & kOfFile); }
 
@@ -56,6 +57,12 @@ namespace pages {
 size_t page_bytes() {
   static const size_t bytes = static_cast<size_t>(sysconf(_SC_PAGESIZE));
   return bytes;
+}
+
+Range inside(Range range) {
+  const size_t first = round_up(reinterpret_cast<uintptr_t>(range.begin), page_bytes());
+  const size_t last = round_down(reinterpret_cast<uintptr_t>(range.end()), page_bytes());
+  return {reinterpret_cast<char*>(first), std::max(first, last) - first};
 }
 
 char* reserve(size_t bytes) {
@@ -159,6 +166,15 @@ bool map_nothing(Range range) {
   return mmap(range.begin, range.bytes, PROT_NONE, kAnonymous | MAP_FIXED, -1, 0) != MAP_FAILED;
 }
 
+bool map_file_on_demand(Range range, int fd, int64_t offset) {
+  void* mapped = mmap(nullptr, range.bytes, kReadWrite, MAP_PRIVATE | MAP_NORESERVE, fd, offset);
+  if (mapped == MAP_FAILED) return false;
+  const Range spare{static_cast<char*>(mapped), range.bytes};
+  if (madvise(spare.begin, spare.bytes, MADV_RANDOM) == 0 && move(spare, range.begin)) return true;
+  destroy(spare);
+  return false;
+}
+
 char* create_sparse(size_t bytes) {
   const Range range{reserve(bytes), bytes};
   if (!range.begin) return nullptr;
@@ -230,13 +246,31 @@ MemoryGauge::Reading MemoryGauge::read() const {
   return {resident * page + uncounted_bytes_, mapped * page};
 }
 
-bool MemoryGauge::load_entries(Range range, std::vector<uint64_t>& entries) const {
-  const size_t page = pages::page_bytes();
-  entries.resize(range.bytes / page);
-  const size_t bytes = entries.size() * sizeof(uint64_t);
+bool MemoryGauge::load_entries(Range range, uint64_t* entries) const {
+  const size_t page = pages::page_bytes(), bytes = range.bytes / page * sizeof(uint64_t);
   const size_t offset = reinterpret_cast<uintptr_t>(range.begin) / page * sizeof(uint64_t);
-  return pread(pagemap_, entries.data(), bytes, static_cast<off_t>(offset)) ==
-         static_cast<ssize_t>(bytes);
+  return pread(pagemap_, entries, bytes, static_cast<off_t>(offset)) == static_cast<ssize_t>(bytes);
+}
+
+bool MemoryGauge::load_entries(Range range, std::vector<uint64_t>& entries) const {
+  entries.resize(range.bytes / pages::page_bytes());
+  return load_entries(range, entries.data());
+}
+
+std::pair<size_t, size_t> MemoryGauge::anonymous_bytes(Range range) const {
+  uint64_t entries[kFrameBytes / 4096];
+  size_t own = 0, shared = 0;
+  if (range.bytes > kFrameBytes || !load_entries(range, entries)) return {};
+  for (size_t i = 0; i < range.bytes / pages::page_bytes(); ++i) {
+    if (!(entries[i] & kPresent) || (entries[i] & kOfFile)) continue;
+    (entries[i] & kExclusive ? own : shared) += pages::page_bytes();
+  }
+  return {own, shared};
+}
+
+bool MemoryGauge::is_resident(char* address) const {
+  uint64_t entry;
+  return load_entries({address, pages::page_bytes()}, &entry) && (entry & kPresent);
 }
 
 bool MemoryGauge::has_written_pages(Range range) const {
@@ -244,25 +278,28 @@ bool MemoryGauge::has_written_pages(Range range) const {
   return !load_entries(range, entries) || std::any_of(entries.begin(), entries.end(), written);
 }
 
-bool MemoryGauge::drop_unwritten_pages(Range range, bool writable) const {
+void MemoryGauge::drop_file_pages(Range range) const {
   const size_t page = pages::page_bytes();
   std::vector<uint64_t> entries;
-  const auto load = [&] { return load_entries(range, entries); };
-
-  if (!load()) return true;  // nothing is known, so nothing may be dropped
-  if (std::any_of(entries.begin(), entries.end(), unwritten) && pages::forbid_writes(range)) {
-    // Look again: a page may have been written before the range was closed.
-    if (load()) {
-      for (auto run = entries.begin(); run != entries.end();) {
-        const auto stop = std::find_if(run, entries.end(), written);
-        const size_t offset = static_cast<size_t>(run - entries.begin()) * page;
-        madvise(range.begin + offset, static_cast<size_t>(stop - run) * page, MADV_DONTNEED);
-        run = std::find_if_not(stop, entries.end(), written);
-      }
-    }
-    if (writable) pages::allow_writes(range);
+  if (!load_entries(range, entries)) return;
+  for (auto run = entries.begin(); run != entries.end();) {
+    const auto stop = std::find_if(run, entries.end(), written);
+    const size_t offset = static_cast<size_t>(run - entries.begin()) * page;
+    madvise(range.begin + offset, static_cast<size_t>(stop - run) * page, MADV_DONTNEED);
+    run = std::find_if_not(stop, entries.end(), written);
   }
-  return std::any_of(entries.begin(), entries.end(), written);
+}
+
+bool MemoryGauge::drop_unwritten_pages(Range range, bool writable) const {
+  std::vector<uint64_t> entries;
+  if (!load_entries(range, entries)) return true;  // nothing is known, so nothing may be dropped
+  if (std::none_of(entries.begin(), entries.end(), unwritten) || !pages::forbid_writes(range)) {
+    return std::any_of(entries.begin(), entries.end(), written);
+  }
+  drop_file_pages(range);  // it looks again: a page may have been written before the range closed
+  const bool has_written = has_written_pages(range);
+  if (writable) pages::allow_writes(range);
+  return has_written;
 }
 
 }  // namespace snugfit

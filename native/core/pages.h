@@ -4,6 +4,7 @@
 #include <atomic>
 #include <cstddef>
 #include <cstdint>
+#include <utility>
 #include <vector>
 
 namespace snugfit {
@@ -27,6 +28,9 @@ double now_seconds();
 namespace pages {
 
 size_t page_bytes();
+
+// The whole pages in a range.
+Range inside(Range range);
 
 // Inaccessible address space, on a frame boundary if it can hold a frame. Null on failure.
 char* reserve(size_t bytes);
@@ -61,6 +65,9 @@ bool forbid_writes(Range range);
 bool map_file(Range range, int fd, int64_t offset, bool shared, bool writable);
 bool map_zeros(Range range);
 bool map_nothing(Range range);  // every access faults
+
+// Maps a file privately, so that an access reads one page of it and no more.
+bool map_file_on_demand(Range range, int fd, int64_t offset);
 
 // Untouched memory that never gets huge pages, so that only what is written takes room.
 char* create_sparse(size_t bytes);
@@ -101,10 +108,19 @@ class MemoryGauge {
   // remain. Writers fault for a moment, so the caller must hold the fault handler's lock.
   bool drop_unwritten_pages(Range range, bool writable) const;
 
+  // The same for a mapping that nobody can write.
+  void drop_file_pages(Range range) const;
+
+  // Of a short range: the resident bytes that no file backs, and are this process's alone or not.
+  // These two call no malloc.
+  std::pair<size_t, size_t> anonymous_bytes(Range range) const;
+  bool is_resident(char* address) const;
+
   // Whether a private mapping has pages of its own. True if that cannot be told.
   bool has_written_pages(Range range) const;
 
  private:
+  bool load_entries(Range range, uint64_t* entries) const;
   bool load_entries(Range range, std::vector<uint64_t>& entries) const;
 
   int statm_ = -1;

@@ -201,7 +201,7 @@ bool Core::await_drops(Lock& lock, int64_t wanted_bytes) {
 }
 
 // The fault server's side: it has answered one request, and waits for the next. That is a block,
-// or minus the bytes to drop, or 0 to end.
+// minus the bytes to drop, `kCoolingRequest`, or 0 to end.
 int64_t Core::next_pending_fault(int64_t answered) {
   Lock lock(mutex_);
   pending_faults_.erase(answered);

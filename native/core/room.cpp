@@ -68,6 +68,16 @@ void Core::make_room(size_t bytes) {
   if (running_) make_room(lock, bytes);
 }
 
+// Makes as much of this room as it can with no write. True if that is all of it.
+bool Core::make_room_cleanly(int64_t bytes) {
+  Lock lock(mutex_);
+  const auto excess = [&] { return gauge_.read().resident_bytes + bytes - settings_.limit_bytes; };
+  pool_.shrink(pool_.bytes());
+  if (excess() > 0) evict_oldest(excess(), Victims::Clean);
+  pool_.shrink(pool_.bytes());
+  return excess() <= 0;
+}
+
 // Returns when resident memory may grow by this much.
 void Core::make_room(Lock& lock, size_t bytes) {
   const int64_t growth = static_cast<int64_t>(bytes);
@@ -120,7 +130,7 @@ char* Core::try_salloc(size_t bytes) {
 // Takes one step toward freeing this much, which may be to wait. False if there is none left.
 bool Core::free_some(Lock& lock, int64_t wanted_bytes) {
   if (!running_) return false;
-  if (drop_mapped_pages()) return true;
+  if (drop_mapped_pages() || request_cooling(lock)) return true;
   if (avoids_writes_) {
     if (free_without_writing(lock, wanted_bytes)) return true;
     if (wanted_bytes <= slack_bytes_ / 4) return false;
@@ -224,6 +234,7 @@ void Core::require_fit(Lock& lock, size_t bytes) {
     return total;
   };
   if (needed() <= settings_.limit_bytes) return;
+  if (request_cooling(lock) && !running_) return;
   minimize_fixed_bytes(lock);
   if (const int64_t total = needed(); total > settings_.limit_bytes) throw OutOfMemory{0, total};
 }
@@ -274,8 +285,7 @@ int64_t Core::target_bytes() const {
 // Resident memory that the core cannot move.
 int64_t Core::fixed_bytes(MemoryGauge::Reading reading) {
   mapped_floor_ = std::min(mapped_floor_, reading.mapped_bytes);
-  return reading.resident_bytes - reading.mapped_bytes + mapped_floor_ - held_bytes_ -
-         static_cast<int64_t>(pool_.bytes());
+  return heap_bytes(reading) + mapped_floor_;
 }
 
 // The watchdog. It answers growth that never passes the allocator, and never waits for the drive.
@@ -286,7 +296,9 @@ void Core::watch() {
     operator_.peak_fixed_bytes = std::max(operator_.peak_fixed_bytes, fixed_bytes(reading));
     const int64_t target = settings_.limit_bytes - slack_bytes_ - ceded_bytes_;
     const int64_t in_use = reading.resident_bytes - static_cast<int64_t>(pool_.bytes());
-    if (alarm_ && in_use > target - target / 16) alarm_();
+    const int64_t nearly = target - target / 16;
+    if (alarm_ && in_use > nearly) alarm_();
+    if (in_use - reading.mapped_bytes + mapped_floor_ > nearly) request_cooling(lock);
     if (counters_.evicted_bytes) claim_faults();
 
     // Mapped pages can arrive as fast as the drive reads, so they are watched more closely.

@@ -109,7 +109,9 @@ class Runtime:
             usable_bytes = limits.resident_bytes() + limits.read_limits().available_bytes
             automatic = limits.AutomaticBudget()
             budget = Budget(
-                self._memory or automatic.total_bytes, choose_swap_directory(self._swap_dir)
+                self._memory or automatic.total_bytes,
+                choose_swap_directory(self._swap_dir),
+                limits.peak_bytes(),
             )
             write_limit = WriteLimit.of(self._bytes_per_day, endurance_of(budget.swap_directory))
             manager = Manager(
@@ -190,7 +192,7 @@ class Runtime:
         if self._gpu:  # the advice is about the host's memory alone
             return with_gpu(stats, self._gpu)
         options = Options(
-            ample_bytes=manager.budget.total_for(manager.reviewer.plain_bytes, 0),
+            ample_bytes=manager.budget.total_for(manager.reviewer.whole_bytes, 0),
             no_write_bytes=self._alerts.no_write_bytes,
             machine_bytes=self._machine_bytes,
             is_tiled_inexactly=not manager.tiler.exact,

@@ -30,6 +30,7 @@ class Stats:
     advice: str = ""  # the one change that would help most, if any would
     write_limit: str = ""  # in words, with what "auto" assumes of the drive
     learning_written_bytes: int = 0  # the part of the swap writes that was one-off
+    parked_bytes: int = 0  # of the interpreter's idle heap, written once and not counted as swap
     reread_bytes: int = 0  # of unchanged weights, from the model's own files
     recomputed_ops: int = 0
     tiled_ops: int = 0
@@ -78,6 +79,8 @@ class Stats:
         text += f", {format_size(self.swap_read_bytes + self.reread_bytes)} read"
         if self.reread_bytes:
             text += f" ({format_size(self.reread_bytes)} of it from model files)"
+        if self.parked_bytes:
+            text += f". The idle heap took one write of {format_size(self.parked_bytes)}"
         if self.written_bytes_per_step or self.read_bytes_per_step:
             text += (
                 f". A steady step writes {format_size(self.written_bytes_per_step)} and reads "

@@ -45,7 +45,7 @@ def train(room_mib, compute="opencl@50%", write_limit="unlimited", **tuning):
     engine.choose(None).open()  # the driver's own memory is not part of the room
     budget_bytes = resident_bytes() + room_mib * MIB
     runtime = snugfit.Runtime(budget_bytes, write_limit=write_limit, compute=compute)
-    runtime._tuning = Tuning(**tuning)
+    runtime._tuning = Tuning(**{"cools": False} | tuning)
     with runtime:
         torch.manual_seed(0)
         blocks = [nn.Sequential(nn.Conv2d(16, 16, 3, padding=1), nn.GELU()) for _ in range(10)]

@@ -56,7 +56,7 @@ def every_chain(costly=True, room_bytes=None, kept_share=0.0):
         return dataclasses.replace(Planner(found.trace).choose(machine).plan, chains=found)
 
     runtime = snugfit.Runtime(write_limit="unlimited")
-    runtime._tuning = Tuning(planner=planner)
+    runtime._tuning = Tuning(planner=planner, cools=False)
     with pytest.MonkeyPatch.context() as patch, runtime:
         patch.setattr(rows, "_MIN_BYTES", 64 * KIB)
         patch.setattr(chains._Finder, "_can_defer", may_defer)

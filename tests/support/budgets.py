@@ -39,7 +39,7 @@ def runtime_with_room(room_mib, swap_dir=None, write_limit="unlimited", **tuning
     runtime = snugfit.Runtime(
         resident_bytes() + room_mib * MIB, swap_dir=swap_dir, write_limit=write_limit
     )
-    runtime._tuning = Tuning(**tuning)
+    runtime._tuning = Tuning(**{"cools": False} | tuning)
     return runtime
 
 

@@ -64,7 +64,7 @@ class Card:
             write_limit=write_limit,
             gpu_memory=gpu_mib if gpu_mib == "auto" else gpu_mib * MIB,
         )
-        runtime._tuning = Tuning(**tuning)
+        runtime._tuning = Tuning(**{"cools": False} | tuning)
         return runtime
 
     @contextlib.contextmanager

@@ -80,7 +80,7 @@ def run_script(source, **environment):
     """Runs Python source in a new interpreter, which can import `support`."""
     return subprocess.run(
         [sys.executable, "-c", textwrap.dedent(source)],
-        env=os.environ | {"PYTHONPATH": str(ROOT / "tests")} | environment,
+        env=os.environ | {"PYTHONPATH": f"{ROOT}/tests:{ROOT}/src"} | environment,
         capture_output=True,
         text=True,
         timeout=200,

@@ -16,6 +16,7 @@ from types import ModuleType, TracebackType
 from typing import Any, NoReturn
 
 from snugfit.errors import OptionError
+from snugfit.memory.cold.shutdown import await_shutdown
 
 # The interpreter's own entry points, which have no public names.
 _runpy: Any = runpy
@@ -63,6 +64,7 @@ def execute(program: Program, prepare: Callable[[], object]) -> BaseException | 
     except KeyboardInterrupt as interrupt:
         _print_uncaught(interrupt)
     atexit._run_exitfuncs()
+    await_shutdown()
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(AttributeError, OSError, ValueError):  # reported at the very end
             stream.flush()

@@ -5,6 +5,7 @@ The process ends there without unwinding, since a script's `finally` and exit ha
 
 import atexit
 import contextlib
+import dataclasses
 import multiprocessing
 import os
 import signal
@@ -22,7 +23,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 
 from snugfit.errors import SnugfitError
 from snugfit.integrations.save_guard import SaveGuard
-from snugfit.memory.budget import Budget
 from snugfit.memory.forecaster import Forecast, Forecaster
 from snugfit.memory.manager import Tuning
 from snugfit.plan.forecast import typical
@@ -138,7 +138,9 @@ class Rehearsal:
         fixed_bytes = manager.measure_fixed_bytes()
         traces = sorted(self._traces, key=lambda trace: Planner(trace).peak_bytes)
         measured = manager.budget
-        budget = Budget(self._requested_bytes or measured.total_bytes, measured.swap_directory)
+        budget = dataclasses.replace(
+            measured, total_bytes=self._requested_bytes or measured.total_bytes
+        )
         if manager.throttle:
             manager.throttle.charge()
         return Forecaster(typical(traces), fixed_bytes, budget, manager.meter.limit).forecast(None)

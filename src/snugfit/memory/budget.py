@@ -41,6 +41,9 @@ class Budget:
     total_bytes: int
     swap_directory: Path
 
+    entry_peak_bytes: int = 0  # that the process had reached before the budget began
+    returning_bytes: int = 0  # of cold memory that has left, and that a step will bring back
+
     # `Neighbours` keeps these up to date.
     worker_bytes: int = 0  # that child processes need
     yielded_bytes: int = 0  # that "auto" has given up to other programs
@@ -72,7 +75,7 @@ class Budget:
     def total_for(self, fixed_bytes: int, room_bytes: int) -> int:
         """A budget that leaves a traced step this much room, and a little for the heap to grow."""
         margin_bytes = _TRACED_SLACK_BYTES + 3 * _GUARD_BYTES
-        return round_up(fixed_bytes + room_bytes + self.worker_bytes + margin_bytes, MIB)
+        return self._total_with(fixed_bytes + room_bytes + margin_bytes)
 
     def explain(self, failure: CoreOutOfMemory, subject: str, advice: str = "") -> SnugfitError:
         """The error for the user. `subject` completes the sentence "... needs at least"."""
@@ -85,12 +88,16 @@ class Budget:
             )
         if failure.errno:
             return StorageError(self._drive_problem(failure.errno))
-        minimum_bytes = round_up(failure.needed_bytes + self.worker_bytes + _GUARD_BYTES, MIB)
+        minimum_bytes = self._total_with(failure.needed_bytes + _GUARD_BYTES)
         return OutOfMemoryError(
             f"{subject} needs at least {format_size(minimum_bytes)}, but the budget is "
             f"{format_size(self.total_bytes)}, so it is out of memory. Raise memory{advice}.",
             minimum_bytes,
         )
+
+    def _total_with(self, own_bytes: int) -> int:
+        total_bytes = own_bytes + self.returning_bytes + self.worker_bytes
+        return round_up(max(total_bytes, self.entry_peak_bytes + 2 * _GUARD_BYTES), MIB)
 
     def _drive_problem(self, code: int) -> str:
         problem = f"Swapping to {self.swap_directory} failed: {os.strerror(code)}"

@@ -52,7 +52,8 @@ class Forecaster:
     def __init__(self, trace: Trace, fixed_bytes: int, budget: Budget, limit: WriteLimit) -> None:
         """`fixed_bytes` is all that the job holds besides this process's tensors."""
         self._trace, self._fixed_bytes = trace, fixed_bytes + _EXTRA_BYTES
-        self._budget, self._limit = Budget(budget.total_bytes, budget.swap_directory), limit
+        self._budget = Budget(budget.total_bytes, budget.swap_directory, budget.entry_peak_bytes)
+        self._limit = limit
         self._planner = Planner(trace)
         self._speed = measure_speed(budget.swap_directory)
 

@@ -16,6 +16,7 @@ from torch.optim.optimizer import (
 )
 
 from snugfit.memory.budget import AllocatorError, Budget, NoDriveError, NoRoomError
+from snugfit.memory.cold.cooler import Cooler
 from snugfit.memory.cpu.adoption import Adopter
 from snugfit.memory.cpu.backend import CpuBackend
 from snugfit.memory.cpu.collectives import Collectives
@@ -65,6 +66,7 @@ class Tuning:
     drive_bytes_per_second: int = 0  # throttles the drive, if not 0
     jitter_microseconds: int = 0  # delays transfers at random and poisons frames, if not 0
     recompute: bool = True
+    cools: bool = True  # whether the libraries' pages and the heap may leave
     on_recording: Callable[[Recording], None] | None = None  # of every step. Nothing is planned
     dry_run: bool = False  # with that: all but the running operator's tensors are zeroed
 
@@ -109,11 +111,14 @@ class Manager:
         self.device_host = DeviceHost(core, self._pinner)
         self.reviewer = Reviewer(budget, self.meter, MappedWrites(core), self.loop)
         self.neighbours = Neighbours(core, budget, automatic)
+        account = ledger.account_of(budget.swap_directory) if write_limit.automatic else None
+        credit_bytes = account.balance().credit_bytes if account else math.inf
+        self.cooler = Cooler(core, budget, credit_bytes, is_eager=bool(tuning.on_recording))
         self.throttle: Throttle | None = None
         if write_limit.automatic and not tuning.dry_run:
-            self.throttle = Throttle(core, budget, self.reviewer)
+            self.throttle = Throttle(core, budget, self.reviewer, self.cooler)
         self._fault_server = FaultServer(
-            core, self.tape, self._pinner, budget.limit_bytes, self.loop
+            core, self.tape, self._pinner, budget.limit_bytes, self.loop, self.cooler
         )
         self._collectives = Collectives(core, budget, self._adopter)
         self._gate = Gate(backend, self.loop, budget, self._collectives, self.throttle)
@@ -153,6 +158,9 @@ class Manager:
             stack.enter_context(self.uncompiled.running())
             stack.callback(self._stop_intercepting)
             stack.enter_context(self._fault_server.running())
+            if tuning.cools:
+                self._fault_server.wake()
+                self.cooler.arm()
             stack.enter_context(self.neighbours.watching())
             if self.throttle:
                 stack.enter_context(self.throttle.running())
@@ -167,6 +175,7 @@ class Manager:
         if os.getpid() != self._process:  # a forked child is outside the budget
             yield
             return
+        self.cooler.before_step()
         self.neighbours.before_step()
         if self._ample and self.budget.ceded_bytes:
             self._ample = self._fits_easily(self.counters())
@@ -187,6 +196,7 @@ class Manager:
         finally:
             pinner.thread = home_thread
 
+        self.cooler.after_step()
         if not self._tuning.on_recording:
             self.reviewer.review(before, after, self.spill, is_ample=was_ample or self._ample)
         elif recording := self.loop.recording:

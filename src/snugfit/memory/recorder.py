@@ -128,7 +128,7 @@ class Recorder:
                 tuple(launch.blocks),
                 self._intern(tuple(launch.written)),
                 launch.workspace_bytes,
-                entered_at - self.left_at + seconds,
+                max(entered_at - self.left_at, 0) + seconds,
                 shortcuts.seconds_again(info, args, launch.result, seconds) if results else seconds,
                 results,
                 saves,

@@ -57,7 +57,8 @@ class Reviewer:
         self.meter, self.verdict = meter, Verdict()  # on the last step
         self.mapped = mapped
         self.planning_seconds = 0.0
-        self.plain_bytes = 0  # the most that a step would have held, had nothing left memory
+        self.whole_bytes = 0  # the most that a step would have held, had no tensor left memory
+        self.peak_live_bytes = 0
         self._budget, self._loop = budget, loop
         self._reviewed_at, self._reviewed_bytes = time.monotonic(), 0
         self._reviewed_read_bytes = 0
@@ -73,7 +74,8 @@ class Reviewer:
             after.read_bytes + after.reread_bytes + spill.read_bytes - self._reviewed_read_bytes
         )
         self._reviewed_read_bytes += read_bytes
-        self.plain_bytes = max(self.plain_bytes, after.fixed_bytes + after.peak_live_bytes)
+        self.whole_bytes = max(self.whole_bytes, after.fixed_bytes + after.peak_live_bytes)
+        self.peak_live_bytes = max(self.peak_live_bytes, after.peak_live_bytes)
         cache, entry = self._loop.cache, None
         cache.reported.fixed_bytes = after.max_fixed_bytes
         if not is_ample:

@@ -111,7 +111,7 @@ class StepLoop:
         return is_idle
 
     def leave_out(self, seconds: float) -> None:
-        """Time spent waiting for write credit is no part of an operator's."""
+        """Time spent waiting for write credit, or cooling, is no part of an operator's."""
         if self._recorder:
             self._recorder.left_at += seconds
 

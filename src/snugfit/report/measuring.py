@@ -30,17 +30,20 @@ def measure(manager: Manager) -> Stats:
     pace, neighbours = manager.meter.pace, manager.neighbours
     peak_bytes = limits.peak_bytes()
     job_peak_bytes = max(peak_bytes, neighbours.job_peak_bytes)
+    warm_bytes = manager.cooler.warm_fixed_bytes + reviewer.peak_live_bytes
+    plain_bytes = max(reviewer.whole_bytes, warm_bytes)
     return Stats(
         steps=0,
         budget_bytes=budget.total_bytes - budget.yielded_bytes,
         yielded_bytes=budget.yielded_bytes,
         peak_bytes=peak_bytes,
         job_peak_bytes=job_peak_bytes,
-        plain_peak_bytes=max(reviewer.plain_bytes + neighbours.worker_bytes, job_peak_bytes),
+        plain_peak_bytes=max(plain_bytes + neighbours.worker_bytes, job_peak_bytes),
         overrun_bytes=max(job_peak_bytes - budget.total_bytes, 0),
         worker_bytes=neighbours.worker_bytes,
         swap_written_bytes=counters.written_bytes + reviewer.mapped.written_bytes,
         swap_read_bytes=counters.read_bytes,
+        parked_bytes=manager.cooler.parked_bytes,
         reread_bytes=counters.reread_bytes,
         learning_written_bytes=manager.meter.learning_bytes,
         written_bytes_per_step=int(pace.bytes_per_step),

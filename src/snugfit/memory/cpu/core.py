@@ -44,6 +44,7 @@ class Counters(ctypes.Structure):
         ("peak_live_bytes", c_int64),
         ("fixed_bytes", c_int64),
         ("peak_fixed_bytes", c_int64),
+        ("heap_bytes", c_int64),
         ("reread_bytes", c_int64),
         ("transfers", c_int64),
         ("largest_operator_bytes", c_int64),
@@ -89,6 +90,13 @@ class Outcome(NamedTuple):
     hidden_bytes: int
     exported: int  # whether code outside torch can write to an operand
 
+
+class Parking(NamedTuple):
+    written_bytes: int
+    shared_bytes: int  # left in memory, since a fork has the same pages
+
+
+COOLING_REQUEST = -(2**63)  # of `next_pending_fault`
 
 Finalizer = Callable[[int, object], None]  # for `Core.when_freed`
 
@@ -190,6 +198,12 @@ class Core:
         held = (c_int64 * 2)()
         self._native.hold(ticket, address, size_bytes, held)
         return range(held[0], held[0] + held[1])
+
+    def park_heap(self, directory: Path, max_bytes: int) -> Parking:
+        """Writes the heap to a file, and maps that in its place."""
+        parking = (c_int64 * 2)()
+        self._native.park_heap(os.fsencode(directory), max_bytes, parking)
+        return Parking(*parking)
 
     def set_alarm(self, callback: Callable[[], None] | None) -> None:
         """Has the main thread call `callback`, again and again, while memory is short."""

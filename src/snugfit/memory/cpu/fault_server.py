@@ -1,7 +1,7 @@
 """The fault server: restores dropped tensors for code that is not intercepted.
 
-That is other threads, native code, a fork and the end of a step. It also drops activations when an
-allocation asks for room.
+That is other threads, native code, a fork and the end of a step. When memory is short, it also has
+cold memory leave, and drops activations.
 """
 
 import contextlib
@@ -12,7 +12,8 @@ import traceback
 from collections.abc import Callable, Iterator
 
 from snugfit.errors import SnugfitError
-from snugfit.memory.cpu.core import Core, CoreOutOfMemory
+from snugfit.memory.cold.cooler import Cooler
+from snugfit.memory.cpu.core import COOLING_REQUEST, Core, CoreOutOfMemory
 from snugfit.memory.cpu.pinning import Pinner
 from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.step_loop import StepLoop
@@ -30,10 +31,16 @@ class FaultServer:
     current: "FaultServer | None" = None
 
     def __init__(
-        self, core: Core, tape: Tape, pinner: Pinner, limit_bytes: int, loop: StepLoop
+        self,
+        core: Core,
+        tape: Tape,
+        pinner: Pinner,
+        limit_bytes: int,
+        loop: StepLoop,
+        cooler: Cooler,
     ) -> None:
         self._core, self._tape, self._limit_bytes = core, tape, limit_bytes
-        self._pinner, self._loop = pinner, loop
+        self._pinner, self._loop, self.cooler = pinner, loop, cooler
         self._restoring: list[int] = []  # the threads that are in `restore_all`
         self._thread: threading.Thread | None = None
         self._process = os.getpid()
@@ -47,6 +54,7 @@ class FaultServer:
             try:
                 if os.getpid() == self._process:
                     self.restore_all()
+                    self.cooler.before_exit()
             finally:
                 FaultServer.current = None
                 self._core.stop_fault_server()
@@ -54,7 +62,7 @@ class FaultServer:
                     self._thread.join()
 
     def wake(self) -> None:
-        """Must come before the first block is protected."""
+        """Must come before the first block is protected, and before the cooler is armed."""
         if self._thread is None:
             thread = threading.Thread(target=self._serve, name="snugfit faults", daemon=True)
             thread.start()
@@ -71,7 +79,10 @@ class FaultServer:
         request = 0
         while request := self._core.next_pending_fault(request):
             try:
-                self._clear_way(request) if request > 0 else self._drop(-request)
+                if request == COOLING_REQUEST:
+                    self.cooler.serve(self._loop.leave_out)
+                else:
+                    self._clear_way(request) if request > 0 else self._drop(-request)
             except Exception:  # an access then crashes, rather than read what is not there
                 traceback.print_exc()
 
@@ -152,8 +163,9 @@ def _is_interrupted(thread: int) -> bool:
 
 
 def _before_fork() -> None:
-    if FaultServer.current:
-        FaultServer.current.restore_all()
+    if server := FaultServer.current:
+        server.restore_all()
+        server.cooler.before_fork()
 
 
 def _forget_parents_server() -> None:

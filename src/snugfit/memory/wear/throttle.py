@@ -17,6 +17,7 @@ from types import FrameType
 
 from snugfit.errors import BudgetError
 from snugfit.memory.budget import Budget
+from snugfit.memory.cold.cooler import Cooler
 from snugfit.memory.cpu.core import Core
 from snugfit.memory.review import Reviewer
 from snugfit.memory.wear.shortage import Shortage, describe_need, describe_spent, give_advice
@@ -44,17 +45,17 @@ _WATCH_SECONDS, _CLOSE_WATCH_SECONDS = 0.5, 0.02
 
 
 class Throttle:
-    def __init__(self, core: Core, budget: Budget, reviewer: Reviewer) -> None:
+    def __init__(self, core: Core, budget: Budget, reviewer: Reviewer, cooler: Cooler) -> None:
         self.is_holding = False  # operators are to call `hold`
         self.spilled_bytes: Callable[[], int] = int  # what a GPU's backend has written
-        self._core, self._budget, self._reviewer = core, budget, reviewer
+        self._core, self._budget, self._reviewer, self._cooler = core, budget, reviewer, cooler
         self._swap_account = ledger.account_of(budget.swap_directory)
         self._lock = threading.RLock()
         self._ended, self._watch_ended = threading.Event(), threading.Event()
         self._is_polled = self._is_deep_in_debt = False
         self._started_at = self._woke_at = time.monotonic()
         self._reminded_at = -math.inf
-        self._swapped_bytes = self._excused_steps = 0
+        self._swapped_bytes = self._parked_bytes = self._excused_steps = 0
         # This process's charges: at the start, and the last time that the job could go on.
         self._opening = self._cleared = ledger.totals()
         self._uncleared_swap_bytes = 0
@@ -92,6 +93,8 @@ class Throttle:
             total_bytes = self._reviewer.swapped_bytes(self._core.counters()) + self.spilled_bytes()
             size_bytes, self._swapped_bytes = total_bytes - self._swapped_bytes, total_bytes
             self._uncleared_swap_bytes += size_bytes
+            before_bytes, self._parked_bytes = self._parked_bytes, self._cooler.parked_bytes
+            size_bytes += self._parked_bytes - before_bytes
             ledger.charge(self._budget.swap_directory, size_bytes)
 
     def before_step(self) -> None:

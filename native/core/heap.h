@@ -1,0 +1,42 @@
+// Finds the memory of glibc's main heap and of Python's pools of small objects.
+//
+// Only those two are known to work on a file's private mapping. Other allocators expect zeros after
+// MADV_DONTNEED, or grow a mapping with `mremap`, and stacks and drivers' memory must stay.
+#pragma once
+
+#include <sys/types.h>
+
+#include <vector>
+
+#include "pages.h"
+
+namespace snugfit {
+
+class Heap {
+ public:
+  // `files` are the inodes that parts of it have been moved to.
+  Heap(const MemoryGauge& gauge, const std::vector<ino_t>& files);
+  ~Heap();
+  Heap(const Heap&) = delete;
+
+  // With the other threads stopped. It calls no malloc, and finds nothing if a driver or the kernel
+  // may use this process's pages other than through their addresses.
+  void find();
+
+  const Range* begin() const { return ranges_.data(); }
+  const Range* end() const { return ranges_.data() + count_; }
+
+ private:
+  const char* load(const char* path);
+  void add(char* begin, char* end);
+  void add_pools(Range mapping);
+
+  const MemoryGauge& gauge_;
+  const std::vector<ino_t>& files_;
+  char* first_break_ = nullptr;  // null if malloc is not glibc's
+  Range text_;
+  std::vector<Range> ranges_;
+  size_t count_ = 0;
+};
+
+}  // namespace snugfit

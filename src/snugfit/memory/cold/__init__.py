@@ -1,0 +1,1 @@
+"""Cold memory: what the interpreter and its libraries hold, and no step touches."""

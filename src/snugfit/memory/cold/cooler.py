@@ -1,0 +1,133 @@
+"""Decides when the libraries' pages are dropped, and the heap is parked on the drive.
+
+That is the first time that memory is short, and again if the heap has grown by then.
+"""
+
+import contextlib
+import math
+import shutil
+import sys
+import threading
+import time
+from collections.abc import Callable
+
+from snugfit.memory.budget import Budget
+from snugfit.memory.cold.freezing import freeze_libraries
+from snugfit.memory.cpu.core import Core
+from snugfit.units import GIB, MIB
+
+# The growth of the heap that is worth another round, if so many new modules are its cause.
+_GROWTH_BYTES, _IMPORTED_MODULES = 32 * MIB, 100
+
+# Other growth may be pages that are in use and have come back. So this doubles with each round.
+_DATA_GROWTH_BYTES = 192 * MIB
+
+# A heap beyond this is the program's data, which it will read again.
+_MAX_PARKED_BYTES = GIB
+
+# About so much comes back in the first step after a round, and at Python's shutdown.
+_RETURNING_BYTES, _SHUTDOWN_BYTES = 128 * MIB, 112 * MIB
+
+# A fork keeps the heap's pages in memory. So they leave before one if they crowd the budget.
+_CROWDING_SHARE = 1 / 3
+_FORK_RETRY_SECONDS = 10
+
+
+class Cooler:
+    def __init__(self, core: Core, budget: Budget, credit_bytes: float, *, is_eager: bool) -> None:
+        """`credit_bytes` is what may be written to the swap folder's drive.
+
+        An eager one acts as it would in a tight budget, for a run that is measured for a forecast.
+        """
+        self.parked_bytes = 0
+        self.warm_fixed_bytes = 0  # what would not be tensors, had nothing left. 0 before a round
+        self._core, self._budget = core, budget
+        self._max_bytes = min(credit_bytes / 2, _MAX_PARKED_BYTES)
+        self._data_growth_bytes = _DATA_GROWTH_BYTES
+        self._modules = self._left_bytes = 0  # after the last round
+        self._retry_at = math.inf
+        self._is_eager, self._is_armed = is_eager, False
+        self._round_steps = 0  # that have begun since the last round
+        self._lock = threading.Lock()
+
+    def arm(self) -> None:
+        """From now on the core asks the fault server for `serve`."""
+        self._is_armed = True
+        self._core.cool_above(_GROWTH_BYTES)
+
+    def serve(self, leave_out: Callable[[float], None]) -> None:
+        """The main thread stands still meanwhile, so nothing here may wait for a lock."""
+        if not self._lock.acquire(blocking=False):
+            time.sleep(0.001)  # a fork is cooling, and the request comes again
+            return
+        try:
+            self._core.pause_main_thread(True)
+            started = time.perf_counter()
+            self._cool()
+            leave_out(time.perf_counter() - started)
+        finally:
+            self._lock.release()
+            self._core.pause_main_thread(False)
+
+    def before_fork(self) -> None:
+        if not self._is_armed:
+            return
+        with self._lock:
+            share = self._core.counters().fixed_bytes / self._budget.total_bytes
+            is_retry = time.monotonic() > self._retry_at
+            if is_retry or self._is_eager or share > _CROWDING_SHARE:
+                self._cool(is_retry=is_retry)
+
+    def before_step(self) -> None:
+        if self._is_eager:
+            self.before_fork()
+        self._round_steps += 1
+
+    def after_step(self) -> None:
+        if self._round_steps:
+            self._budget.returning_bytes = 0
+
+    def before_exit(self) -> None:
+        core = self._core
+        with self._lock:
+            if self.parked_bytes and not core.make_room_cleanly(_SHUTDOWN_BYTES):
+                core.drop_library_pages()
+                if not core.make_room_cleanly(_SHUTDOWN_BYTES):
+                    self._cool()
+
+    def _cool(self, *, is_retry: bool = False) -> None:
+        core, before = self._core, self._core.counters()
+        growth_bytes = before.heap_bytes - self._left_bytes
+        has_imported = len(sys.modules) > self._modules + _IMPORTED_MODULES
+        try:
+            if has_imported and growth_bytes > _GROWTH_BYTES // 2:
+                self._run_round(before.fixed_bytes, has_imported=True)
+            elif is_retry or growth_bytes > self._data_growth_bytes:
+                self._data_growth_bytes *= 2
+                self._run_round(before.fixed_bytes, has_imported=False)
+        finally:
+            core.cool_above(max(core.counters().heap_bytes, 0) + _GROWTH_BYTES)
+
+    def _run_round(self, fixed_bytes: int, *, has_imported: bool) -> None:
+        core, self._modules = self._core, len(sys.modules)
+        self.warm_fixed_bytes = max(self.warm_fixed_bytes, fixed_bytes + self.parked_bytes)
+        if has_imported:
+            core.drop_library_pages()  # which makes room for the freezing
+        if allowed_bytes := self._allowed_bytes():
+            if has_imported:
+                freeze_libraries(core.thaw)
+            parking = core.park_heap(self._budget.swap_directory, allowed_bytes)
+            self.parked_bytes += parking.written_bytes
+            is_shared = parking.shared_bytes > _GROWTH_BYTES
+            self._retry_at = time.monotonic() + _FORK_RETRY_SECONDS if is_shared else math.inf
+        after = core.counters()
+        self._left_bytes, self._round_steps = after.heap_bytes, 0
+        freed_bytes = max(self.warm_fixed_bytes - after.fixed_bytes, 0)
+        self._budget.returning_bytes = min(freed_bytes // 2, _RETURNING_BYTES)
+
+    def _allowed_bytes(self) -> int:
+        """Most of a nearly full drive is left to swapping and checkpoints."""
+        with contextlib.suppress(OSError):
+            free_bytes = shutil.disk_usage(self._budget.swap_directory).free
+            return int(max(min(self._max_bytes - self.parked_bytes, free_bytes / 4), 0))
+        return 0

@@ -1,0 +1,90 @@
+"""Hides the libraries' objects from the garbage collector, whose walks would bring them all back.
+
+A frozen object is never collected with a cycle. So an object is frozen only if an imported module
+holds it, and no tensor can be reached from it except through a module or a class.
+"""
+
+import gc
+import io
+import operator
+import sys
+from collections.abc import Callable
+from types import FrameType, GeneratorType, ModuleType
+
+import torch
+
+from snugfit.memory.cold.shutdown import note_freezing
+
+# These hold tensors or soon may, or have bytes to write at the end.
+_LIVE = (
+    torch.Tensor,
+    torch.UntypedStorage,
+    torch.nn.Module,
+    torch.optim.Optimizer,
+    FrameType,
+    GeneratorType,
+    io.BufferedWriter,
+)
+
+
+def freeze_libraries(thaw: Callable[[object], None]) -> None:
+    """It runs no code of the objects, and leaves alone what is frozen already."""
+    is_chosen = _Choice().make()
+    # No other thread can run between these two calls.
+    objects, _ = map(operator.methodcaller("__call__"), (gc.get_objects, gc.freeze))
+    for item in objects:
+        if not is_chosen.get(id(item)):
+            thaw(item)
+    note_freezing()
+
+
+class _Choice:
+    """Goes through modules and classes, here called scopes, and takes or leaves each member."""
+
+    def __init__(self) -> None:
+        self._is_chosen = dict.fromkeys(map(id, gc.get_objects()), False)
+        self._live: set[int] = set()  # members that lead to a tensor
+        self._scopes: list[object] = []
+        self._namespaces: set[int] = set()  # of modules, which each function refers to
+
+    def make(self) -> dict[int, bool]:
+        for name, module in sys.modules.copy().items():
+            if issubclass(type(module), ModuleType):
+                namespace = object.__getattribute__(module, "__dict__")  # it may be lazy
+                self._namespaces.add(id(namespace))
+                is_loading = getattr(namespace.get("__spec__"), "_initializing", False)
+                if name != "__main__" and not is_loading:
+                    self._scopes.append(module)
+        while self._scopes:
+            if self._is_chosen.get(id(scope := self._scopes.pop())) is False:
+                self._take_scope(scope)
+        return self._is_chosen
+
+    def _take_scope(self, scope: object) -> None:
+        parts = gc.get_referents(scope)
+        namespaces = [part for part in parts if type(part) is dict]
+        self._is_chosen.update(dict.fromkeys(map(id, (scope, *namespaces)), True))
+        members = parts + gc.get_referents(*namespaces)
+        if not self._take(members):
+            self._live.update([id(member) for member in members if not self._take([member])])
+
+    def _take(self, level: list[object]) -> bool:
+        """Chooses all that these objects lead to, or else none of it."""
+        is_chosen, taken, scopes = self._is_chosen, list[object](), []
+        while level:
+            start = len(taken)
+            for item in filter(gc.is_tracked, level):
+                key, kind = id(item), type(item)
+                if is_chosen.get(key, True) or key in self._namespaces:
+                    continue
+                if issubclass(kind, _LIVE) or key in self._live:
+                    is_chosen.update(dict.fromkeys(map(id, taken), False))
+                    return False
+                if issubclass(kind, type):
+                    scopes.append(item)
+                elif not issubclass(kind, ModuleType):
+                    is_chosen[key] = True
+                    taken.append(item)
+            level = gc.get_referents(*taken[start:])
+        self._scopes += scopes
+        return True
