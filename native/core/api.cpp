@@ -1,8 +1,11 @@
 // The functions that `snugfit/memory/cpu/core.py` loads. `core.h` describes them.
 #include <unistd.h>
 
+#include <algorithm>
+
 #include "binding.h"
 #include "core.h"
+#include "heap.h"
 #include "python.h"
 #include "torch_allocator.h"
 #include "torch_mutexes.h"
@@ -76,11 +79,20 @@ int64_t next_pending_fault(int64_t answered) {
   return request;
 }
 
-// Takes an object out of the collector's permanent generation.
-void thaw(PythonObject* object) {
-  if (!python::is_tracked(object)) return;
-  python::untrack(object);
-  python::track(object);
+// `gc.freeze` for the objects with these ids alone. No Python code runs meanwhile, so nothing can
+// notice the list's references, or interrupt.
+void freeze_only(uintptr_t* ids, size_t count, PythonObject* get_objects, PythonObject* freeze) {
+  std::sort(ids, ids + count);
+  void* objects = python::call_object(get_objects, nullptr);
+  if (!objects) return;
+  python::release_object(python::call_object(freeze, nullptr));
+  for (ssize_t i = 0, size = python::list_size(objects); i < size; ++i) {
+    void* object = python::list_item(objects, i);
+    if (std::binary_search(ids, ids + count, reinterpret_cast<uintptr_t>(object))) continue;
+    python::untrack(object);
+    python::track(object);  // in the youngest generation
+  }
+  python::release_object(objects);
 }
 
 std::vector<BlockRecord> last_trace;  // only the thread that runs steps uses it
@@ -130,7 +142,9 @@ const Binding bindings[] = {
     METHOD(drop_library_pages),
     bind("park_heap", [](const char* directory, int64_t max_bytes,
                          Parking* parking) { *parking = core().park_heap(directory, max_bytes); }),
-    bind("thaw", thaw, Gil::Held),
+    METHOD(is_parked_file),
+    bind("may_have_pinned_pages", [] { return Heap().may_be_pinned(); }),
+    bind("freeze_only", freeze_only, Gil::Held),
 
     bind("adopt",
          [](char* data, size_t bytes, int64_t origin) {

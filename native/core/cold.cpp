@@ -71,15 +71,15 @@ void Core::drop_library_pages() {
 // Writes the heap to a new file, and maps that privately in its place. The file is never written
 // again, so forks may share it. It goes with its last mapping.
 Parking Core::park_heap(const char* directory, int64_t max_bytes) {
+  Heap heap;  // it takes the loader's lock, which comes before the core's
   Lock lock(mutex_);
   Parking parking{};
   SwapFile file;
   if (!running_ || file.open(directory) != 0) return parking;
   trim_heap();
   {
-    Heap heap(gauge_, parked_files_);
     const StoppedThreads threads;
-    if (threads.are_all_stopped()) heap.find();
+    if (threads.are_all_stopped() && !heap.may_be_pinned()) heap.find(gauge_, parked_files_);
 
     // Calls `take` with each run of pieces that can leave, until that returns false.
     const auto each_run = [&](auto take) {
@@ -117,6 +117,11 @@ Parking Core::park_heap(const char* directory, int64_t max_bytes) {
   file.close();
   forget_fixed_peak();
   return parking;
+}
+
+bool Core::is_parked_file(ino_t inode) {
+  Lock lock(mutex_);
+  return std::count(parked_files_.begin(), parked_files_.end(), inode);
 }
 
 // What has left, and what it took to move it, is no part of this step or of its operator.

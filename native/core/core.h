@@ -158,6 +158,7 @@ class Core {
   void cool_above(int64_t heap_bytes);  // from which a shortage asks for cooling. 0 for never
   void drop_library_pages();
   Parking park_heap(const char* directory, int64_t max_bytes);
+  bool is_parked_file(ino_t inode);
 
   // sources.cpp
   void set_source(int64_t id, int fd, int64_t offset);  // of the storage's first byte

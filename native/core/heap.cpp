@@ -47,6 +47,28 @@ const char* skip_fields(const char* text, int count) {
   return text;
 }
 
+struct Mapping {
+  char *begin, *end;
+  bool is_private_data;
+  ino_t inode;
+  std::string_view name;
+};
+
+template <typename Visit>
+void each_mapping(const char* line, Visit visit) {
+  for (const char* next; (next = strchr(line, '\n')); line = next + 1) {
+    char* cursor;
+    char* const begin = reinterpret_cast<char*>(strtoull(line, &cursor, 16));
+    char* const end = reinterpret_cast<char*>(strtoull(cursor + 1, nullptr, 16));
+    const char* name = skip_fields(line, 5);
+    visit(Mapping{begin,
+                  end,
+                  strncmp(skip_fields(line, 1), "rw-p", 4) == 0,
+                  strtoull(skip_fields(line, 4), nullptr, 10),
+                  {name, static_cast<size_t>(next - name)}});
+  }
+}
+
 bool starts_with(std::string_view text, std::string_view start) { return !text.rfind(start, 0); }
 
 // A driver, or a ring of asynchronous I/O, can hold pages that no counter shows.
@@ -58,9 +80,7 @@ bool may_pin_pages(std::string_view name) {
 
 }  // namespace
 
-Heap::Heap(const MemoryGauge& gauge, const std::vector<ino_t>& files)
-    : gauge_(gauge), files_(files), text_{pages::create_sparse(kTextBytes), kTextBytes},
-      ranges_(kMaxRanges) {
+Heap::Heap() : text_{pages::create_sparse(kTextBytes), kTextBytes}, ranges_(kMaxRanges) {
   const void* glibc = library_of("gnu_get_libc_version");
   const char* after_name = strrchr(load("/proc/self/stat"), ')');
   if (after_name && glibc && library_of("malloc") == glibc) {  // `start_brk` is field 47
@@ -72,35 +92,32 @@ Heap::~Heap() {
   if (text_.begin) pages::destroy(text_);
 }
 
-void Heap::find() {
+bool Heap::may_be_pinned() {
   const char* status = load("/proc/self/status");
   for (const char* name : {"\nVmLck:", "\nVmPin:"}) {
     const char* line = strstr(status, name);
-    if (!line || strtoull(line + strlen(name), nullptr, 10)) return;
+    if (!line || strtoull(line + strlen(name), nullptr, 10)) return true;
   }
+  bool is_found = false;
+  each_mapping(load("/proc/self/maps"),
+               [&](const Mapping& mapping) { is_found |= may_pin_pages(mapping.name); });
+  return is_found;
+}
+
+void Heap::find(const MemoryGauge& gauge, const std::vector<ino_t>& files) {
   char* const last_break = reinterpret_cast<char*>(syscall(SYS_brk, 0));
-  for (const char *line = load("/proc/self/maps"), *next; (next = strchr(line, '\n'));
-       line = next + 1) {
-    char* cursor;
-    char* const begin = reinterpret_cast<char*>(strtoull(line, &cursor, 16));
-    char* const end = reinterpret_cast<char*>(strtoull(cursor + 1, nullptr, 16));
-    const ino_t inode = strtoull(skip_fields(line, 4), nullptr, 10);
-    const char* path = skip_fields(line, 5);
-    const std::string_view name(path, static_cast<size_t>(next - path));
-    if (may_pin_pages(name)) {
-      count_ = 0;
-      return;
-    }
-    if (strncmp(skip_fields(line, 1), "rw-p", 4) != 0) continue;
+  each_mapping(load("/proc/self/maps"), [&](const Mapping& mapping) {
+    const auto& [begin, end, is_private_data, inode, name] = mapping;
+    if (!is_private_data) return;
     if (inode) {
-      const bool is_ours = std::count(files_.begin(), files_.end(), inode);
+      const bool is_ours = std::count(files.begin(), files.end(), inode);
       if (is_ours && name.find("(deleted)") != name.npos) add(begin, end);
     } else if (first_break_ && begin < last_break && first_break_ < end) {
       add(std::max(begin, first_break_), std::min(end, last_break));
     } else if (name.empty() || starts_with(name, "[anon:")) {
-      add_pools({begin, static_cast<size_t>(end - begin)});
+      add_pools(gauge, {begin, static_cast<size_t>(end - begin)});
     }
-  }
+  });
 }
 
 // Empty if the file cannot be read whole.
@@ -121,12 +138,13 @@ void Heap::add(char* begin, char* end) {
 }
 
 // Arenas are mappings with no name, which the kernel joins to their neighbours.
-void Heap::add_pools(Range mapping) {
+void Heap::add_pools(const MemoryGauge& gauge, Range mapping) {
   if (mapping.bytes < kMinRangeBytes || mapping.bytes > kMaxSearchedBytes) return;
-  char* run = reinterpret_cast<char*>(round_up(reinterpret_cast<size_t>(mapping.begin), kPoolBytes));
+  char* run =
+      reinterpret_cast<char*>(round_up(reinterpret_cast<size_t>(mapping.begin), kPoolBytes));
   char* pool = run;
   for (; pool + kPoolBytes <= mapping.end(); pool += kPoolBytes) {
-    if (gauge_.is_resident(pool) && is_pool(pool)) continue;
+    if (gauge.is_resident(pool) && is_pool(pool)) continue;
     add(run, pool);
     run = pool + kPoolBytes;
   }

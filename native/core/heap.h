@@ -14,14 +14,16 @@ namespace snugfit {
 
 class Heap {
  public:
-  // `files` are the inodes that parts of it have been moved to.
-  Heap(const MemoryGauge& gauge, const std::vector<ino_t>& files);
+  Heap();
   ~Heap();
   Heap(const Heap&) = delete;
 
-  // With the other threads stopped. It calls no malloc, and finds nothing if a driver or the kernel
-  // may use this process's pages other than through their addresses.
-  void find();
+  // Whether a driver or the kernel may use this process's pages other than by their addresses.
+  bool may_be_pinned();
+
+  // With the other threads stopped. `files` are the inodes that parts of it have been moved to.
+  // Neither of these two calls malloc.
+  void find(const MemoryGauge& gauge, const std::vector<ino_t>& files);
 
   const Range* begin() const { return ranges_.data(); }
   const Range* end() const { return ranges_.data() + count_; }
@@ -29,10 +31,8 @@ class Heap {
  private:
   const char* load(const char* path);
   void add(char* begin, char* end);
-  void add_pools(Range mapping);
+  void add_pools(const MemoryGauge& gauge, Range mapping);
 
-  const MemoryGauge& gauge_;
-  const std::vector<ino_t>& files_;
   char* first_break_ = nullptr;  // null if malloc is not glibc's
   Range text_;
   std::vector<Range> ranges_;

@@ -3,6 +3,7 @@
 #pragma once
 
 #include <dlfcn.h>
+#include <sys/types.h>
 
 namespace snugfit::python {
 
@@ -18,7 +19,8 @@ inline const auto type_slot = find<void*(void*, int)>("PyType_GetSlot");
 inline const auto type_flags = find<unsigned long(void*)>("PyType_GetFlags");
 inline const auto untrack = find<void(void*)>("PyObject_GC_UnTrack");
 inline const auto track = find<void(void*)>("PyObject_GC_Track");
-inline const auto is_tracked = find<int(void*)>("PyObject_GC_IsTracked");
+inline const auto list_size = find<ssize_t(void*)>("PyList_Size");
+inline const auto list_item = find<void*(void*, ssize_t)>("PyList_GetItem");
 inline const auto enable_collector = find<int()>("PyGC_Enable");
 inline const auto disable_collector = find<int()>("PyGC_Disable");
 inline const auto check_gil = find<int()>("PyGILState_Check");

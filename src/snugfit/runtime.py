@@ -108,11 +108,9 @@ class Runtime:
             gpu = None if self._gpu_memory is None else Gpu()
             usable_bytes = limits.resident_bytes() + limits.read_limits().available_bytes
             automatic = limits.AutomaticBudget()
-            budget = Budget(
-                self._memory or automatic.total_bytes,
-                choose_swap_directory(self._swap_dir),
-                limits.peak_bytes(),
-            )
+            total_bytes = self._memory or automatic.total_bytes
+            entry_peak_bytes = min(limits.peak_bytes(), total_bytes)
+            budget = Budget(total_bytes, choose_swap_directory(self._swap_dir), entry_peak_bytes)
             write_limit = WriteLimit.of(self._bytes_per_day, endurance_of(budget.swap_directory))
             manager = Manager(
                 budget, None if self._memory else automatic, write_limit, self._tuning

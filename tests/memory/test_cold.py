@@ -213,6 +213,8 @@ def test_the_heap_leaves_before_a_fork_and_still_works_as_a_heap():
             del fresh
             tensor = torch.from_numpy(array).add_(1)
             crowd = fill(400)
+            tensor.sum()
+            assert os.readv(os.open("/dev/zero", os.O_RDONLY), [array[5000:]]) == 80_000
             os.write(say_go, b"!")
             status = os.wait()[1]
         say(
@@ -221,7 +223,7 @@ def test_the_heap_leaves_before_a_fork_and_still_works_as_a_heap():
         )
     """)
     assert facts.parked_bytes > 100 * MIB
-    assert facts.results == [0, True, ord("x"), 200_000, 200_000]
+    assert facts.results == [0, True, ord("x"), 40_000, 40_000]
 
 
 def test_a_file_that_only_a_library_holds_is_still_flushed_at_exit(tmp_path):
@@ -260,18 +262,27 @@ class Holder:
         self.held, self.itself = held, self
 
 
-def test_nothing_that_leads_to_a_tensor_is_frozen():
+def test_nothing_that_leads_to_a_tensor_or_a_finalizer_is_frozen():
     library = sys.modules["a_library"] = types.ModuleType("a_library")
     library.table = Holder([{"name": Holder(())}])
     library.trainer = Holder({"parts": [Holder(torch.ones(1))]})
     library.hooks = [Holder(library.trainer)]
     library.Registry = type("Registry", (), {"model": Holder(torch.nn.Identity())})
-    local = Holder(())
-    references = list(
-        map(weakref.ref, (library.trainer, library.hooks[0], library.Registry.model, local))
-    )
-    freeze_libraries(load_core().thaw)
+    library.recorder = Holder(type("Recorder", (), {"__del__": lambda _: None})())
+    local = Holder(weakref.proxy(Holder))
+    local.dead = weakref.proxy(set())
+    references = [
+        weakref.ref(item)
+        for item in (
+            library.trainer,
+            *library.hooks,
+            library.recorder,
+            library.Registry.model,
+            local,
+        )
+    ]
+    freeze_libraries(load_core())
     assert not any(item is library.table.held for item in gc.get_objects())
-    del library.trainer, library.hooks, library.Registry.model, local
+    del library.trainer, library.hooks, library.recorder, library.Registry.model, local
     gc.collect()
-    assert [reference() for reference in references] == [None] * 4
+    assert [reference() for reference in references] == [None] * 5

@@ -41,7 +41,7 @@ class Budget:
     total_bytes: int
     swap_directory: Path
 
-    entry_peak_bytes: int = 0  # that the process had reached before the budget began
+    entry_peak_bytes: int = 0  # before the budget began, as far as it is within it
     returning_bytes: int = 0  # of cold memory that has left, and that a step will bring back
 
     # `Neighbours` keeps these up to date.
@@ -97,7 +97,7 @@ class Budget:
 
     def _total_with(self, own_bytes: int) -> int:
         total_bytes = own_bytes + self.returning_bytes + self.worker_bytes
-        return round_up(max(total_bytes, self.entry_peak_bytes + 2 * _GUARD_BYTES), MIB)
+        return round_up(max(total_bytes, self.entry_peak_bytes + _GUARD_BYTES), MIB)
 
     def _drive_problem(self, code: int) -> str:
         problem = f"Swapping to {self.swap_directory} failed: {os.strerror(code)}"

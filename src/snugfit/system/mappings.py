@@ -5,7 +5,7 @@ import contextlib
 import enum
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 
@@ -18,11 +18,13 @@ class Backing(enum.Enum):
 class Mappings:
     """A snapshot of `/proc/self/maps`."""
 
-    def __init__(self) -> None:
+    def __init__(self, is_heap: Callable[[int], bool]) -> None:
+        """`is_heap` knows the inodes of the unnamed files that stand in for anonymous memory."""
+        self._is_heap = is_heap
         self._lines = Path("/proc/self/maps").read_bytes().splitlines()
 
     def backing(self, address: int, size_bytes: int) -> Backing:
-        found = set(map(_backing, self._covering(address, size_bytes)))
+        found = set(map(self._backing, self._covering(address, size_bytes)))
         return found.pop() if len(found) == 1 else Backing.OTHER
 
     @contextlib.contextmanager
@@ -44,6 +46,13 @@ class Mappings:
                     found = (fd, offset_bytes) if os.fstat(fd).st_ino == number else None
             yield found
 
+    def _backing(self, line: bytes) -> Backing:
+        _, mode, _, _, inode, *path = line.split(maxsplit=5)
+        if mode != b"rw-p" or (path and path[0].startswith((b"/dev/", b"[stack"))):
+            return Backing.OTHER
+        is_heap = inode == b"0" or (line.endswith(b"(deleted)") and self._is_heap(int(inode)))
+        return Backing.ANONYMOUS if is_heap else Backing.PRIVATE_FILE
+
     def _covering(self, address: int, size_bytes: int) -> list[bytes]:
         """The lines for this range, or none if it has a hole."""
         first = index = bisect.bisect_right(self._lines, address, key=lambda line: _bounds(line)[1])
@@ -59,10 +68,3 @@ class Mappings:
 def _bounds(line: bytes) -> tuple[int, int]:
     start, _, stop = line[: line.index(b" ")].partition(b"-")
     return int(start, 16), int(stop, 16)
-
-
-def _backing(line: bytes) -> Backing:
-    _, mode, _, _, inode, *path = line.split(maxsplit=5)
-    if mode != b"rw-p" or (path and path[0].startswith((b"/dev/", b"[stack"))):
-        return Backing.OTHER
-    return Backing.ANONYMOUS if inode == b"0" else Backing.PRIVATE_FILE

@@ -100,6 +100,7 @@ class Cooler:
         growth_bytes = before.heap_bytes - self._left_bytes
         has_imported = len(sys.modules) > self._modules + _IMPORTED_MODULES
         try:
+            core.cool_above(0)  # a signal handler's operator must not wait for this thread
             if has_imported and growth_bytes > _GROWTH_BYTES // 2:
                 self._run_round(before.fixed_bytes, has_imported=True)
             elif is_retry or growth_bytes > self._data_growth_bytes:
@@ -113,9 +114,9 @@ class Cooler:
         self.warm_fixed_bytes = max(self.warm_fixed_bytes, fixed_bytes + self.parked_bytes)
         if has_imported:
             core.drop_library_pages()  # which makes room for the freezing
-        if allowed_bytes := self._allowed_bytes():
+        if (allowed_bytes := self._allowed_bytes()) and not core.may_have_pinned_pages():
             if has_imported:
-                freeze_libraries(core.thaw)
+                freeze_libraries(core)
             parking = core.park_heap(self._budget.swap_directory, allowed_bytes)
             self.parked_bytes += parking.written_bytes
             is_shared = parking.shared_bytes > _GROWTH_BYTES

@@ -1,49 +1,43 @@
 """Hides the libraries' objects from the garbage collector, whose walks would bring them all back.
 
 A frozen object is never collected with a cycle. So an object is frozen only if an imported module
-holds it, and no tensor can be reached from it except through a module or a class.
+holds it, and it leads to no tensor and no finalizer, except through a module or a class.
 """
 
+import array
 import gc
-import io
+import inspect
+import itertools
 import operator
 import sys
-from collections.abc import Callable
-from types import FrameType, GeneratorType, ModuleType
+from types import FrameType, ModuleType
 
 import torch
 
 from snugfit.memory.cold.shutdown import note_freezing
+from snugfit.memory.cpu.core import Core
 
-# These hold tensors or soon may, or have bytes to write at the end.
-_LIVE = (
-    torch.Tensor,
-    torch.UntypedStorage,
-    torch.nn.Module,
-    torch.optim.Optimizer,
-    FrameType,
-    GeneratorType,
-    io.BufferedWriter,
-)
+# These hold tensors, or soon may.
+_HOLDERS = torch.Tensor, torch.UntypedStorage, torch.nn.Module, torch.optim.Optimizer, FrameType
 
 
-def freeze_libraries(thaw: Callable[[object], None]) -> None:
+def freeze_libraries(core: Core) -> None:
     """It runs no code of the objects, and leaves alone what is frozen already."""
     is_chosen = _Choice().make()
-    # No other thread can run between these two calls.
-    objects, _ = map(operator.methodcaller("__call__"), (gc.get_objects, gc.freeze))
-    for item in objects:
-        if not is_chosen.get(id(item)):
-            thaw(item)
+    ids = array.array("Q", itertools.compress(is_chosen, is_chosen.values()))
     note_freezing()
+    core.freeze_only(*ids.buffer_info(), gc.get_objects, gc.freeze)
 
 
 class _Choice:
     """Goes through modules and classes, here called scopes, and takes or leaves each member."""
 
     def __init__(self) -> None:
-        self._is_chosen = dict.fromkeys(map(id, gc.get_objects()), False)
-        self._live: set[int] = set()  # members that lead to a tensor
+        # The list must not outlive one call. Another thread's unfinished tuple would break in it.
+        lists = map(operator.methodcaller("__call__"), [gc.get_objects])
+        self._is_chosen = dict.fromkeys(map(id, itertools.chain.from_iterable(lists)), False)
+        self._is_live_kind: dict[int, bool] = {}
+        self._live: set[int] = set()  # members that lead to an object of such a kind
         self._scopes: list[object] = []
         self._namespaces: set[int] = set()  # of modules, which each function refers to
 
@@ -77,7 +71,7 @@ class _Choice:
                 key, kind = id(item), type(item)
                 if is_chosen.get(key, True) or key in self._namespaces:
                     continue
-                if issubclass(kind, _LIVE) or key in self._live:
+                if self._is_live(kind) or key in self._live:
                     is_chosen.update(dict.fromkeys(map(id, taken), False))
                     return False
                 if issubclass(kind, type):
@@ -88,3 +82,9 @@ class _Choice:
             level = gc.get_referents(*taken[start:])
         self._scopes += scopes
         return True
+
+    def _is_live(self, kind: type) -> bool:
+        if (key := id(kind)) not in self._is_live_kind:
+            has_finalizer = inspect.getattr_static(kind, "__del__", None) is not None
+            self._is_live_kind[key] = has_finalizer or issubclass(kind, _HOLDERS)
+        return self._is_live_kind[key]

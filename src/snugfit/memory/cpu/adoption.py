@@ -46,7 +46,7 @@ class Adopter:
             elif storage.resizable():  # so torch's allocator made it
                 origin = Origin.HEAP
             else:
-                mappings = mappings or Mappings()
+                mappings = mappings or Mappings(self._core.is_parked_file)
                 origin = _ORIGINS.get(mappings.backing(address, size_bytes))
             if origin and (block := self._core.adopt(address, size_bytes, origin)):
                 self._core.when_freed(storage, self._core.disown, block)
