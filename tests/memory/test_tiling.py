@@ -103,7 +103,9 @@ INEXACT = {
         torch.addmm(x := noise(300, 70_000), noise(300, 16), noise(16, 70_000), out=x)
     ],
     "convolution": lambda: with_gradients(torch.conv2d, noise(9, 8, 350, 350), noise(8, 8, 3, 3)),
-    "one-image": lambda: with_gradients(torch.conv2d, noise(1, 32, 500, 500), noise(32, 32, 1, 1)),
+    "one-image": lambda: with_gradients(
+        torch.conv2d, noise(1, 128, 250, 250), noise(128, 128, 1, 1)
+    ),
     "lstm": lambda: lstm(200, 64),
     "lstm-both-ways": lambda: lstm(8000, 2, bidirectional=True),
     "half-mean": lambda: [noise(6000, 6000).abs_().half().mean()],
