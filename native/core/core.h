@@ -221,6 +221,7 @@ class Core {
 
   // operators.cpp
   void unpin_all();
+  bool is_changing(const Block& block) const;
   BlockRecord record_of(const Block& block, int64_t last_index) const;
 
   // transfers.cpp

@@ -41,7 +41,8 @@ std::vector<BlockRecord> Core::end_trace() {
   return records;
 }
 
-BlockRecord Core::record_of(const Block& block, int64_t last_index) const {
+// Whether it is new or rewritten every so many steps.
+bool Core::is_changing(const Block& block) const {
   // A change is expected again for twice as long as the last one took to come.
   const int64_t patience = std::max<int64_t>(2 * block.steps_between_changes, 2);
   // Not every write passes `begin_operator`. State that has been rewritten is taken to go on
@@ -51,13 +52,16 @@ BlockRecord Core::record_of(const Block& block, int64_t last_index) const {
   };
   const bool is_state =
       block.steps_between_changes && std::any_of(block.parts.begin(), block.parts.end(), is_dirty);
-  const bool changing = block.changed_in_step >= first_step_ &&
-                        (is_state || steps_ - block.changed_in_step <= patience);
+  return block.changed_in_step >= first_step_ &&
+         (is_state || steps_ - block.changed_in_step <= patience);
+}
+
+BlockRecord Core::record_of(const Block& block, int64_t last_index) const {
   // A mapped file is adopted at its first use, and was there before.
   const bool older = block.id < trace_.first_id || block.origin == Origin::File;
   const bool in_file = block.source && block.changed_in_step == 0;
   const int64_t bytes = static_cast<int64_t>(block.range.bytes) - block.zero_bytes;
-  return {block.id, std::max<int64_t>(bytes, 1), last_index, older, in_file, changing};
+  return {block.id, std::max<int64_t>(bytes, 1), last_index, older, in_file, is_changing(block)};
 }
 
 // Stores each operand's block in `ids`, or 0 where the core does not manage it. If an operand is

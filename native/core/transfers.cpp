@@ -45,6 +45,8 @@ void Core::split(int64_t id, double from, double to) {
   Lock lock(mutex_);
   Block* block = find(id);
   if (!running_ || !block || block->exports) return;
+  // A first step cannot tell its batch from a frozen weight, so its program may expect no write.
+  if (avoids_writes_ && is_changing(*block)) return;
   for (VTensor& part : block->parts) {
     if (!lies_between(part, from, to) || part.pinned) continue;
     part.place == Place::Memory ? evict(part) : cancel(part);

@@ -1,5 +1,7 @@
 """`plan --script` ends its process by itself, so each run here is a new one."""
 
+import os
+import subprocess
 import sys
 
 import pytest
@@ -24,6 +26,17 @@ START = """
 """
 
 
+def plain_peak_bytes(script, *arguments):
+    """With a malloc that returns large blocks at once."""
+    program = (
+        "import runpy, sys; from snugfit.system.limits import peak_bytes; del sys.argv[0]; "
+        "runpy.run_path(sys.argv[0], run_name='__main__'); print(peak_bytes())"
+    )
+    command = sys.executable, "-c", program, script, *map(str, arguments)
+    environment = os.environ | {"MALLOC_MMAP_THRESHOLD_": str(2**16)}
+    return int(subprocess.check_output(command, env=environment).split()[-1])
+
+
 def contents(folder):
     return {path: path.is_dir() or path.read_bytes() for path in folder.rglob("*")}
 
@@ -42,7 +55,9 @@ def test_the_budget_that_it_names_really_runs(snugfit):
     assert run["peak_bytes"] <= no_writes
     assert (run["written_bytes_per_step"], run["exact"]) == (0, True)
     assert 0 < run["recompute_seconds"] < run["step_seconds"]
-    assert run["plain_peak_bytes"] == pytest.approx(plan["ample_budget_bytes"], rel=0.2)
+    plain_bytes = plain_peak_bytes(*script)
+    assert plan["ample_budget_bytes"] < plain_bytes
+    assert run["plain_peak_bytes"] == pytest.approx(plain_bytes, rel=0.2)
 
 
 def test_nothing_is_saved(snugfit, tmp_path):

@@ -45,6 +45,28 @@ def test_models_train_with_no_writes(name, room_mib, options):
     assert not any(written[1:])
 
 
+@pytest.mark.parametrize("batch_mib", [4, 24])
+def test_a_first_batch_is_not_taken_for_a_frozen_weight(batch_mib):
+    """Both are older than the first step, which changes neither. But only one is written once."""
+    written = []
+
+    def work(step):
+        weight = pattern(4).requires_grad_()
+        for seed in range(6):
+            batch = pattern(batch_mib, seed=seed)
+            before = kernel_written_bytes()
+            with step():
+                chain(weight * batch.mean()).sum().backward()
+                weight.data.sub_(weight.grad, alpha=0.1)
+                weight.grad = None
+            written.append(kernel_written_bytes() - before)
+            del batch
+        return digest(weight)
+
+    assert_recomputed_as_plain(work, ROOM_MIB + batch_mib, write_limit=0)
+    assert not any(written[1:])
+
+
 def in_place(value):
     result = value * 1.5
     result[::3].add_(1)

@@ -4,10 +4,10 @@ The dry run makes a few steps at full size, but zeroes whatever would leave memo
 times are real and its numbers are not. It needs only the room of its largest operator.
 """
 
+import dataclasses
 from collections.abc import Callable
 
 from snugfit.memory.forecaster import Forecast, Forecaster
-from snugfit.memory.manager import Tuning
 from snugfit.plan.forecast import typical
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Job
@@ -23,8 +23,8 @@ def forecast(job: Job, runtime: Runtime, on_start: Callable[[], None]) -> Foreca
     from snugfit.recipes.training import rehearse
 
     traces: list[Trace] = []
-    runtime._tuning = Tuning(
-        on_recording=lambda step: traces.append(step.to_trace()[0]), dry_run=True
+    runtime._tuning = dataclasses.replace(
+        runtime._tuning, on_recording=lambda step: traces.append(step.to_trace()[0]), dry_run=True
     )
     with runtime:
         manager = runtime._manager
