@@ -30,6 +30,7 @@ class Contender:
     drive_mb_per_second: int = 0  # 0 leaves the drive as it is
     whole_tensors: bool = False
     recompute: bool = True
+    cools: bool = True
     compute: str = "cpu"
     one_thread: bool = False  # for torch, and one for PoCL
     cuda: bool = False  # with deterministic algorithms
@@ -143,6 +144,7 @@ def _runtime(contender: Contender):
         planner=functools.partial(make_plan, whole_tensors=contender.whole_tensors),
         drive_bytes_per_second=contender.drive_mb_per_second * 10**6,
         recompute=contender.recompute,
+        cools=contender.cools,
     )
     return runtime
 

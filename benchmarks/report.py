@@ -53,7 +53,7 @@ def plot(results: Results, path: Path) -> None:
     figure, panels = plt.subplots(1, 3, figsize=(11, 3.8), sharey=True, layout="constrained")
     legend = {}
     for panel, (case, title) in zip(panels, titles.items(), strict=True):
-        for suite in ("headline", "tight", *_PEERS):
+        for suite in ("headline", "lean", "tight", *_PEERS):
             for record in (records := results.get((suite, case), [])):
                 if style := _STYLES.get(record["label"]):
                     ratio = median(_ratios(record, _find(records, "tuned plain")))
@@ -70,10 +70,10 @@ def _large(results: Results) -> Iterator[str]:
         "Workload", "Contender", "Budget (MiB)", "Peak (MiB)", "Step (s)", "Against tuned plain",
         "Against plain", "Written (MiB)", "Same bits",
     )  # fmt: skip
-    for suite in ("headline", "tight"):
+    for suite in ("headline", "lean", "tight"):
         for case, records in _cases(results, suite):
             plain, tuned = _find(records, "plain"), _find(records, "tuned plain")
-            is_repeat = suite == "tight" and ("headline", case) in results
+            is_repeat = suite != "headline" and ("headline", case) in results
             for record in records:
                 if record["budget_mib"] or not is_repeat:
                     yield row(

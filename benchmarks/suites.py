@@ -21,6 +21,7 @@ from benchmarks.tensors import measure_tensors
 from snugfit.units import MIB
 
 NO_WRITE_BUDGETS_MIB = {"R": 1300, "D": 1750, "S": 950}
+LEAN_BUDGETS_MIB = {"R": 1000, "D": 1400, "S": 600}  # also with no writes
 TIGHT_BUDGETS = {  # in MiB, with the write limit
     "R": (650, "unlimited"),
     "D": (650, "unlimited"),
@@ -48,6 +49,10 @@ def _snugfit(budget_mib: int, write_limit: str = "unlimited", **options) -> Cont
 def headline(workload: str, turns: int) -> list[dict]:
     budgeted = _snugfit(NO_WRITE_BUDGETS_MIB[workload], "0")
     return race(workload, [PLAIN, budgeted, TUNED, AMPLE], turns)
+
+
+def lean(workload: str, turns: int) -> list[dict]:
+    return race(workload, [PLAIN, _snugfit(LEAN_BUDGETS_MIB[workload], "0"), TUNED], turns)
 
 
 def tight(workload: str, turns: int) -> list[dict]:
@@ -98,7 +103,9 @@ def against(label: str, method: str, workload: str, turns: int) -> list[dict]:
 
 
 def slow_drive(workload: str, turns: int) -> list[dict]:
-    free = _snugfit(SLOW_DRIVE_BUDGETS_MIB[workload], drive_mb_per_second=SLOW_DRIVE_MB_PER_SECOND)
+    """The heap stays in memory, so that each of these budgets needs swapping."""
+    budget_mib = SLOW_DRIVE_BUDGETS_MIB[workload]
+    free = _snugfit(budget_mib, drive_mb_per_second=SLOW_DRIVE_MB_PER_SECOND, cools=False)
     held = replace(free, label="snugfit, whole tensors", whole_tensors=True)
     return race(workload, [held, free, TUNED], turns)
 
@@ -166,6 +173,7 @@ SUITES = {
     "small-operators": Suite(small_operators, ("detector", "DCGAN", "mobile", "deep"), 7),
     "overhead": Suite(functools.partial(small_operators, write_limit="unlimited"), ("chain",), 30),
     "planning": Suite(planning, ("10000", "100000"), 3),
+    "lean": Suite(lean, _LARGE, 5),
     "tight": Suite(tight, tuple(TIGHT_BUDGETS), 3),
     "breadth": Suite(breadth, tuple(ARCHITECTURES), 3),
     "growing": Suite(functools.partial(breadth, growth=0.01), tuple(ARCHITECTURES), 6),
