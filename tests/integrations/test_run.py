@@ -215,6 +215,7 @@ def test_errors_in_a_step_show_only_the_scripts_frames(tmp_path, line, status, l
     assert line in result.stderr
     assert "/snugfit/" not in result.stderr.replace(str(ROOT), "")
     assert ("minimum_bytes" in result.fields) == (status == 4)
+    assert ("plan --script" in result.fields["advice"]) == (status == 4)
 
 
 def test_a_report_that_cannot_be_written_fails_a_run_that_passed(tmp_path):

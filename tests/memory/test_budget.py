@@ -202,9 +202,11 @@ def test_a_refusal_in_backward_or_on_any_thread_is_a_budget_error():
 
 
 def test_a_budget_below_the_imports():
+    assert bytearray(b"x") * (64 * MIB)  # as an import takes memory and frees it
+    peak_bytes = kernel_peak_bytes()
     with pytest.raises(snugfit.BudgetError, match="Before any training") as caught:
         snugfit.Runtime("20MiB").__enter__()
-    assert caught.value.minimum_bytes > 100 * MIB
+    assert caught.value.minimum_bytes > peak_bytes
     with snugfit.Runtime():
         assert pattern().sum() > 0
 

@@ -21,10 +21,12 @@ from snugfit.cli.scripts import (
     check_script,
     take_standard_output,
 )
-from snugfit.errors import OptionError, SnugfitError
+from snugfit.errors import BudgetError, OptionError, SnugfitError
 from snugfit.integrations.interpreter import Program, exit_after
 from snugfit.integrations.script import Outcome, run_script
 from snugfit.system import torchrun
+
+_ADVICE_TO_PLAN = "For a budget that holds a whole step, run `snugfit plan --script` on the script."
 
 
 def run(
@@ -83,6 +85,8 @@ def _run(program: Program, budget: BudgetOptions, report: Path | None, as_json: 
 
     errors = (outcome.error, outcome.own_error)
     problem = next((error for error in errors if isinstance(error, SnugfitError)), None)
+    if outcome.stats and isinstance(problem, BudgetError):  # the figures are of a part of the job
+        outcome.stats = dataclasses.replace(outcome.stats, advice=_ADVICE_TO_PLAN)
     # The script may have replaced a stream, or closed it.
     with contextlib.suppress(OSError, ValueError), contextlib.redirect_stderr(stderr):
         if outcome.own_error:

@@ -46,7 +46,8 @@ class Alerts:
             self._reported_peak_bytes = peak_bytes
             warn(
                 f"This process peaked at {format_size(peak_bytes)} before the Runtime began, over "
-                f"the budget of {format_size(budget_bytes)}. Load the model inside the block."
+                f"the budget of {format_size(budget_bytes)}. Raise memory, or load the model "
+                "inside the block."
             )
         if budget_bytes > usable_bytes:
             warn(

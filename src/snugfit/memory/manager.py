@@ -37,7 +37,7 @@ from snugfit.memory.wear.write_limit import WriteLimit, WriteMeter
 from snugfit.plan.planner import make_plan, planning_bytes
 from snugfit.plan.records import Machine, Plan
 from snugfit.system import huge_pages
-from snugfit.system.limits import AutomaticBudget, max_mappings
+from snugfit.system.limits import AutomaticBudget, max_mappings, peak_bytes
 from snugfit.system.wear import ledger
 from snugfit.torch_internals import (
     existing_tensors,
@@ -151,6 +151,7 @@ class Manager:
                 self._set_slack(traced=False)
                 core.make_room(0)
             except CoreOutOfMemory as failure:
+                self.budget.entry_peak_bytes = peak_bytes()  # another run would reach it too
                 raise self.budget.explain(failure, "Before any training, this process") from None
             stack.enter_context(patches(core, self._adopter))
             stack.enter_context(self._interceptor.restoring_overrides_for_hooks())
@@ -297,8 +298,8 @@ class Manager:
         entries = self.plan_cache.entries
         if self._tuning.on_recording or any(entry.program.has_actions for entry in entries):
             return False
-        peak_bytes = max([counters.peak_live_bytes, *(e.predicted.peak_bytes for e in entries)])
-        return bool(fixed_bytes + peak_bytes <= _AMPLE_SHARE * usable_bytes)
+        live_bytes = max([counters.peak_live_bytes, *(e.predicted.peak_bytes for e in entries)])
+        return bool(fixed_bytes + live_bytes <= _AMPLE_SHARE * usable_bytes)
 
     def _set_slack(self, *, traced: bool) -> None:
         counters = self.counters()
