@@ -75,6 +75,7 @@ def test_models_snapshots_and_caches_are_charged(snugfit, tiny_model, colours, o
 
 def test_a_run_that_waits_can_be_stopped_and_loses_nothing(snugfit, tiny_model, colours, out):
     job = "train", "--model", tiny_model, "--data", colours, "--image-size", 32, "--save-steps", 1
+    job += "--epochs", 10  # on a busy machine, fewer saves would be too light to wait for
     snugfit(*job, "--out", out / "unbroken")
     (account := Account(drive_of(out))).allow(0)
     account.charge(GIB)

@@ -194,6 +194,7 @@ def test_a_system_call_can_refill_a_batch_whose_address_was_taken(room_mib):
         memory = (ctypes.c_char * batch.nbytes).from_address(batch.data_ptr())
         for _ in range(3):
             with runtime.step(), open("/dev/zero", "rb", buffering=0) as zeros:
+                batch.add_(1)  # or a plan might evict it, as it does a frozen weight
                 for _ in range(2):
                     assert zeros.readinto(memory) == batch.nbytes
                     chain(weight.cos() * batch, links=12).sum().backward()
