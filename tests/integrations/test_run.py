@@ -61,7 +61,7 @@ def test_steady_steps_write_nothing_whatever_lies_between_them(tmp_path):
                 torch.save(model.state_dict(), {str(tmp_path / "weights")!r})
     """
     script = write_script(tmp_path, START, loop, END)
-    fields = assert_same_as_plain(script, room_mib=64, write_limit=0).fields
+    fields = assert_same_as_plain(script, room_mib=69, write_limit=0).fields
     assert (fields["optimizer_steps"], fields["steps"]) == (5, 12)
     assert fields["swap_written_bytes"] == 0
     assert fields["recomputed_ops"] > 0

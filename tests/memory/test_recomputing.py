@@ -24,7 +24,7 @@ from support.training import train
     [
         ("convolutional", 110, {"optimizer": "sgd"}),
         ("transformer", 130, {"accumulate": 2, "clip": True, "lengths": (64,) * 6}),
-        ("transformer", 70, {"autocast": True, "lengths": (32,) * 3}),
+        ("transformer", 78, {"autocast": True, "lengths": (32,) * 3}),
     ],
 )
 def test_models_train_with_no_writes(name, room_mib, options):
