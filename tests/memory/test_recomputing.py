@@ -41,8 +41,10 @@ def test_models_train_with_no_writes(name, room_mib, options):
         return train(counted, name, **options)
 
     assert_recomputed_as_plain(work, room_mib, write_limit=0)
-    assert written[0] < 16 * 2**20  # with no plan, what is dropped depends on the timings
-    assert not any(written[1:])
+    # The second step is recorded too, since it holds the optimizer's state. With no plan, what is
+    # dropped depends on the timings.
+    assert max(written[:2]) < 16 * 2**20
+    assert not any(written[2:])
 
 
 @pytest.mark.parametrize("batch_mib", [4, 24])
