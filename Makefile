@@ -14,6 +14,8 @@ NEWEST_TESTS := $(addprefix tests/memory/test_,$(addsuffix .py,\
 	other_torches autograd dropped_tensors generators sizes exactness tiling_rules)) \
 	tests/snapshots/test_formats.py
 
+CUDA_TESTS := tests/gpu tests/snapshots/test_cuda.py -k cuda
+
 # The first torch that allocates with mimalloc on aarch64.
 ARM_TORCH ?= 2.10.0
 ARM_ROOT := build/arm/root-$(ARM_TORCH)
@@ -32,9 +34,12 @@ test: $(VENV)/built
 test-newest: build/versions/newest/built
 	build/versions/newest/bin/pytest -n 2 --dist worksteal $(NEWEST_TESTS)
 
-cuda: $(VENV)/built
-	$(BIN)/pytest -rs tests/gpu tests/snapshots/test_cuda.py -k cuda $(ARGS)
-	$(BIN)/python -m benchmarks cuda
+# With the machine's own torch, as a Jetson has, and no network.
+cuda: export PYTHONPATH := $(CURDIR)/src$(PYTHONPATH:%=:%)
+cuda:
+	$(PYTHON) setup.py --quiet build_ext --inplace
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 --require-cuda $(CUDA_TESTS) $(ARGS)
+	$(PYTHON) -m benchmarks cuda
 
 versions: versions-oldest versions-newest
 

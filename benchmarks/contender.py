@@ -4,7 +4,6 @@ import contextlib
 import ctypes
 import dataclasses
 import functools
-import hashlib
 import json
 import os
 import resource
@@ -22,19 +21,16 @@ _ACTIVATION_MEMORY_BUDGET = 0.3
 @dataclasses.dataclass(frozen=True)
 class Contender:
     label: str
-    method: str  # plain, checkpoint, compile, offload, save_on_cpu or snugfit
+    method: str  # plain, checkpoint, compile, offload or snugfit
     budget_mib: int = 0
     # How many steps run before malloc is tuned. Tuning inflates the peak, so that is taken in them.
     tuned_after: int | None = None
     write_limit: str = "unlimited"
     drive_mb_per_second: int = 0  # 0 leaves the drive as it is
     whole_tensors: bool = False
-    recompute: bool = True
     cools: bool = True
     compute: str = "cpu"
     one_thread: bool = False  # for torch, and one for PoCL
-    cuda: bool = False  # with deterministic algorithms
-    gpu_mib: int = 0
 
 
 def tune_malloc() -> None:
@@ -63,16 +59,11 @@ def serve(workload_name: str, contender: Contender, growth: float) -> None:
     from snugfit.torch_internals import settle_vector_maths
 
     settle_vector_maths()  # or plain PyTorch might not repeat its own bits
-    if contender.cuda:
-        os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":4096:8"
-        torch.use_deterministic_algorithms(True)
     torch.manual_seed(0)
     runtime = _runtime(contender) if contender.method == "snugfit" else None
     with runtime or contextlib.nullcontext():
         workload = (WORKLOADS | ARCHITECTURES | SMALL_OPERATORS)[workload_name]()
         workload.growth = growth
-        if contender.cuda:
-            workload.model.cuda()
         peer, untuned_peak_bytes = _apply_peer(contender, workload), 0
         for step, _ in enumerate(sys.stdin):
             if step == contender.tuned_after:
@@ -81,25 +72,16 @@ def serve(workload_name: str, contender: Contender, growth: float) -> None:
                 if contender.method == "offload":
                     peer.reads_into_heap = True
             batch = workload.next_batch()
-            if contender.cuda:
-                batch = {name: tensor.cuda() for name, tensor in batch.items()}
             started = time.perf_counter()
             with runtime.step() if runtime else peer:
                 workload.train(batch)
-            if contender.cuda:
-                torch.cuda.synchronize()
             # Transfers must not finish for free while other contenders have their turn.
             while runtime and runtime._manager.counters().transfers:
                 time.sleep(0.001)
             seconds = time.perf_counter() - started
             peak = untuned_peak_bytes or peak_bytes()
             _reply({"seconds": seconds, "peak_bytes": peak, "totals": _totals(runtime)})
-
-        digest = hashlib.sha256(torch.get_rng_state().numpy())
-        for tensor in workload.model.state_dict().values():
-            digest.update(tensor.cpu().contiguous().reshape(-1).numpy())
-        gpu_peak_bytes = torch.cuda.max_memory_reserved() if contender.cuda else 0
-    outcome = {"digest": digest.hexdigest(), "gpu_peak_bytes": gpu_peak_bytes}
+        outcome = {"digest": workload.digest()}
     if runtime and (sharing := runtime._compute.sharing):
         share = sharing.device_flops / sharing.flops
         outcome |= {"device_share": share, "copied_bytes": sharing.moved_bytes}
@@ -108,19 +90,13 @@ def serve(workload_name: str, contender: Contender, growth: float) -> None:
 
 def _apply_peer(contender: Contender, workload) -> contextlib.AbstractContextManager:
     """Changes the model as the method needs, and returns what wraps each step."""
-    import torch
-    from torch.utils.checkpoint import checkpoint
-
     if contender.method == "checkpoint":
-        for block in workload.blocks:
-            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+        workload.checkpoint_blocks()
     if contender.method == "compile":
         import torch._functorch.config
 
         torch._functorch.config.activation_memory_budget = _ACTIVATION_MEMORY_BUDGET
         workload.model.compile()
-    if contender.method == "save_on_cpu":
-        return torch.autograd.graph.save_on_cpu(pin_memory=True)
     if contender.method == "offload":
         from benchmarks.offloader import Offloader
 
@@ -138,12 +114,10 @@ def _runtime(contender: Contender):
         contender.budget_mib * 2**20 or "auto",
         write_limit=contender.write_limit,
         compute=contender.compute,
-        gpu_memory=contender.gpu_mib * 2**20 or None,
     )
     runtime._tuning = Tuning(
         planner=functools.partial(make_plan, whole_tensors=contender.whole_tensors),
         drive_bytes_per_second=contender.drive_mb_per_second * 10**6,
-        recompute=contender.recompute,
         cools=contender.cools,
     )
     return runtime

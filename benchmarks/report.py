@@ -5,6 +5,7 @@ from pathlib import Path
 from statistics import geometric_mean, mean, median
 
 from benchmarks.cards import OFFLOADER
+from benchmarks.gpu import SWAPPING
 from snugfit.units import MIB
 
 Results = dict[tuple[str, str], list[dict]]  # by suite and case
@@ -190,20 +191,27 @@ def _cards(results: Results) -> Iterator[str]:
 
 
 def _cuda(results: Results) -> Iterator[str]:
-    sizes = "Budget (MiB)", "Reserved (MiB)"
-    yield from header("Workload", "Contender", *sizes, "Step (ms)", "Against plain", "Same bits")
+    yield from header(
+        "Workload", "Contender", "Budget (MiB)", "Reserved (MiB)", "Step (ms)", "Against plain",
+        "Throughput against swapping", "Moved (MiB)", "Recomputed", "Same bits",
+    )  # fmt: skip
     for case, records in _cases(results, "cuda"):
+        plain = _find(records, "plain")
+        peers = {r["budget_mib"]: r for r in records if r["label"] == SWAPPING and "seconds" in r}
         for record in records:
-            plain = _find(records, "plain")
+            start = case, record["label"], record["budget_mib"] or ""
+            if "failure" in record:
+                yield row(*start, "no fit", *[""] * 6)
+                continue
+            peer = peers.get(record["budget_mib"])
             yield row(
-                case,
-                record["label"],
-                record["gpu_mib"] or "",
-                round(record["gpu_peak_bytes"] / MIB),
-                round(1000 * median(record["seconds"])),
-                _spread(_ratios(record, plain)),
-                _same(record, plain),
-            )
+                *start, _peak(record), round(1000 * median(record["seconds"])),
+                _against(record, plain), _against(peer, record) if peer else "",
+                round(record.get("gpu_moved_bytes", 0) / MIB),
+                round(record.get("recomputed_ops", 0)), _same(record, plain),
+            )  # fmt: skip
+    for name in {records[0]["gpu"] for _, records in _cases(results, "cuda")}:
+        yield f"\nThe GPU is {name}."
 
 
 def _kernels(results: Results) -> Iterator[str]:

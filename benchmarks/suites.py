@@ -1,15 +1,13 @@
 """What is raced against what."""
 
-import contextlib
 import functools
-import shutil
 import subprocess
 import sys
 from collections.abc import Callable
 from dataclasses import replace
-from pathlib import Path
 from typing import NamedTuple
 
+from benchmarks import gpu
 from benchmarks.architectures import ARCHITECTURES
 from benchmarks.cards import simulated_cards
 from benchmarks.contender import Contender
@@ -129,29 +127,6 @@ def no_help(workload: str, turns: int) -> list[dict]:
     return race(workload, contenders, turns, warm_up_steps=5)
 
 
-def cuda(workload: str, turns: int) -> list[dict]:
-    """One at a time, since the card may be small. A contender that does not fit is left out."""
-    if not shutil.which("nvidia-smi") and not Path("/etc/nv_tegra_release").exists():
-        print("skipped: there is no CUDA GPU")
-        return []
-
-    def run(label: str, method: str, **options) -> list[dict]:
-        with contextlib.suppress(ContenderFailedError):
-            return race(workload, [Contender(label, method, cuda=True, **options)], turns, 4)
-        return []
-
-    records = run("plain", "plain")
-    if not records:
-        return []
-    peak_mib = records[0]["gpu_peak_bytes"] // MIB
-    records += run("save_on_cpu", "save_on_cpu") + run("checkpointing", "checkpoint")
-    for budget_mib in (peak_mib // 2, peak_mib // 4):
-        records += run("snugfit", "snugfit", gpu_mib=budget_mib)
-        swapping = {"whole_tensors": True, "recompute": False}
-        records += run("whole-tensor swapping", "snugfit", gpu_mib=budget_mib, **swapping)
-    return records
-
-
 def planning(operators: str, turns: int) -> list[dict]:
     def timed(recomputing: bool) -> dict:
         seconds = [planning_seconds(int(operators), recomputing=recomputing) for _ in range(turns)]
@@ -186,6 +161,6 @@ SUITES = {
     "together": Suite(together, ("D", "R"), 3),
     "no-help": Suite(no_help, ("D", "R"), 20),
     "cards": Suite(lambda case, _: simulated_cards(case), _LARGE, 1),
-    "cuda": Suite(cuda, _LARGE, 10),
+    "cuda": Suite(gpu.race_on_gpu, tuple(gpu.CASES), 7),
 }
 DEFAULT_SUITES = "headline", "small-operators", "overhead", "planning"

@@ -1,11 +1,14 @@
 """The models and batches that are measured. Each loads with an unmodified `from_pretrained`."""
 
+import functools
+import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from types import SimpleNamespace
 
 import torch
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
 Batch = dict[str, torch.Tensor]
 
@@ -41,6 +44,10 @@ class Workload:
         self.batches += 1
         return self.make_batch(Sampler(self.batches - 1, self.growth))
 
+    def checkpoint_blocks(self) -> None:
+        for block in self.blocks:
+            block.forward = functools.partial(checkpoint, block.forward, use_reentrant=False)
+
     def step(self) -> float:
         return self.train(self.next_batch())
 
@@ -50,6 +57,12 @@ class Workload:
         self.optimizer.step()
         self.optimizer.zero_grad()
         return loss.item()
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(torch.get_rng_state().numpy())
+        for tensor in self.model.state_dict().values():
+            digest.update(tensor.cpu().contiguous().reshape(-1).numpy())
+        return digest.hexdigest()
 
 
 class Classifier(nn.Sequential):
@@ -61,40 +74,64 @@ def labelled(classes: int, *shape: int, name: str = "inputs") -> Callable[[Sampl
     return lambda data: {name: data.normal(*shape), "labels": data.integers(classes, shape[0])}
 
 
-def resnet() -> Workload:
+# How each published model differs from its family's default, for a machine with no network.
+_SHAPES = {
+    "microsoft/resnet-50": {"model_type": "resnet", "num_labels": 1000},
+    "distilbert/distilbert-base-uncased": {"model_type": "distilbert"},
+    "HuggingFaceTB/SmolLM2-135M-Instruct": {
+        "model_type": "llama",
+        "hidden_size": 576,
+        "intermediate_size": 1536,
+        "num_attention_heads": 9,
+        "num_hidden_layers": 30,
+        "num_key_value_heads": 3,
+        "tie_word_embeddings": True,
+        "vocab_size": 49152,
+    },
+}
+
+
+def _load(auto_class, name: str, pretrained: bool) -> nn.Module:
+    from transformers import AutoConfig
+
+    if pretrained:
+        return auto_class.from_pretrained(name, dtype=torch.float32).train()
+    return auto_class.from_config(AutoConfig.for_model(**_SHAPES[name]))
+
+
+def resnet(scale: int = 1, pretrained: bool = True) -> Workload:
     from transformers import AutoModelForImageClassification
 
-    model = AutoModelForImageClassification.from_pretrained("microsoft/resnet-50").train()
-    batch = labelled(1000, 32, 3, 224, 224, name="pixel_values")
+    model = _load(AutoModelForImageClassification, "microsoft/resnet-50", pretrained)
+    batch = labelled(1000, 32 * scale, 3, 224, 224, name="pixel_values")
     blocks = [layer for stage in model.resnet.encoder.stages for layer in stage.layers]
     return Workload(model, torch.optim.SGD(model.parameters(), 1e-3, momentum=0.9), batch, blocks)
 
 
-def distilbert() -> Workload:
+def distilbert(scale: int = 1, pretrained: bool = True) -> Workload:
     from transformers import AutoModelForSequenceClassification
 
-    name = "distilbert/distilbert-base-uncased"
-    model = AutoModelForSequenceClassification.from_pretrained(name, num_labels=2).train()
+    name, rows = "distilbert/distilbert-base-uncased", 16 * scale
+    model = _load(AutoModelForSequenceClassification, name, pretrained)
 
     def batch(data: Sampler) -> Batch:
-        return {"input_ids": data.integers(30_000, 16, 256), "labels": data.integers(2, 16)}
+        return {"input_ids": data.integers(30_000, rows, 256), "labels": data.integers(2, rows)}
 
     blocks = list(model.distilbert.transformer.layer)
     return Workload(model, torch.optim.AdamW(model.parameters(), 2e-5), batch, blocks)
 
 
-def smollm() -> Workload:
+def smollm(scale: int = 1, pretrained: bool = True) -> Workload:
     from peft import LoraConfig, get_peft_model
     from transformers import AutoModelForCausalLM
 
-    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    base = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    base = _load(AutoModelForCausalLM, "HuggingFaceTB/SmolLM2-135M-Instruct", pretrained)
     base.config.use_cache = False
     model = get_peft_model(base, LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
 
     def batch(data: Sampler) -> Batch:
-        return dict.fromkeys(("input_ids", "labels"), data.integers(49_000, 2, 512))
+        return dict.fromkeys(("input_ids", "labels"), data.integers(49_000, 2 * scale, 512))
 
     return Workload(model, torch.optim.AdamW(trained, 1e-4), batch, list(base.model.layers))
 
@@ -126,7 +163,7 @@ def small() -> Workload:
     return Workload(model, torch.optim.AdamW(model.parameters(), 1e-4), batch, blocks)
 
 
-WORKLOADS: dict[str, Callable[[], Workload]] = {
+WORKLOADS: dict[str, Callable[..., Workload]] = {
     "R": resnet,
     "D": distilbert,
     "S": smollm,

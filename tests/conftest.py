@@ -9,6 +9,8 @@ from hypothesis import HealthCheck, settings
 
 # Tests run two at a time, so OpenMP's threads must not spin while they wait.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+# torch's other way to look for a GPU leaves CUDA unusable in a fork.
+os.environ.setdefault("PYTORCH_NVML_BASED_CUDA_CHECK", "1")
 # The command sets these before it imports transformers, which its forks here have done already.
 os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
 os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -9,6 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch import nn
+from torch.utils.dlpack import to_dlpack
 
 import snugfit
 from support.budgets import digest
@@ -113,6 +114,29 @@ def test_what_has_given_its_address_away_stays_where_it_is(card):
         assert by_address.data_ptr() == address
         assert not is_away(by_stream)
         assert torch.equal(by_address, card.pattern(seed=0))
+
+
+GIVERS = {
+    "imported before the block": to_dlpack,
+    "torch.to_dlpack": lambda tensor: torch.to_dlpack(tensor),
+    "__dlpack__": lambda tensor: tensor.__dlpack__(),
+    "const_data_ptr": lambda tensor: getattr(tensor, "const_data_ptr", tensor.data_ptr)(),
+}
+
+
+@pytest.mark.parametrize("giver", GIVERS)
+def test_every_way_to_an_address_keeps_it_valid(card, giver):
+    with card.tight() as runtime:
+        tensor = card.pattern(2)
+        card.push_out(runtime, tensor)
+        given = GIVERS[giver](tensor)
+        card.push_out(runtime)
+        assert not is_away(tensor)
+        if isinstance(given, int):
+            assert given == tensor.data_ptr()
+        else:
+            assert torch.equal(torch.from_dlpack(given), card.pattern(2))
+    assert torch.equal(torch.from_dlpack(to_dlpack(tensor)), tensor)
 
 
 def test_a_sparse_tensors_values(card):

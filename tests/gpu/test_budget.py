@@ -55,6 +55,15 @@ def test_an_operator_that_cannot_fit(card):
         assert runtime.stats().exact
 
 
+def test_an_empty_tensor_that_cannot_fit_fails_only_if_it_is_used(card):
+    with card.runtime(64):
+        unused = torch.empty(100 * MIB, dtype=torch.float16, device=card.device)
+        assert (unused.shape, unused.device.type) == ((100 * MIB,), card.device)
+        with pytest.raises(snugfit.BudgetError, match="needs at least 2"):
+            unused.zero_()
+    assert unused.fill_(1)[-1] == 1
+
+
 def test_fragmentation_is_cleared_by_moving_little(card):
     """Half of the memory is free, in gaps that are too small."""
     with card.tight(130) as runtime:
@@ -251,6 +260,7 @@ def test_the_calls_to_cuda_have_torchs_signatures(monkeypatch):
     cuda.default_generators = [None]
     cuda.get_allocator_backend.return_value, cuda.current_device.return_value = "native", 0
     cuda.get_device_properties.return_value.total_memory = 400
+    cuda.memory._snapshot.return_value = {"allocator_settings": {"expandable_segments": False}}
     cuda.get_per_process_memory_fraction.return_value = 0.9
     cuda.Event = mock.Mock(return_value=mock.create_autospec(torch.cuda.Event, instance=True))
     monkeypatch.setattr(torch, "cuda", cuda)

@@ -176,6 +176,11 @@ def stand_in_card(allocator_library):
 def card(request):
     if request.param == "stand-in":
         return request.getfixturevalue("stand_in_card")
+    return request.getfixturevalue("cuda_card")
+
+
+@pytest.fixture
+def cuda_card(request):
     if not shutil.which("nvidia-smi") and not Path("/etc/nv_tegra_release").exists():
         required = request.config.getoption("--require-cuda")
         (pytest.fail if required else pytest.skip)("there is no CUDA GPU")

@@ -130,6 +130,9 @@ class StandIn(Gpu):
             return True
         return not address or bool(self.allocator.born(address))
 
+    def set_state(self, generator, state):
+        generator.set_state(state)
+
     def current_stream(self):
         return getattr(self._current, "stream", self.compute)
 

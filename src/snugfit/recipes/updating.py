@@ -1,6 +1,7 @@
 """One optimizer step after another: the optimizer, its schedule, and accumulation."""
 
 import contextlib
+import functools
 import itertools
 import math
 from collections.abc import Generator, Iterator
@@ -11,6 +12,7 @@ from torch import nn
 
 from snugfit.errors import OptionError
 from snugfit.recipes.batching import Prefetcher, Step, longest_first, training_steps
+from snugfit.recipes.determinism import Determinism
 from snugfit.recipes.models.base import Batch
 from snugfit.recipes.preparing import Setup
 from snugfit.recipes.replicas import add_gradients
@@ -44,6 +46,7 @@ class Updater:
         self.weights = {n: p for n, p in self._network.named_parameters() if p.requires_grad}
         self.optimizer = torch.optim.AdamW(_groups(self.weights), setup.learning_rate)
         self._prefetcher = Prefetcher(self._prepare)
+        self._determinism = Determinism(setup.host.device)
 
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
@@ -140,6 +143,10 @@ class Updater:
 
     def _learn(self, batch: Batch | None, scale: float, rate: float | None) -> float:
         """With no rate, it only accumulates."""
+        work = functools.partial(self._step, batch, scale, rate)
+        return self._determinism.run(work, undo=self.optimizer.zero_grad)
+
+    def _step(self, batch: Batch | None, scale: float, rate: float | None) -> float:
         host = self._setup.host
         with _explaining_batch_norm(), host.step():
             loss = self._setup.model.run(batch.to(host.device), scale).loss if batch else 0.0

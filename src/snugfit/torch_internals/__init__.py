@@ -33,12 +33,14 @@ from snugfit.torch_internals.overrides import gives_channels_last, overriding
 from snugfit.torch_internals.rehearsal import rehearse
 from snugfit.torch_internals.switches import read_switches, switched
 from snugfit.torch_internals.tensors import (
+    ADDRESS_GIVERS,
     COMMON_TYPES,
     STORAGE_READERS,
     STORAGE_REPLACERS,
     STORAGE_TAKERS,
     STORAGE_WRITERS,
     existing_tensors,
+    expands_segments,
     generator_address,
     is_ordinary,
     is_pinned,
@@ -50,11 +52,14 @@ from snugfit.torch_internals.tensors import (
     storage_bytes,
     storages_in,
     tensor_address,
+    to_dlpack,
+    without_memory,
     without_overrides,
 )
 from snugfit.torch_internals.vector_maths import settle_vector_maths
 
 __all__ = [
+    "ADDRESS_GIVERS",
     "COMMON_TYPES",
     "COMPILER_MODULE",
     "STORAGE_READERS",
@@ -67,6 +72,7 @@ __all__ = [
     "OperatorInfo",
     "bare_kernels",
     "existing_tensors",
+    "expands_segments",
     "gating",
     "generator_address",
     "gives_channels_last",
@@ -101,6 +107,8 @@ __all__ = [
     "switched",
     "takes_lists",
     "tensor_address",
+    "to_dlpack",
     "unsupported",
+    "without_memory",
     "without_overrides",
 ]

@@ -36,7 +36,7 @@ NAMES = {
         Generator._cdata _C._autograd._push_saved_tensors_default_hooks
         _C._FunctionBase _C._storage_Use_Count _C._autograd.SavedTensor.data
         _C._autograd.SavedTensor.unpack_hook Tensor._fix_weakref Tensor._use_count
-        UntypedStorage._cdata
+        UntypedStorage._cdata _C._to_dlpack
     """,
     "compute": "_C._select_conv_backend _C._conv_determine_backend_memory_format",
     "gpu_memory": """
@@ -55,7 +55,7 @@ NAMES = {
         UntypedStorage._share_cuda_ UntypedStorage._write_file
     """,
     "collectives": "_C._distributed_c10d.Work.unbox",  # only builds with `distributed` have it
-    "CUDA": "_C._host_emptyCache",  # only builds with CUDA have it
+    "CUDA": "_C._host_emptyCache cuda.memory._snapshot",  # only builds with CUDA have the first
 }
 
 

@@ -15,10 +15,16 @@ _C: Any = torch._C
 
 COMMON_TYPES = frozenset((torch.Tensor, torch.nn.Parameter))
 
+ADDRESS_GIVERS = tuple(
+    name for name in ("data_ptr", "const_data_ptr") if hasattr(torch.Tensor, name)
+)
+
 # The methods that replace a storage's memory without the dispatcher.
 STORAGE_REPLACERS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
 
 without_overrides: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
+
+to_dlpack: Callable[..., Any] = _C._to_dlpack
 
 # `data_ptr`, without snugfit's patch.
 tensor_address: Callable[[torch.Tensor], int] = _C.TensorBase.data_ptr
@@ -35,6 +41,21 @@ STORAGE_TAKERS = ("resize_", "_share_cuda_")
 def generator_address(generator: Any) -> int:
     """Of its `c10::GeneratorImpl`."""
     return int(generator._cdata)
+
+
+def without_memory(like: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """It has this type, shape and strides, and an empty storage."""
+    with bare_kernels():
+        nothing = torch.empty(0, dtype=like.dtype, device=device)
+        tensor: torch.Tensor = _C._dynamo.guards._reinterpret_tensor(
+            nothing, tuple(like.shape), like.stride(), 0
+        )
+    return tensor
+
+
+def expands_segments() -> bool:
+    """Whether CUDA's allocator is set to `expandable_segments`."""
+    return bool(torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"])
 
 
 def plain_tensors(tensor: torch.Tensor) -> Iterator[torch.Tensor]:

@@ -9,16 +9,17 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.utils.dlpack
 
 from snugfit.memory.cpu.adoption import Adopter
 from snugfit.memory.cpu.core import Core
-from snugfit.system.patching import replaced, wrapped
+from snugfit.system.patching import diverted, replaced, wrapped
 from snugfit.torch_internals import (
+    ADDRESS_GIVERS,
     STORAGE_REPLACERS,
     plain_tensors,
     storage_address,
     storages_in,
+    to_dlpack,
     without_overrides,
 )
 
@@ -68,9 +69,10 @@ def patches(core: Core, adopter: Adopter) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         stack.enter_context(wrapped(torch.Tensor, "numpy", numpy))
         stack.enter_context(wrapped(torch.Tensor, "__dlpack__", dlpack))
-        stack.enter_context(wrapped(torch.utils.dlpack, "to_dlpack", dlpack))
-        for owner in (torch.Tensor, torch.UntypedStorage):
-            stack.enter_context(wrapped(owner, "data_ptr", data_ptr))
+        stack.enter_context(diverted(to_dlpack, dlpack))
+        for name in ADDRESS_GIVERS:
+            stack.enter_context(wrapped(torch.Tensor, name, data_ptr))
+        stack.enter_context(wrapped(torch.UntypedStorage, "data_ptr", data_ptr))
         for name in STORAGE_REPLACERS:
             stack.enter_context(wrapped(torch.UntypedStorage, name, replace))
         stack.enter_context(replaced(torch.UntypedStorage, "from_file", staticmethod(from_file)))

@@ -81,6 +81,15 @@ class Ledger:
             return None
         if not storage.resizable() or not _has_memory(storage):
             return None
+        return self._enter(storage, size_bytes, is_new=is_new)
+
+    def add_absent(self, storage: torch.UntypedStorage, size_bytes: int) -> None:
+        """It has neither memory nor contents yet."""
+        block = self._enter(storage, size_bytes, is_new=True)
+        block.is_present = False
+        self.recount(block)
+
+    def _enter(self, storage: torch.UntypedStorage, size_bytes: int, *, is_new: bool) -> Block:
         number, step = next(self._numbers), self._steps * (is_new and self._in_step)
         reference = weakref.ref(storage, functools.partial(self._dead.__setitem__, number))
         block = Block(number, id(storage), reference, size_bytes, step, step)

@@ -41,6 +41,11 @@ class GpuBudget:
         return self.cap_bytes - self._slack_bytes - self.other_bytes
 
     @property
+    def max_tensor_bytes(self) -> int:
+        """A larger one would not fit, or only just, with all others gone."""
+        return self.total_bytes - self.other_bytes - _SEGMENT_BYTES if self._is_in_force else 2**62
+
+    @property
     def planned_room_bytes(self) -> int:
         return max(self.cap_bytes - self._slack_bytes - self.max_other_bytes, 0)
 

@@ -9,13 +9,16 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from snugfit.errors import OptionError, SnugfitError
-from snugfit.torch_internals import release_pinned_memory, require
+from snugfit.torch_internals import expands_segments, release_pinned_memory, require
 from snugfit.units import GIB, KIB, MIB
 
 # On Tegra, the allocator's error can be an assertion about NVML, which it asks for the details.
 _OUT_OF_MEMORY = re.compile("out of memory|_ALLOC_FAILED|NVML_SUCCESS == ")
 _REQUEST = re.compile(r"Tried to allocate ([\d.]+) (bytes|KiB|MiB|GiB)")
 _UNITS = {"bytes": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB}
+
+# An expandable segment grows by pages of 20 MiB, though the cap is asked only for the request.
+_PAGE_EXCESS_BYTES = 18 * MIB
 
 
 class Event(Protocol):
@@ -67,6 +70,7 @@ class Gpu:
         self.generator = torch.cuda.default_generators[self.device.index]
         self.compute = self.current_stream()
         self._own_fraction = torch.cuda.get_per_process_memory_fraction(self.device)
+        self._excess_bytes = _PAGE_EXCESS_BYTES * expands_segments()
 
     def start_libraries(self) -> None:
         """cuBLAS keeps a workspace for this thread and one for autograd's, from their first use.
@@ -80,6 +84,10 @@ class Gpu:
 
     def owns(self, storage: torch.UntypedStorage) -> bool:
         return storage.device == self.device
+
+    def set_state(self, generator: torch.Generator, state: torch.Tensor) -> None:
+        """Through an alias. The generator itself would also reseed the dropout of cuDNN's RNNs."""
+        generator.graphsafe_get_state().set_state(state)
 
     def current_stream(self) -> Stream:
         return torch.cuda.current_stream(self.device)
@@ -136,6 +144,7 @@ class Gpu:
         """The allocator refuses to reserve more. None puts back what the program had set."""
         fraction = self._own_fraction
         if cap_bytes is not None:
+            cap_bytes = max(cap_bytes - self._excess_bytes, 0)
             fraction = (cap_bytes + 0.5) / self.total_bytes  # torch rounds the product down
         torch.cuda.set_per_process_memory_fraction(min(fraction, 1.0), self.device)
 

@@ -1,5 +1,6 @@
 """The gate that every access to the GPU's tensors passes. It hands a step's to the step loop."""
 
+import math
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
@@ -22,6 +23,7 @@ from snugfit.torch_internals import (
     is_ordinary,
     storages_in,
     takes_lists,
+    without_memory,
 )
 
 _GROUP_SHARE = 1 / 16  # of the budget, for one group of a model's tensors
@@ -47,6 +49,8 @@ class Gate:
         if not operator.is_on(self._gpu):
             return self._interceptor.pass_on(info, args, kwargs)
         with self.lock:
+            if info.name == "empty" and (promised := self._promise(operator)) is not None:
+                return promised
             if not takes_lists(info):
                 return self._run(operator)
             groups = in_groups(info, args, kwargs, self._group_bytes)
@@ -108,6 +112,20 @@ class Gate:
                     self._vtensors.forget(block)
                     self._vtensors.budget.other_bytes += block.size_bytes
                 self._ledger.leave_alone(storage)
+
+    def _promise(self, operator: Operator) -> torch.Tensor | None:
+        """An empty tensor that is too large fails only if it is used. transformers makes one of a
+        whole model's size, just to warm the allocator up."""
+        if operator.info.writes:
+            return None
+        (shape,), kwargs = operator.args, operator.kwargs
+        size_bytes = math.prod(shape) * (kwargs.get("dtype") or torch.get_default_dtype()).itemsize
+        if not self._vtensors.budget.max_tensor_bytes < size_bytes < self._gpu.total_bytes:
+            return None
+        like = operator.info.run(shape, **kwargs | {"device": torch.device("meta")})
+        tensor = without_memory(like, self._gpu.device)
+        self._ledger.add_absent(tensor.untyped_storage(), size_bytes)
+        return tensor
 
     def _run(self, operator: Operator) -> Any:
         gpu, launcher, thread = self._gpu, self._launcher, threading.get_ident()

@@ -184,11 +184,11 @@ class Launcher:
             is_kept = False
             try:
                 if state is not None:
-                    generator.set_state(state)
+                    self._gpu.set_state(generator, state)
                 result, is_kept = self._run_kernel(operator, profile), state is None
             finally:
                 if not is_kept:
-                    generator.set_state(draw.state)
+                    self._gpu.set_state(generator, draw.state)
         return result, draw
 
     def _run_kernel(self, operator: Operator, profile: OperatorProfile) -> Any:

@@ -6,19 +6,20 @@ from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
-import torch.utils.dlpack
 
 from snugfit.memory.cuda.blocks import Block, Ledger
 from snugfit.memory.cuda.device import Gpu
 from snugfit.memory.cuda.gate import Gate
-from snugfit.system.patching import wrapped
+from snugfit.system.patching import diverted, removed, wrapped
 from snugfit.torch_internals import (
+    ADDRESS_GIVERS,
     STORAGE_READERS,
     STORAGE_TAKERS,
     STORAGE_WRITERS,
     interceptor,
     is_ordinary,
     storages_in,
+    to_dlpack,
     without_overrides,
 )
 
@@ -84,11 +85,10 @@ def patches(gpu: Gpu, ledger: Ledger, gate: Gate) -> Iterator[None]:
 
     tensor, storage = torch.Tensor, torch.UntypedStorage
     wires: list[tuple[object, tuple[str, ...], Any]] = [
-        (tensor, ("data_ptr",), address),
+        (tensor, ADDRESS_GIVERS, address),
         (tensor, ("__dlpack__",), export),
         (tensor, ("numpy",), give),
         (tensor, ("tolist",), reaching(writes=False)),
-        (torch.utils.dlpack, ("to_dlpack",), export),
         (storage, STORAGE_TAKERS, give),
         (storage, STORAGE_READERS, reaching(writes=False)),
         (storage, STORAGE_WRITERS, reaching(writes=True)),
@@ -99,6 +99,8 @@ def patches(gpu: Gpu, ledger: Ledger, gate: Gate) -> Iterator[None]:
         for owner, names, wrapper in wires:
             for method in names:
                 stack.enter_context(wrapped(owner, method, wrapper))
+        stack.enter_context(diverted(to_dlpack, export))
+        stack.enter_context(removed(tensor, "__dlpack_c_exchange_api__"))  # so `__dlpack__` is used
         yield
 
 

@@ -29,6 +29,7 @@ def load_network(
         output_loading_info=True,
         ignore_mismatched_sizes=True,  # they are judged below
         trust_remote_code=source.trust_remote_code,
+        use_kernels=False,  # on a GPU it would fetch code from the hub
         use_safetensors=None if source.allow_pickle else True,
         **(head_settings(classes) if classes else {}),
     )
