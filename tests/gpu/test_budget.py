@@ -266,6 +266,8 @@ def test_the_calls_to_cuda_have_torchs_signatures(monkeypatch):
     monkeypatch.setattr(torch, "cuda", cuda)
     monkeypatch.setattr(torch.backends.cuda, "is_built", lambda: True)
     monkeypatch.setattr(torch._C, "_host_emptyCache", lambda: None, raising=False)
+    monkeypatch.setattr(torch._C, "_cuda_getCurrentRawStream", lambda _: 0, raising=False)
+    cuda.Stream.return_value.cuda_stream = 0
     gpu = Gpu()
     gpu.copy(gpu.new_stream(), to := torch.zeros(1), torch.ones(1))
     gpu.mark(gpu.compute, timed=True).synchronize()
@@ -296,7 +298,7 @@ def test_ctrl_c_while_the_dead_are_forgotten_leaves_none_in_the_accounts(card):
         numbers = {ledger.find(tensor.untyped_storage()).number for tensor in tensors}
         del tensors
         with (
-            mock.patch.object(vtensors, "forget", side_effect=KeyboardInterrupt),
+            mock.patch.object(vtensors, "_forget", side_effect=KeyboardInterrupt),
             pytest.raises(KeyboardInterrupt),
         ):
             vtensors.catch_up()

@@ -136,6 +136,9 @@ class StandIn(Gpu):
     def current_stream(self):
         return getattr(self._current, "stream", self.compute)
 
+    def is_current(self, stream):
+        return self.current_stream() is stream
+
     def new_stream(self):
         return Stream(self, is_side=True)
 

@@ -2,27 +2,32 @@
 
 import contextlib
 import functools
+import importlib
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from types import FrameType
 
+# `signal` itself tries to turn each handler into an enum, which takes ten times as long.
+_signal = importlib.import_module("_signal")
 
-@contextlib.contextmanager
-def uninterrupted() -> Iterator[None]:
+
+class Uninterrupted:
     """A SIGINT reaches its Python handler when the block ends."""
-    handler = signal.getsignal(signal.SIGINT)
-    if not callable(handler) or threading.current_thread() is not threading.main_thread():
-        yield
-        return
-    frames: list[FrameType | None] = []
-    signal.signal(signal.SIGINT, lambda _, frame: frames.append(frame))
-    try:
-        yield
-    finally:
-        signal.signal(signal.SIGINT, handler)
-        if frames:
-            handler(signal.SIGINT, frames[0])
+
+    def __enter__(self) -> None:
+        self._handler = _signal.getsignal(signal.SIGINT)
+        self._frames: list[FrameType | None] = []
+        is_main = threading.get_ident() == threading.main_thread().ident
+        self._is_holding = is_main and callable(self._handler)
+        if self._is_holding:
+            _signal.signal(signal.SIGINT, lambda _, frame: self._frames.append(frame))
+
+    def __exit__(self, *exception: object) -> None:
+        if self._is_holding:
+            _signal.signal(signal.SIGINT, self._handler)
+            if self._frames:
+                self._handler(signal.SIGINT, self._frames[0])
 
 
 @contextlib.contextmanager

@@ -74,6 +74,7 @@ def gating(gate: Gate) -> Iterator[None]:
         yield
 
 
+@functools.cache
 def takes_lists(info: OperatorInfo) -> bool:
     """Whether it does the same to each of a model's tensors, and to each by itself."""
     return info.name in LOOPS_INSIDE or f"aten::{info.name}".startswith(LOOPS_OVER_OPERATORS)

@@ -55,7 +55,7 @@ NAMES = {
         UntypedStorage._share_cuda_ UntypedStorage._write_file
     """,
     "collectives": "_C._distributed_c10d.Work.unbox",  # only builds with `distributed` have it
-    "CUDA": "_C._host_emptyCache cuda.memory._snapshot",  # only builds with CUDA have the first
+    "CUDA": "_C._host_emptyCache _C._cuda_getCurrentRawStream cuda.memory._snapshot",
 }
 
 

@@ -53,6 +53,11 @@ def without_memory(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor
 
 
+def current_raw_stream(device_index: int) -> int:
+    """`torch.cuda.current_stream` takes longer than a small kernel."""
+    return int(_C._cuda_getCurrentRawStream(device_index))
+
+
 def expands_segments() -> bool:
     """Whether CUDA's allocator is set to `expandable_segments`."""
     return bool(torch.cuda.memory._snapshot()["allocator_settings"]["expandable_segments"])

@@ -68,7 +68,7 @@ class Ledger:
         self._first_traced = 0
         self._ended: dict[int, BlockRecord] = {}
         # Filled by the storages' weak references, on any thread, and with no Python code.
-        self._dead: dict[int, object] = {}
+        self.dead: dict[int, object] = {}
 
     def find(self, storage: torch.UntypedStorage) -> Block | None:
         block = self._by_key.get(id(storage))
@@ -91,7 +91,7 @@ class Ledger:
 
     def _enter(self, storage: torch.UntypedStorage, size_bytes: int, *, is_new: bool) -> Block:
         number, step = next(self._numbers), self._steps * (is_new and self._in_step)
-        reference = weakref.ref(storage, functools.partial(self._dead.__setitem__, number))
+        reference = weakref.ref(storage, functools.partial(self.dead.__setitem__, number))
         block = Block(number, id(storage), reference, size_bytes, step, step)
         self.blocks[number] = self._by_key[block.key] = block
         self.recount(block)
@@ -111,10 +111,10 @@ class Ledger:
 
     def take_dead(self) -> Iterator[Block]:
         """Each stays listed until the next is asked for, so a Ctrl-C loses none."""
-        for number in self._dead.copy():
+        for number in self.dead.copy():
             if block := self.blocks.get(number):
                 yield block
-            self._dead.pop(number, None)
+            self.dead.pop(number, None)
 
     def recount(self, block: Block) -> None:
         resident_bytes = block.size_bytes * block.is_present + block.rest_bytes

@@ -34,6 +34,7 @@ class GpuBudget:
         self._slack_share = 1 / 16
         self._is_in_force = self._is_widest = self._is_counted = False
         self._host_margin_bytes = 0
+        self._slack_bytes = self._wanted_slack_bytes()
 
     @property
     def room_bytes(self) -> int:
@@ -48,11 +49,6 @@ class GpuBudget:
     @property
     def planned_room_bytes(self) -> int:
         return max(self.cap_bytes - self._slack_bytes - self.max_other_bytes, 0)
-
-    @property
-    def _slack_bytes(self) -> int:
-        min_bytes = min(_SEGMENT_BYTES, self.cap_bytes // 6)
-        return max(int(self._slack_share * self.cap_bytes), min_bytes)
 
     def start(self) -> None:
         """The core is running."""
@@ -82,6 +78,7 @@ class GpuBudget:
         """More slack pays once a planned step has to clear more than twice the slack."""
         if cleared_bytes > 2 * self._slack_bytes:
             self._slack_share = min(1.5 * self._slack_bytes / max(self.cap_bytes, 1), 1 / 3)
+            self._slack_bytes = self._wanted_slack_bytes()
 
     def may_pin(self, size_bytes: int) -> bool:
         if self._gpu.shares_memory:  # a copy there would free nothing
@@ -141,8 +138,13 @@ class GpuBudget:
             return False
         return True
 
+    def _wanted_slack_bytes(self) -> int:
+        min_bytes = min(_SEGMENT_BYTES, self.cap_bytes // 6)
+        return max(int(self._slack_share * self.cap_bytes), min_bytes)
+
     def _set_cap(self, cap_bytes: int) -> None:
         self.cap_bytes = cap_bytes
+        self._slack_bytes = self._wanted_slack_bytes()
         self._gpu.set_cap(cap_bytes)
         if self._gpu.shares_memory and not self._is_counted:
             self._core.set_uncounted(cap_bytes)

@@ -9,7 +9,12 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from snugfit.errors import OptionError, SnugfitError
-from snugfit.torch_internals import expands_segments, release_pinned_memory, require
+from snugfit.torch_internals import (
+    current_raw_stream,
+    expands_segments,
+    release_pinned_memory,
+    require,
+)
 from snugfit.units import GIB, KIB, MIB
 
 # On Tegra, the allocator's error can be an assertion about NVML, which it asks for the details.
@@ -19,6 +24,8 @@ _UNITS = {"bytes": 1, "KiB": KIB, "MiB": MIB, "GiB": GIB}
 
 # An expandable segment grows by pages of 20 MiB, though the cap is asked only for the request.
 _PAGE_EXCESS_BYTES = 18 * MIB
+
+_UNCHANGED = contextlib.nullcontext()
 
 
 class Event(Protocol):
@@ -68,7 +75,7 @@ class Gpu:
         self.total_bytes: int = properties.total_memory
         self.shares_memory = bool(properties.is_integrated)
         self.generator = torch.cuda.default_generators[self.device.index]
-        self.compute = self.current_stream()
+        self.compute: Stream = torch.cuda.current_stream(self.device)
         self._own_fraction = torch.cuda.get_per_process_memory_fraction(self.device)
         self._excess_bytes = _PAGE_EXCESS_BYTES * expands_segments()
 
@@ -89,14 +96,14 @@ class Gpu:
         """Through an alias. The generator itself would also reseed the dropout of cuDNN's RNNs."""
         generator.graphsafe_get_state().set_state(state)
 
-    def current_stream(self) -> Stream:
-        return torch.cuda.current_stream(self.device)
+    def is_current(self, stream: Any) -> bool:
+        return bool(current_raw_stream(self.device.index) == stream.cuda_stream)
 
     def new_stream(self) -> Stream:
         return torch.cuda.Stream(self.device)
 
     def on(self, stream: Any) -> contextlib.AbstractContextManager[None]:
-        return torch.cuda.stream(stream)
+        return _UNCHANGED if self.is_current(stream) else stream
 
     def copy(self, stream: Stream, to: torch.Tensor, source: torch.Tensor) -> None:
         """Between the GPU and the host. It is only queued."""

@@ -51,7 +51,7 @@ class Gate:
         with self.lock:
             if info.name == "empty" and (promised := self._promise(operator)) is not None:
                 return promised
-            if not takes_lists(info):
+            if not takes_lists(info) or operator.operand_bytes <= self._group_bytes:
                 return self._run(operator)
             groups = in_groups(info, args, kwargs, self._group_bytes)
             results = [self._run(Operator(self._gpu, info, group, kwargs)) for group in groups]
@@ -130,9 +130,9 @@ class Gate:
     def _run(self, operator: Operator) -> Any:
         gpu, launcher, thread = self._gpu, self._launcher, threading.get_ident()
         self._vtensors.catch_up()
-        if unmarked := operator.secretly_written():  # a copy of one would go stale
-            self.leave_alone(storages_in(unmarked))
-        if thread in self._foreign_threads or in_transform() or gpu.current_stream() != gpu.compute:
+        if operator.info.row.hidden_writes:  # a copy of such an argument would go stale
+            self.leave_alone(storages_in(operator.secretly_written()))
+        if thread in self._foreign_threads or in_transform() or not gpu.is_current(gpu.compute):
             self.leave_alone(operator.storages)
             result = launcher.launch(operator, [None] * len(operator.storages)).result
             self.leave_alone(storages_in(result))

@@ -28,7 +28,7 @@ def in_groups(
 
     start = size_bytes = 0
     for index, entry in enumerate(zip(*lists, strict=True)):
-        entry_bytes = sum(tensor.nbytes for tensor in entry)
+        entry_bytes = sum([tensor.nbytes for tensor in entry])
         if index > start and size_bytes + entry_bytes > max_bytes:
             yield tuple(cut(arg, place, slice(start, index)) for place, arg in enumerate(args))
             start, size_bytes = index, 0
@@ -39,11 +39,13 @@ def in_groups(
 def _are_alike(lists: list[list[torch.Tensor]]) -> bool:
     """If not, torch takes a slow path, which rounds otherwise than a group's fast one might."""
     for tensors in lists:
+        dtype, are_counters = tensors[0].dtype, not tensors[0].dim()  # of a fused optimizer's steps
         for tensor, first in zip(tensors, lists[0], strict=True):
-            if not _is_dense(tensor) or tensor.dtype != tensors[0].dtype:
+            if tensor.dtype != dtype or not _is_dense(tensor):
                 return False
-            is_counter = tensors[0].dim() == tensor.dim() == 0  # of a fused optimizer's steps
-            if not is_counter and _layout(tensor) != _layout(first):
+            is_same = tensor.shape == first.shape and tensor.stride() == first.stride()
+            is_counter = are_counters and not tensor.dim()
+            if not (is_same or is_counter or _layout(tensor) == _layout(first)):
                 return False
     return True
 
@@ -52,6 +54,8 @@ def _is_dense(tensor: torch.Tensor) -> bool:
     """From its strides alone, since a tensor that has left can have no view made here."""
     if tensor.layout != torch.strided or tensor.is_nested:
         return False
+    if tensor.is_contiguous():
+        return True
     count = 1
     for step, size in sorted((step, size) for size, step in _layout(tensor) if size > 1):
         if step != count:

@@ -19,7 +19,7 @@ from snugfit.units import MIB
 _Result = TypeVar("_Result")
 
 _FIRST_RELIEF_BYTES = 4 * MIB  # evicted blindly where nothing better is known. It then doubles
-_OPERATORS_PER_LOOK = 64  # at the memory that no block accounts for
+_OPERATORS_PER_LOOK = 256  # at the memory that no block accounts for
 
 
 class Launch(NamedTuple):
@@ -31,6 +31,21 @@ class Launch(NamedTuple):
 
 class _Unrepeatable(Exception):
     """An operator ran out of memory, and may have written some of its result already."""
+
+
+class _Pinned:
+    __slots__ = ("_blocks",)
+
+    def __init__(self, blocks: Sequence[Block]) -> None:
+        self._blocks = blocks
+
+    def __enter__(self) -> None:
+        for block in self._blocks:
+            block.pins += 1
+
+    def __exit__(self, *exception: object) -> None:
+        for block in self._blocks:
+            block.pins -= 1
 
 
 class Launcher:
@@ -53,7 +68,7 @@ class Launcher:
         """`blocks` are those of its operands. A recomputation gives its random `state`."""
         profile = self.profiles.of(operator)
         needed = [block for block in blocks if block]
-        with self._pinning(needed):
+        with _Pinned(needed):
             if operator.chooses_by_room or not operator.is_repeatable:
                 self._prove_room(needed, profile)
             result, draw = self._insist(
@@ -82,15 +97,20 @@ class Launcher:
             self._vtensors.make_room(size_bytes)
             return work()
 
-        with self._pinning(blocks):
+        with _Pinned(blocks):
             return self._insist(subject, blocks, attempt)
 
     @contextlib.contextmanager
     def holding(self, subject: object, blocks: Sequence[Block]) -> Iterator[None]:
         """They are present at its start, and only work that names them can take them out."""
-        with self._pinning(blocks):
+        with _Pinned(blocks):
             self._insist(subject, blocks, lambda: None)
             yield
+
+    def unpin_all(self) -> None:
+        """Between operators. A Ctrl-C may have cut one short before it could."""
+        for block in self._ledger.blocks.values():
+            block.pins = 0
 
     def look_at_memory(self) -> None:
         self._vtensors.catch_up()
@@ -105,17 +125,6 @@ class Launcher:
             if not self._vtensors.evict(excess_bytes):
                 return
             self._gpu.release_cache()
-
-    @contextlib.contextmanager
-    def _pinning(self, blocks: Sequence[Block]) -> Iterator[None]:
-        before = [(block, block.pins) for block in blocks]
-        try:
-            for block in blocks:
-                block.pins += 1
-            yield
-        finally:
-            for block, pins in before:
-                block.pins = pins
 
     def _insist(
         self, subject: object, blocks: Sequence[Block], work: Callable[[], _Result]

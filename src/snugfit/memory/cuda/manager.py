@@ -143,6 +143,7 @@ class GpuManager:
             yield
 
     def _begin_step(self) -> None:
+        self.launcher.unpin_all()
         self.tape.close()  # what an exception has left dropped
         self.launcher.look_at_memory()
         self._give_way_to_host()

@@ -2,7 +2,7 @@
 
 import functools
 import math
-from collections.abc import Hashable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,6 +19,9 @@ from snugfit.torch_internals import (
 )
 
 _MAX_REMEMBERED = 50_000
+
+_NO_TENSORS = frozenset((type(None), float, int, bool))
+_SIZING_TYPES = frozenset((int, bool, torch.dtype, torch.device))
 
 # The first runs of a call load its kernels, so the least of these is taken for its time.
 _TIMINGS = 3
@@ -37,17 +40,21 @@ class Operator:
         self.storages: list[torch.UntypedStorage] = []
         self.tensors: list[Any] = []
         self.written: list[int] = []
-        places = [(args[i], written) for i, written in info.positional if i < len(args)]
-        places += [(kwargs.get(name), written) for name, written in info.keywords]
-        if info.name == "set_":  # it may be given a storage
-            places += [(value, False) for value in args[1:2]]
-        for value, written in places:
-            for item in value if type(value) is list else (value,):
-                for storage in storages_of(item):
-                    if gpu.owns(storage):
-                        self.storages.append(storage)
-                        self.tensors.append(item)
-                        self.written.append(written)
+        for index, written in info.positional:
+            if index < len(args):
+                self._add(gpu, args[index], written)
+        for name, written in info.keywords:
+            self._add(gpu, kwargs.get(name), written)
+        if info.name == "set_" and len(args) > 1:  # it may be given a storage
+            self._add(gpu, args[1], False)
+
+    def _add(self, gpu: Gpu, value: Any, written: bool) -> None:
+        for item in value if type(value) is list else (value,):
+            for storage in storages_of(item):
+                if gpu.owns(storage):
+                    self.storages.append(storage)
+                    self.tensors.append(item)
+                    self.written.append(written)
 
     def __str__(self) -> str:
         tensors = [item for item in self.tensors if isinstance(item, torch.Tensor)]
@@ -59,6 +66,11 @@ class Operator:
         if device := self.kwargs.get("device"):
             return torch.device(device).type == gpu.device.type
         return self.info.shape_only and any(map(gpu.owns, storages_of(self.args[0])))
+
+    @property
+    def operand_bytes(self) -> int:
+        tensors = [item for item in self.tensors if isinstance(item, torch.Tensor)]
+        return sum([tensor.numel() * tensor.element_size() for tensor in tensors])
 
     @property
     def is_repeatable(self) -> bool:
@@ -76,17 +88,20 @@ class Operator:
 
     def made_storages(self, result: Any, gpu: Gpu) -> list[torch.UntypedStorage]:
         """Its results', and those of the copies that autograd or autocast has made and saved."""
-        made = [result]
-        if any(self.written) or self.info.is_autocast(gpu.device.type):
-            nodes = [tensor.grad_fn for tensor in tensors_in(result)[:1] if torch.is_grad_enabled()]
+        made = [*result] if type(result) in (list, tuple) else [result]
+        if (
+            any(self.written) or self.info.is_autocast(gpu.device.type)
+        ) and torch.is_grad_enabled():
+            nodes = [tensor.grad_fn for tensor in tensors_in(result)[:1]]
             made += [tensor for node in filter(None, nodes) for tensor, _ in saved_tensors(node)]
-        storages = dict.fromkeys(filter(gpu.owns, storages_in(made)))
-        return [storage for storage in storages if storage not in self.storages]
+        storages = {id(s): s for item in made for s in storages_of(item) if gpu.owns(s)}
+        for storage in self.storages:
+            storages.pop(id(storage), None)
+        return [*storages.values()]
 
     def guess_bytes(self) -> int:
         """For its results and workspace, at first sight."""
-        tensors = [item for item in self.tensors if isinstance(item, torch.Tensor)]
-        operand_bytes = sum(tensor.numel() * tensor.element_size() for tensor in tensors)
+        operand_bytes = self.operand_bytes
         if self.info.name == "convolution":
             images, weight, _, stride, _, _, transposed = self.args[:7]
             pixels = images.numel() // max(images.shape[1], 1) * math.prod(stride * transposed)
@@ -113,11 +128,8 @@ class OperatorProfiles:
         self._timings: list[tuple[OperatorProfile, Event, Event]] = []
 
     def of(self, operator: Operator) -> OperatorProfile:
-        key = (
-            operator.info,
-            torch.is_grad_enabled(),
-            _layout((*operator.args, *operator.kwargs.values())),
-        )
+        arguments = *operator.args, *operator.kwargs.values()
+        key = operator.info, torch.is_grad_enabled(), _layouts(arguments)
         if (profile := self._known.get(key)) is None:
             if len(self._known) > _MAX_REMEMBERED:
                 self._known.clear()
@@ -141,13 +153,13 @@ class OperatorProfiles:
         self._timings.clear()
 
 
-def storages_of(value: Any) -> Iterator[torch.UntypedStorage] | tuple[torch.UntypedStorage]:
+def storages_of(value: Any) -> Iterable[torch.UntypedStorage]:
     if type(value) in COMMON_TYPES:
         try:
             return (value.untyped_storage(),)
         except RuntimeError:  # it is sparse, or a wrapper
             pass
-    return storages_in(value)
+    return () if type(value) in _NO_TENSORS else storages_in(value)
 
 
 @functools.cache
@@ -158,10 +170,14 @@ def _is_repeatable(info: OperatorInfo) -> bool:
     return only_out or info.row.restartable
 
 
-def _layout(value: Any) -> Hashable:
+def _layouts(values: Iterable[Any]) -> tuple[Hashable, ...]:
     """Rates and other real numbers do not count."""
-    if isinstance(value, torch.Tensor):
-        return (value.shape, value.dtype) if not value.is_nested else None
-    if isinstance(value, list | tuple):
-        return tuple(map(_layout, value))
-    return value if isinstance(value, int | torch.dtype | torch.device) else None
+    layouts: list[Hashable] = []
+    for value in values:
+        if (kind := type(value)) in _SIZING_TYPES:
+            layouts.append(value)
+        elif kind is list or kind is tuple:
+            layouts.append(_layouts(value))
+        elif value is not None and isinstance(value, torch.Tensor) and not value.is_nested:
+            layouts += value.shape, value.dtype
+    return tuple(layouts)

@@ -68,12 +68,12 @@ class Tiers:
     def send(self, pieces: list[Piece], data: torch.Tensor, start: int) -> Transfer:
         """`data` is a storage's bytes from `start` on."""
         parts = list(_parts(pieces, data, start))
-        self.sent_bytes += sum(len(part) for _, _, part in parts)
+        self.sent_bytes += sum([len(extent) for _, extent, _ in parts])
         return self._start(self._down, parts)
 
     def fetch(self, pieces: list[Piece], data: torch.Tensor) -> Transfer:
         """Fills `data`, which is a storage's first bytes."""
-        self.fetched_bytes += len(data)
+        self.fetched_bytes += data.nbytes
         return self._start(self._up, list(_parts(pieces, data, 0)))
 
     def fetch_again(self, failed: Transfer) -> Transfer:
@@ -164,7 +164,9 @@ def _parts(
     pieces: list[Piece], data: torch.Tensor, start: int
 ) -> Iterator[tuple[bool, range, torch.Tensor]]:
     """For each piece that has some of `data`: its tier, its extent, and that part."""
+    size_bytes = data.nbytes
     for piece in pieces:
-        part = data[piece.start - start :][: len(piece.extent)]
-        if len(part):
-            yield piece.on_drive, piece.extent[: len(part)], part
+        first = piece.start - start
+        if extent := piece.extent[: max(size_bytes - first, 0)]:
+            is_whole = len(extent) == size_bytes
+            yield piece.on_drive, extent, data if is_whole else data[first : first + len(extent)]

@@ -18,7 +18,7 @@ from snugfit.memory.cuda.fragments import cheapest_to_clear
 from snugfit.memory.cuda.spill import ALIGNMENT_BYTES
 from snugfit.memory.cuda.tiers import Tiers
 from snugfit.memory.recompute.calls import bytes_of
-from snugfit.system.signals import uninterrupted
+from snugfit.system.signals import Uninterrupted
 from snugfit.torch_internals import bare_kernels, resize_storage, storage_address
 from snugfit.units import round_up
 
@@ -33,8 +33,14 @@ def _moving(
 
     @functools.wraps(method)
     def move(self: "VTensors", /, *args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-        with uninterrupted(), bare_kernels(), self.gpu.on(self.gpu.compute):
+        if self._is_moving:
             return method(self, *args, **kwargs)
+        with Uninterrupted(), bare_kernels(), self.gpu.on(self.gpu.compute):
+            try:
+                self._is_moving = True
+                return method(self, *args, **kwargs)
+            finally:
+                self._is_moving = False
 
     return move
 
@@ -45,7 +51,7 @@ class VTensors:
     def __init__(self, gpu: Gpu, budget: GpuBudget, ledger: Ledger, tiers: Tiers) -> None:
         self.gpu, self.budget, self.ledger, self.tiers = gpu, budget, ledger, tiers
         self.evicted_bytes = 0  # outside any plan
-        self._avoids_writes = False
+        self._avoids_writes = self._is_moving = False
         # Each by number, and in order.
         self._leaving: dict[int, Block] = {}
         self._arriving: dict[int, Block] = {}
@@ -68,8 +74,10 @@ class VTensors:
 
     def catch_up(self) -> None:
         """Takes note of what has died or has finished moving, and starts the merges that fit."""
-        for block in self.ledger.take_dead():
-            self.forget(block)
+        if self.ledger.dead:
+            with Uninterrupted():
+                for block in self.ledger.take_dead():
+                    self._forget(block)
         for moving in (self._leaving, self._arriving):
             while moving and (block := next(iter(moving.values()))).transfer:
                 if not block.transfer.has_succeeded():
@@ -95,8 +103,8 @@ class VTensors:
             self._discard_copy(block)
 
     def make_room(self, size_bytes: int) -> None:
-        """As far as it can. A avoids_writes step uses up the slack before it writes anything."""
-        if self._await_room(size_bytes) > 0:
+        """As far as it can. A step that avoids writes uses up the slack first."""
+        if self._shortage(size_bytes) > 0 and self._await_room(size_bytes) > 0:
             short_bytes = self._shortage(size_bytes)
             self.evict(short_bytes, only_saved=self._avoids_writes)
 
@@ -137,6 +145,7 @@ class VTensors:
             self.take_out([idle[address] for address in places])
         return self.ledger.resident_bytes < before
 
+    @_moving
     def take_out(self, blocks: Iterable[Block]) -> None:
         """All of each, and at once."""
         for block in blocks:
@@ -173,10 +182,8 @@ class VTensors:
 
     def forget(self, block: Block) -> None:
         """It is dead, or has been brought and stays where it is."""
-        with uninterrupted():
-            self._awaited.pop(block.number, None)
-            self._discard_copy(block)
-            self.ledger.remove(block)
+        with Uninterrupted():
+            self._forget(block)
 
     @_moving
     def shrink_pool(self) -> None:
@@ -185,6 +192,12 @@ class VTensors:
         for block in self.ledger.blocks.values():
             self._demote(block, slab.start)
         self.tiers.pool.shrink()
+
+    def _forget(self, block: Block) -> None:
+        self._awaited.pop(block.number, None)
+        if block.pieces:
+            self._discard_copy(block)
+        self.ledger.remove(block)
 
     def _shortage(self, size_bytes: int) -> int:
         return self.ledger.resident_bytes + size_bytes - self.budget.room_bytes
@@ -228,7 +241,8 @@ class VTensors:
             self._release(block)
             return
         pieces = self.tiers.place(start, stop, functools.partial(self._make_room_in_pool, block))
-        block.transfer = self.tiers.send(pieces, bytes_of(source)[start - offset :], start)
+        data = bytes_of(source)
+        block.transfer = self.tiers.send(pieces, data[start - offset :] if start else data, start)
         block.pieces, block.held = block.pieces + pieces, storage
         self._leaving[block.number] = block
 
@@ -238,10 +252,12 @@ class VTensors:
         if block.number in self._leaving:
             self._finish(block, may_release=not block.is_present)
         if not block.is_present and (storage := self.salloc(block)) is not None:
-            data, away_bytes = bytes_of(storage), block.size_bytes - block.rest_bytes
+            data = bytes_of(storage)
             if block.rest is not None:
+                away_bytes = block.size_bytes - block.rest_bytes
                 data[away_bytes:].copy_(bytes_of(block.rest))
-            block.transfer, block.held = self.tiers.fetch(block.pieces, data[:away_bytes]), storage
+                data = data[:away_bytes]
+            block.transfer, block.held = self.tiers.fetch(block.pieces, data), storage
             self._arriving[block.number] = block
             self.ledger.touch(block)
         block.rest = None

@@ -22,7 +22,7 @@ from snugfit.memory.tiling.outs import TiledOutVariant
 from snugfit.memory.tiling.recurrent import lstm, lstm_in_pieces
 from snugfit.memory.tiling.rules import rule_for
 from snugfit.memory.tiling.work import TiledWork, count_tiles
-from snugfit.system.signals import uninterrupted
+from snugfit.system.signals import Uninterrupted
 from snugfit.torch_internals import BelowAutograd, OperatorInfo, is_ordinary, tensor_address
 
 _MAX_REMEMBERED = 256
@@ -137,7 +137,7 @@ class Tiler:
 
 def all_or_nothing(info: OperatorInfo) -> contextlib.AbstractContextManager[None]:
     """As in plain PyTorch, Ctrl-C must not leave an operator in place half applied."""
-    return uninterrupted() if info.writes else contextlib.nullcontext()
+    return Uninterrupted() if info.writes else contextlib.nullcontext()
 
 
 def _signature(argument: Any) -> Hashable:

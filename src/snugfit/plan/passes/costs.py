@@ -13,7 +13,8 @@ from snugfit.plan.passes.lineage import Lineage
 from snugfit.trace.records import Operator, Trace
 from snugfit.units import MIB
 
-# Besides its kernel, a recomputation rebuilds its arguments, and protects and moves frames.
+# Besides its kernel, a recomputation rebuilds its arguments. It also protects and moves frames,
+# except on a GPU, where the trace has a price for copying.
 _CALL_SECONDS = 100e-6
 _SECONDS_PER_BYTE = 30e-6 / MIB
 
@@ -74,13 +75,14 @@ def measure_loads(trace: Trace, kept_until: Mapping[int, int] | None = None) -> 
 def recompute_seconds(trace: Trace, lineage: Lineage) -> list[float]:
     """By operator. One timing is noisy, so those with the same name and layouts share a median."""
     seconds = [0.0] * len(trace.operators)
+    seconds_per_byte = 0 if trace.restore_seconds_per_byte else _SECONDS_PER_BYTE
     alike: defaultdict[object, list[int]] = defaultdict(list)
     for index, made in enumerate(lineage.outputs):
         if made:
             operator = trace.operators[index]
             own = operator.seconds if operator.kernel_seconds is None else operator.kernel_seconds
             made_bytes = sum(map(lineage.sizes.__getitem__, made))
-            seconds[index] = own + _CALL_SECONDS + _SECONDS_PER_BYTE * made_bytes
+            seconds[index] = own + _CALL_SECONDS + seconds_per_byte * made_bytes
             if operator.result_layouts:
                 key = operator.name, operator.operand_layouts, operator.result_layouts
                 alike[key].append(index)
