@@ -22,7 +22,7 @@ ARM_ROOT := build/arm/root-$(ARM_TORCH)
 ARM_PYTEST = -m pytest -v --timeout 1800 $(or $(ARGS),$(shell cat tools/arm/tests.txt))
 
 .PHONY: demo test test-newest cuda versions arm arm-user arm-exchange lint clean
-.PHONY: bench bench-snapshots endurance
+.PHONY: bench bench-scripts bench-snapshots endurance
 .SECONDARY:
 
 demo: $(VENV)/built
@@ -74,6 +74,9 @@ bench-snapshots: $(VENV)/built
 	$(BIN)/pip install --quiet zipnn zstandard
 	$(BIN)/python -m benchmarks.snapshots $(ARGS)
 
+bench-scripts: build/scripts/built
+	build/scripts/bin/python -m benchmarks.scripts $(ARGS)
+
 endurance: $(VENV)/built
 	PYTHONPATH=tests $(BIN)/python -m endurance $(ARGS)
 
@@ -100,6 +103,15 @@ build/versions/%/installed: requirements-dev.txt
 
 build/versions/%/built: build/versions/%/installed pyproject.toml setup.py $(wildcard native/*/*)
 	$(@D)/bin/pip install --quiet --editable '.[all]'
+	touch $@
+
+build/scripts/installed: benchmarks/scripts/requirements.txt
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install --quiet -r $<
+	touch $@
+
+build/scripts/built: build/scripts/installed pyproject.toml setup.py $(wildcard native/*/*)
+	$(@D)/bin/pip install --quiet --editable .
 	touch $@
 
 $(ARM_ROOT)/unpacked: tools/arm/unpack.sh

@@ -6,6 +6,7 @@ from statistics import geometric_mean, mean, median
 
 from benchmarks.cards import OFFLOADER
 from benchmarks.gpu import SWAPPING
+from benchmarks.tables import header, row
 from snugfit.units import MIB
 
 Results = dict[tuple[str, str], list[dict]]  # by suite and case
@@ -280,11 +281,3 @@ def _spread(values: list[float]) -> str:
 
 def _range(values: list[float]) -> str:
     return f"({min(values):.2f}-{max(values):.2f})"
-
-
-def header(*names: str) -> list[str]:
-    return [row(*names), row(*["---"] * len(names))]
-
-
-def row(*cells: object) -> str:
-    return "| " + " | ".join(map(str, cells)) + " |"

@@ -11,8 +11,8 @@ from statistics import median
 import torch
 
 import snugfit
-from benchmarks.report import header, row
 from benchmarks.snapshots import card, costs, flash, runs, savers
+from benchmarks.tables import header, row
 from snugfit.units import MIB
 
 Part = Callable[[torch.nn.Module, torch.optim.Optimizer], dict]

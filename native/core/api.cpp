@@ -140,6 +140,7 @@ const Binding bindings[] = {
 
     METHOD(cool_above),
     METHOD(drop_library_pages),
+    METHOD(drop_parked_pages),
     bind("park_heap", [](const char* directory, int64_t max_bytes,
                          Parking* parking) { *parking = core().park_heap(directory, max_bytes); }),
     METHOD(is_parked_file),

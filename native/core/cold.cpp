@@ -119,6 +119,24 @@ Parking Core::park_heap(const char* directory, int64_t max_bytes) {
   return parking;
 }
 
+// Of the pages that have come back, those that are unchanged leave again. Nothing is written.
+void Core::drop_parked_pages() {
+  Heap heap;
+  Lock lock(mutex_);
+  if (!running_) return;
+  {
+    const StoppedThreads threads;
+    if (threads.are_all_stopped()) heap.find(gauge_, parked_files_);
+    for (const Range& range : heap) {
+      for (char* begin = range.begin; begin < range.end(); begin += kPieceBytes) {
+        const Range piece{begin, std::min<size_t>(kPieceBytes, range.end() - begin)};
+        if (!threads.have_stack_in(piece)) gauge_.drop_file_pages(piece);
+      }
+    }
+  }
+  forget_fixed_peak();
+}
+
 bool Core::is_parked_file(ino_t inode) {
   Lock lock(mutex_);
   return std::count(parked_files_.begin(), parked_files_.end(), inode);

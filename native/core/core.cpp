@@ -191,6 +191,7 @@ void Core::before_fork() {
   for (auto& [end, block] : blocks_) {
     for (VTensor& part : block->parts) {
       part.reusable = false;
+      part.inherited = part.place == Place::Memory && !part.clean;
       if (part.mapped_slot != kNoSlot) slots.push_back(part.mapped_slot);
       if (part.clean && !part.in_source) slots.push_back(part.slot);
     }

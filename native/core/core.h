@@ -47,6 +47,7 @@ struct Counters {
   int64_t reread_bytes;            // from the files that weights are mapped from
   int64_t transfers;               // writes that are queued, and transfers that are running
   int64_t largest_operator_bytes;  // its operands and what it allocated
+  int64_t abandoned_bytes;         // unchanging ones that have left while a fork kept a copy
   double write_seconds, read_seconds, stall_seconds;
 };
 
@@ -157,6 +158,7 @@ class Core {
   // cold.cpp
   void cool_above(int64_t heap_bytes);  // from which a shortage asks for cooling. 0 for never
   void drop_library_pages();
+  void drop_parked_pages();
   Parking park_heap(const char* directory, int64_t max_bytes);
   bool is_parked_file(ino_t inode);
 

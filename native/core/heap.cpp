@@ -2,6 +2,7 @@
 
 #include <dlfcn.h>
 #include <fcntl.h>
+#include <link.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -15,6 +16,9 @@ namespace {
 
 constexpr size_t kTextBytes = 64 * MiB, kMaxRanges = 8192, kMinRangeBytes = 128 * 1024;
 constexpr size_t kMaxSearchedBytes = 4096 * MiB;  // a larger mapping is a reservation
+
+// Smaller static data, as of libc, the loader and the core, may be written during the parking.
+constexpr size_t kMinStaticBytes = 2 * MiB;
 
 // pymalloc's `pool_header`, as in CPython 3.10 and later on 64 bits.
 constexpr size_t kPoolBytes = 16 * 1024, kSizeStep = 16, kSizeClasses = 32;
@@ -86,6 +90,18 @@ Heap::Heap() : text_{pages::create_sparse(kTextBytes), kTextBytes}, ranges_(kMax
   if (after_name && glibc && library_of("malloc") == glibc) {  // `start_brk` is field 47
     first_break_ = reinterpret_cast<char*>(strtoull(skip_fields(after_name, 45), nullptr, 10));
   }
+  const auto note = [](dl_phdr_info* info, size_t, void* statics) {
+    for (const auto* header = info->dlpi_phdr; header < info->dlpi_phdr + info->dlpi_phnum;
+         ++header) {
+      if (header->p_type == PT_LOAD && (header->p_flags & PF_W) &&
+          header->p_memsz >= kMinStaticBytes) {
+        char* const begin = reinterpret_cast<char*>(info->dlpi_addr + header->p_vaddr);
+        static_cast<std::vector<Range>*>(statics)->push_back({begin, header->p_memsz});
+      }
+    }
+    return 0;
+  };
+  dl_iterate_phdr(note, &statics_);
 }
 
 Heap::~Heap() {
@@ -109,7 +125,12 @@ void Heap::find(const MemoryGauge& gauge, const std::vector<ino_t>& files) {
   each_mapping(load("/proc/self/maps"), [&](const Mapping& mapping) {
     const auto& [begin, end, is_private_data, inode, name] = mapping;
     if (!is_private_data) return;
-    if (inode) {
+    const auto holder = std::find_if(statics_.begin(), statics_.end(), [&](const Range& data) {
+      return data.begin < mapping.end && mapping.begin < data.end();
+    });
+    if (holder != statics_.end() && !starts_with(name, "[heap]")) {
+      add(std::max(begin, holder->begin), std::min(end, holder->end()));
+    } else if (inode) {
       const bool is_ours = std::count(files.begin(), files.end(), inode);
       if (is_ours && name.find("(deleted)") != name.npos) add(begin, end);
     } else if (first_break_ && begin < last_break && first_break_ < end) {

@@ -1,6 +1,7 @@
-// Finds the memory of glibc's main heap and of Python's pools of small objects.
+// Finds the memory of glibc's main heap, of Python's pools of small objects, and of the libraries'
+// large static data.
 //
-// Only those two are known to work on a file's private mapping. Other allocators expect zeros after
+// Only those are known to work on a file's private mapping. Other allocators expect zeros after
 // MADV_DONTNEED, or grow a mapping with `mremap`, and stacks and drivers' memory must stay.
 #pragma once
 
@@ -35,7 +36,7 @@ class Heap {
 
   char* first_break_ = nullptr;  // null if malloc is not glibc's
   Range text_;
-  std::vector<Range> ranges_;
+  std::vector<Range> statics_, ranges_;
   size_t count_ = 0;
 };
 

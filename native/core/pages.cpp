@@ -280,13 +280,17 @@ bool MemoryGauge::has_written_pages(Range range) const {
 
 void MemoryGauge::drop_file_pages(Range range) const {
   const size_t page = pages::page_bytes();
-  std::vector<uint64_t> entries;
-  if (!load_entries(range, entries)) return;
-  for (auto run = entries.begin(); run != entries.end();) {
-    const auto stop = std::find_if(run, entries.end(), written);
-    const size_t offset = static_cast<size_t>(run - entries.begin()) * page;
-    madvise(range.begin + offset, static_cast<size_t>(stop - run) * page, MADV_DONTNEED);
-    run = std::find_if_not(stop, entries.end(), written);
+  uint64_t entries[kFrameBytes / 4096];
+  for (char* begin = range.begin; begin < range.end(); begin += kFrameBytes) {
+    const size_t bytes = std::min<size_t>(kFrameBytes, range.end() - begin);
+    if (!load_entries({begin, bytes}, entries)) return;
+    for (uint64_t *run = entries, *end = entries + bytes / page; run != end;) {
+      uint64_t* const stop = std::find_if(run, end, written);
+      if (std::any_of(run, stop, unwritten)) {
+        madvise(begin + (run - entries) * page, (stop - run) * page, MADV_DONTNEED);
+      }
+      run = std::find_if_not(stop, end, written);
+    }
   }
 }
 

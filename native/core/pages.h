@@ -109,7 +109,7 @@ class MemoryGauge {
   bool drop_unwritten_pages(Range range, bool writable) const;
 
   // The same for a mapping that nobody can write.
-  void drop_file_pages(Range range) const;
+  void drop_file_pages(Range range) const;  // it calls no malloc
 
   // Of a short range: the resident bytes that no file backs, and are this process's alone or not.
   // These two call no malloc.

@@ -341,6 +341,9 @@ int Core::write_out(Lock& lock, VTensor& part) {
   leaving_bytes_ -= static_cast<int64_t>(part.range.bytes);
   if (error) return error;
   counters_.written_bytes += static_cast<int64_t>(part.range.bytes);
+  if (std::exchange(part.inherited, false) && !is_changing(*part.block)) {
+    counters_.abandoned_bytes += static_cast<int64_t>(part.range.bytes);
+  }
   part.clean = true;
   part.in_source = false;
   if (!part.pinned) return release_frame(part);

@@ -3,6 +3,7 @@
 import gc
 import json
 import os
+import subprocess
 import sys
 import textwrap
 import types
@@ -115,6 +116,40 @@ def test_the_heap_stays(before, room_mib):
     assert (facts.parked_bytes, facts.overrun_bytes) == (0, 0)
 
 
+def test_a_librarys_static_data_leaves_and_keeps_its_values(tmp_path):
+    """cuBLAS fills 80 MiB of it when torch is imported."""
+    (source := tmp_path / "table.c").write_text("char table[64 << 20];")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", tmp_path / "table.so"], check=True)
+    facts = facts_of(f"""
+        table = (ctypes.c_char * (64 * MIB)).in_dll(ctypes.CDLL("{tmp_path}/table.so"), "table")
+        ctypes.memset(table, 7, 64 * MIB)
+        with runtime_with_room(30) as runtime:
+            tensors = fill(80)
+            del tensors
+            before = resident_bytes()
+            total = sum(memoryview(table).cast("B")[::4096])
+            say(total=total, returned_bytes=resident_bytes() - before)
+    """)
+    assert facts.total == 7 * 64 * 256
+    assert facts.returned_bytes > 56 * MIB
+
+
+def test_what_only_the_set_up_has_read_leaves_again():
+    facts = facts_of("""
+        blocks = [bytearray(b"x" * 100_000) for _ in range(500)]
+        with runtime_with_room(30) as runtime:
+            fill(80)
+            blocks[0][-1] = 0
+            assert sum(block.count(b"x") for block in blocks) == 50_000_000 - 1
+            before = runtime._manager.counters().fixed_bytes, runtime.stats().parked_bytes
+            with runtime.step():
+                after = runtime._manager.counters().fixed_bytes, runtime.stats().parked_bytes
+        say(change=[a - b for a, b in zip(after, before)], xs=sum(b.count(b"x") for b in blocks))
+    """)
+    assert facts.change[0] < -40 * MIB
+    assert (facts.change[1], facts.xs) == (0, 50_000_000 - 1)
+
+
 def test_other_threads_signals_and_system_calls_lose_nothing():
     """Each round parks a heap that threads are writing, also by system calls and with no GIL."""
     facts = facts_of("""
@@ -166,6 +201,9 @@ def test_other_threads_signals_and_system_calls_lose_nothing():
                 while turns[-1] < turn:
                     time.sleep(0.01)
                 written.append(load_core().park_heap(folder, 2**30).written_bytes)
+                for _ in range(10):
+                    time.sleep(0.005)
+                    load_core().drop_parked_pages()
             os.setuid(os.getuid())  # glibc's own use of the signal
         signal.setitimer(signal.ITIMER_REAL, 0)
         is_done = True

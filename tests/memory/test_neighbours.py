@@ -117,6 +117,30 @@ def test_tensors_make_way_for_a_child():
     assert not stats.overrun_bytes
 
 
+def test_frozen_weights_that_workers_have_kept_are_reserved_for_only_once():
+    result = run_script("""
+        import os, time, torch
+        from support.budgets import pattern, runtime_with_room
+
+        with runtime_with_room(260) as runtime:
+            budget, frozen = runtime._manager.budget, [pattern(seed=seed) for seed in range(20)]
+            for _ in range(2):
+                go, say_go = os.pipe()
+                if (child := os.fork()) == 0:
+                    os._exit(len(os.read(go, 1)))
+                with runtime.step():
+                    crowd = [pattern() for _ in range(30)]
+                    del crowd
+                time.sleep(0.5)
+                print(budget.worker_bytes >> 20)
+                os.write(say_go, b"!")
+                os.wait()
+                runtime._manager.neighbours.look()
+    """)
+    first_mib, later_mib = map(int, result.stdout.split())
+    assert first_mib > later_mib + 100, result.stderr
+
+
 def test_a_child_that_cannot_fit_is_reported_and_changes_no_bit(monkeypatch):
     def run():
         with runtime, program_holding(300):

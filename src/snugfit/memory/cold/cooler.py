@@ -28,6 +28,9 @@ _MAX_PARKED_BYTES = GIB
 # About so much comes back in the first step after a round, and at Python's shutdown.
 _RETURNING_BYTES, _SHUTDOWN_BYTES = 128 * MIB, 112 * MIB
 
+# Set-up and a first step touch much that later steps do not. It leaves before each of these.
+_SETTLING_STEPS = 2
+
 # A fork keeps the heap's pages in memory. So they leave before one if they crowd the budget.
 _CROWDING_SHARE = 1 / 3
 _FORK_RETRY_SECONDS = 10
@@ -81,6 +84,11 @@ class Cooler:
     def before_step(self) -> None:
         if self._is_eager:
             self.before_fork()
+        if self._round_steps < _SETTLING_STEPS and self.warm_fixed_bytes:
+            with self._lock:
+                self._core.drop_library_pages()
+                if self.parked_bytes:
+                    self._core.drop_parked_pages()
         self._round_steps += 1
 
     def after_step(self) -> None:

@@ -1,0 +1,1 @@
+"""Other people's training code under `snugfit run`, beside plain Python."""
