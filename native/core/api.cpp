@@ -4,6 +4,7 @@
 #include <algorithm>
 
 #include "binding.h"
+#include "confinement.h"
 #include "core.h"
 #include "heap.h"
 #include "python.h"
@@ -139,6 +140,8 @@ const Binding bindings[] = {
          }),
 
     METHOD(cool_above),
+    bind("confine", [](int64_t kept_fd) -> int64_t { return confine(static_cast<int>(kept_fd)); }),
+    METHOD(cool_above_mapped),
     METHOD(drop_library_pages),
     METHOD(drop_parked_pages),
     bind("park_heap", [](const char* directory, int64_t max_bytes,

@@ -30,6 +30,12 @@ void Core::cool_above(int64_t heap_bytes) {
   cool_above_bytes_ = heap_bytes;
 }
 
+// The same request, for when so many pages of files have come back. 0 means never.
+void Core::cool_above_mapped(int64_t mapped_bytes) {
+  Lock lock(mutex_);
+  cool_above_mapped_bytes_ = mapped_bytes;
+}
+
 // Resident memory that is neither a file's nor a tensor's.
 int64_t Core::heap_bytes(MemoryGauge::Reading reading) const {
   return reading.resident_bytes - reading.mapped_bytes - held_bytes_ -
@@ -40,7 +46,8 @@ int64_t Core::heap_bytes(MemoryGauge::Reading reading) const {
 bool Core::request_cooling(Lock& lock) {
   if (!cool_above_bytes_ || fault_server_stopped_) return false;
   const bool is_under_way = pending_faults_.count(kCoolingRequest);
-  if (!is_under_way && heap_bytes(gauge_.read()) < cool_above_bytes_) return false;
+  const bool has_returned = cool_above_mapped_bytes_ && mapped_floor_ > cool_above_mapped_bytes_;
+  if (!is_under_way && !has_returned && heap_bytes(gauge_.read()) < cool_above_bytes_) return false;
   // The server may be this very thread, or be waiting for it.
   const bool is_server_free = pending_faults_.size() == size_t{is_under_way};
   if (is_in_operator() && is_server_free && !python::holds_gil()) {

@@ -56,7 +56,7 @@ int Core::start(const Settings& settings, const std::string& swap_directory) {
   counters_.live_bytes = counters_.peak_live_bytes = largest_live_bytes_ = live_bytes;
   drive_error_ = 0;
   error_reported_ = false;
-  slack_bytes_ = poolable_bytes_ = ceded_bytes_ = cool_above_bytes_ = 0;
+  slack_bytes_ = poolable_bytes_ = ceded_bytes_ = cool_above_bytes_ = cool_above_mapped_bytes_ = 0;
   drops_ = {};
   allocations_held_ = avoids_writes_ = fault_server_stopped_ = false;
   first_step_ = steps_ + 1;
@@ -191,7 +191,7 @@ void Core::before_fork() {
   for (auto& [end, block] : blocks_) {
     for (VTensor& part : block->parts) {
       part.reusable = false;
-      part.inherited = part.place == Place::Memory && !part.clean;
+      part.inherited |= part.place == Place::Memory && !part.clean;
       if (part.mapped_slot != kNoSlot) slots.push_back(part.mapped_slot);
       if (part.clean && !part.in_source) slots.push_back(part.slot);
     }
@@ -228,6 +228,7 @@ void Core::after_fork_in_child() {
   // A frame that the child keeps is not freed when the parent evicts it.
   for (auto& [end, block] : blocks_) {
     for (VTensor& part : block->parts) {
+      part.inherited = false;
       if (part.clean) release_frame(part);
     }
   }

@@ -47,7 +47,6 @@ struct Counters {
   int64_t reread_bytes;            // from the files that weights are mapped from
   int64_t transfers;               // writes that are queued, and transfers that are running
   int64_t largest_operator_bytes;  // its operands and what it allocated
-  int64_t abandoned_bytes;         // unchanging ones that have left while a fork kept a copy
   double write_seconds, read_seconds, stall_seconds;
 };
 
@@ -157,6 +156,7 @@ class Core {
 
   // cold.cpp
   void cool_above(int64_t heap_bytes);  // from which a shortage asks for cooling. 0 for never
+  void cool_above_mapped(int64_t mapped_bytes);
   void drop_library_pages();
   void drop_parked_pages();
   Parking park_heap(const char* directory, int64_t max_bytes);
@@ -255,7 +255,8 @@ class Core {
   char* try_salloc(size_t bytes);
   void make_room(Lock& lock, size_t bytes);
   bool free_some(Lock& lock, int64_t wanted_bytes);
-  enum class Victims { Clean, Unexported, Settled, Exported };
+  enum class Victims { Clean, Unexported, Settled, Exported, Inherited };
+  bool is_kept_by_fork(VTensor& part);
   bool evict_oldest(int64_t wanted_bytes, Victims victims);
   bool free_without_writing(Lock& lock, int64_t wanted_bytes);
   void await_room(Lock& lock, bool all_writes);
@@ -362,7 +363,7 @@ class Core {
   int64_t fixed_after_trim_ = 0;
   double heap_trimmed_at_ = 0;
   std::map<char*, size_t> watched_files_;
-  int64_t cool_above_bytes_ = 0;
+  int64_t cool_above_bytes_ = 0, cool_above_mapped_bytes_ = 0;
   std::vector<ino_t> parked_files_;
   Alarm alarm_ = nullptr;
   uint64_t protection_changes_ = 0;  // counts changes, to tell a passing fault from a real one

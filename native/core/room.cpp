@@ -146,6 +146,10 @@ bool Core::free_some(Lock& lock, int64_t wanted_bytes) {
   if (last_resort && (trim_heap() || evict_oldest(wanted_bytes, Victims::Exported))) {
     if (leaving_bytes_ == 0) return true;
   }
+  const int64_t over_limit_bytes = wanted_bytes - slack_bytes_ - ceded_bytes_;
+  if (!in_flight() && over_limit_bytes > 0 && evict_oldest(over_limit_bytes, Victims::Inherited)) {
+    return true;
+  }
   if (!in_flight()) return false;
   // Exported memory must be writable again before this thread goes on to use it.
   await_room(lock, last_resort);
@@ -187,7 +191,10 @@ bool Core::evict_oldest(int64_t wanted_bytes, Victims victims) {
     bool resident = false;
     for (VTensor& part : block.parts) {
       const bool eligible = !part.pinned && (part.clean || victims != Victims::Clean);
-      if (part.place == Place::Memory && eligible && !satisfied()) evict(part);
+      if (part.place == Place::Memory && eligible && !satisfied()) {
+        if (victims == Victims::Inherited) part.inherited = false;
+        if (!is_kept_by_fork(part)) evict(part);
+      }
       resident |= part.place == Place::Memory;
     }
     if (!resident) {
@@ -196,6 +203,13 @@ bool Core::evict_oldest(int64_t wanted_bytes, Victims victims) {
     }
   }
   return counters_.evicted_bytes > evicted_before;
+}
+
+// To evict such a part would free nothing for the job, and to read it back would double it.
+bool Core::is_kept_by_fork(VTensor& part) {
+  if (!part.inherited) return false;
+  const auto [own_bytes, shared_bytes] = gauge_.anonymous_bytes(part.range);
+  return part.inherited = shared_bytes > own_bytes;
 }
 
 // Returns the heap's free memory to the kernel. It is slow, so not more often than needed.

@@ -3,11 +3,15 @@
 #include <fcntl.h>
 #include <unistd.h>
 
+#include <algorithm>
 #include <cerrno>
+#include <cstring>
 #include <cstdlib>
 
 namespace snugfit {
 namespace {
+
+constexpr size_t kCopyBytes = kFrameBytes / 4;
 
 size_t size_class(size_t bytes) {
   size_t size = kFrameBytes;
@@ -96,6 +100,19 @@ int SwapFile::write(Range from, int64_t slot) const {
   if (fdatasync(fd_) != 0) return errno;
   posix_fadvise(fd_, slot, kFrameBytes, POSIX_FADV_DONTNEED);
   return 0;
+}
+
+int SwapFile::write_copy(Range from, int64_t slot) const {
+  const Range buffer{pages::create(kCopyBytes), kCopyBytes};
+  if (!buffer.begin) return write(from, slot);
+  int error = 0;
+  for (size_t done = 0; done < from.bytes && !error; done += kCopyBytes) {
+    const size_t bytes = std::min(kCopyBytes, from.bytes - done);
+    memcpy(buffer.begin, from.begin + done, bytes);
+    error = write({buffer.begin, bytes}, slot + static_cast<int64_t>(done));
+  }
+  pages::destroy(buffer);
+  return error;
 }
 
 int SwapFile::read(Range to, int64_t slot) const {

@@ -38,6 +38,8 @@ class SwapFile {
   void after_fork();
 
   int write(Range from, int64_t slot) const;
+  // For pages that a fork shares. Direct I/O would first give this process its own copy of each.
+  int write_copy(Range from, int64_t slot) const;
   int read(Range to, int64_t slot) const;
 
   // Drops the file's clean pages from the page cache, and starts writing the dirty ones.

@@ -49,6 +49,8 @@ void Core::split(int64_t id, double from, double to) {
   if (avoids_writes_ && is_changing(*block)) return;
   for (VTensor& part : block->parts) {
     if (!lies_between(part, from, to) || part.pinned) continue;
+    // What a fork keeps is still written, so that the next fork need not keep it.
+    if (part.clean && is_kept_by_fork(part)) continue;
     part.place == Place::Memory ? evict(part) : cancel(part);
   }
 }
@@ -336,17 +338,15 @@ int Core::write_out(Lock& lock, VTensor& part) {
   if (!error) {
     if (part.slot != kNoSlot && swap_.is_shared(part.slot)) swap_.give_slot(part.slot);
     if (part.slot == kNoSlot) part.slot = swap_.take_slot(part.range.bytes);
-    error = run_unlocked(lock, part, [&] { return swap_.write(part.range, part.slot); });
+    const auto write = is_kept_by_fork(part) ? &SwapFile::write_copy : &SwapFile::write;
+    error = run_unlocked(lock, part, [&] { return (swap_.*write)(part.range, part.slot); });
   }
   leaving_bytes_ -= static_cast<int64_t>(part.range.bytes);
   if (error) return error;
   counters_.written_bytes += static_cast<int64_t>(part.range.bytes);
-  if (std::exchange(part.inherited, false) && !is_changing(*part.block)) {
-    counters_.abandoned_bytes += static_cast<int64_t>(part.range.bytes);
-  }
   part.clean = true;
   part.in_source = false;
-  if (!part.pinned) return release_frame(part);
+  if (!part.pinned && !is_kept_by_fork(part)) return release_frame(part);
   if (part.block->exports) mark_dirty(part);
   return 0;
 }

@@ -46,7 +46,7 @@ struct VTensor {
   bool in_source = false;    // as far as is known, its block's source file has these bytes
   bool unbacked = false;     // it is Sparse, and has had no contents yet
   bool maps_swap = false;    // its mapping is a private one of a swap file, of any run
-  bool inherited = false;    // the last fork has kept its frame, and it has not been written out
+  bool inherited = false;    // a fork may have its very frame
   bool pinned = false;       // the running operator uses it
   bool wanted_back = false;  // `merge` came while it was still on its way out
   int64_t slot = kNoSlot;

@@ -10,7 +10,7 @@ class SnugfitError(Exception):
 
 
 class BudgetError(SnugfitError, RuntimeError):
-    """The work does not fit in the budget. No budget under `minimum_bytes` can run it."""
+    """The work does not fit in the budget. `minimum_bytes` is about the least in which it does."""
 
     def __init__(self, message: str, minimum_bytes: int) -> None:
         super().__init__(message)

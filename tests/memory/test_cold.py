@@ -134,20 +134,36 @@ def test_a_librarys_static_data_leaves_and_keeps_its_values(tmp_path):
     assert facts.returned_bytes > 56 * MIB
 
 
-def test_what_only_the_set_up_has_read_leaves_again():
+def test_what_only_the_set_up_or_an_evaluation_reads_leaves_again():
     facts = facts_of("""
-        blocks = [bytearray(b"x" * 100_000) for _ in range(500)]
-        with runtime_with_room(30) as runtime:
+        def count():
+            return sum(block.count(b"x") for block in blocks)
+
+        def step():
+            with runtime.step():
+                fill(320)
+            return runtime._manager.counters().fixed_bytes >> 20
+
+        blocks = [bytearray(b"x" * 100_000) for _ in range(700)]
+        with runtime_with_room(30, write_limit="unlimited") as runtime:
             fill(80)
             blocks[0][-1] = 0
-            assert sum(block.count(b"x") for block in blocks) == 50_000_000 - 1
-            before = runtime._manager.counters().fixed_bytes, runtime.stats().parked_bytes
+            parked_bytes, counts, before = runtime.stats().parked_bytes, [count()], resident_bytes()
             with runtime.step():
-                after = runtime._manager.counters().fixed_bytes, runtime.stats().parked_bytes
-        say(change=[a - b for a, b in zip(after, before)], xs=sum(b.count(b"x") for b in blocks))
+                dropped_bytes = before - resident_bytes()
+            steady_mib = step()
+            counts.append(count())
+            growth_mib = step() - steady_mib
+        say(
+            counts=[*counts, count()],
+            dropped_bytes=dropped_bytes,
+            growth_mib=growth_mib,
+            written_bytes=runtime.stats().parked_bytes - parked_bytes,
+        )
     """)
-    assert facts.change[0] < -40 * MIB
-    assert (facts.change[1], facts.xs) == (0, 50_000_000 - 1)
+    assert (facts.counts, facts.written_bytes) == ([70_000_000 - 1] * 3, 0)
+    assert facts.dropped_bytes > 50 * MIB
+    assert facts.growth_mib < 30
 
 
 def test_other_threads_signals_and_system_calls_lose_nothing():

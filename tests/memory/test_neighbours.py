@@ -117,28 +117,30 @@ def test_tensors_make_way_for_a_child():
     assert not stats.overrun_bytes
 
 
-def test_frozen_weights_that_workers_have_kept_are_reserved_for_only_once():
+def test_tensors_that_a_fork_keeps_are_not_doubled():
+    """In a new interpreter, which shares no page with pytest."""
     result = run_script("""
-        import os, time, torch
-        from support.budgets import pattern, runtime_with_room
+        import gc, os
+        from snugfit.system.children import descendants, measure_job
+        from support.budgets import kernel_peak_bytes, pattern, runtime_with_room
 
-        with runtime_with_room(260) as runtime:
-            budget, frozen = runtime._manager.budget, [pattern(seed=seed) for seed in range(20)]
-            for _ in range(2):
-                go, say_go = os.pipe()
-                if (child := os.fork()) == 0:
-                    os._exit(len(os.read(go, 1)))
+        gc.disable()  # its walks would copy the heap
+        with runtime_with_room(300) as runtime:
+            frozen, (go, say_go) = [pattern(seed=seed) for seed in range(15)], os.pipe()
+            if os.fork() == 0:
+                os._exit(len(os.read(go, 1)))
+            for _ in range(3):
                 with runtime.step():
+                    sums = [weight.sum() for weight in frozen]
                     crowd = [pattern() for _ in range(30)]
                     del crowd
-                time.sleep(0.5)
-                print(budget.worker_bytes >> 20)
-                os.write(say_go, b"!")
-                os.wait()
-                runtime._manager.neighbours.look()
+            print(measure_job(descendants()).children_bytes >> 20)
+            pattern(240)  # which fits only without them
+            print(kernel_peak_bytes() <= runtime.stats().budget_bytes)
+            os.write(say_go, b"!")
     """)
-    first_mib, later_mib = map(int, result.stdout.split())
-    assert first_mib > later_mib + 100, result.stderr
+    children_mib, is_within_budget = result.stdout.split()
+    assert (int(children_mib) < 60, is_within_budget) == (True, "True"), result
 
 
 def test_a_child_that_cannot_fit_is_reported_and_changes_no_bit(monkeypatch):

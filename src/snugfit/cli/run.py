@@ -26,7 +26,7 @@ from snugfit.integrations.interpreter import Program, exit_after
 from snugfit.integrations.script import Outcome, run_script
 from snugfit.system import torchrun
 
-_ADVICE_TO_PLAN = "For a budget that holds a whole step, run `snugfit plan --script` on the script."
+_ADVICE_TO_PLAN = "To see what each budget costs in time and writes, use `snugfit plan --script`."
 
 
 def run(

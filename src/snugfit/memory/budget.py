@@ -5,6 +5,7 @@ import mmap
 import os
 import re
 import shutil
+from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -42,7 +43,7 @@ class Budget:
     swap_directory: Path
 
     entry_peak_bytes: int = 0  # before the budget began, as far as it is within it
-    returning_bytes: int = 0  # of cold memory that has left, and that a step will bring back
+    returning_bytes: Callable[[], int] = int  # of cold memory, that a step will bring back
 
     # `Neighbours` keeps these up to date.
     worker_bytes: int = 0  # that child processes need
@@ -96,7 +97,7 @@ class Budget:
         )
 
     def _total_with(self, own_bytes: int) -> int:
-        total_bytes = own_bytes + self.returning_bytes + self.worker_bytes
+        total_bytes = own_bytes + self.returning_bytes() + self.worker_bytes
         return round_up(max(total_bytes, self.entry_peak_bytes + _GUARD_BYTES), MIB)
 
     def _drive_problem(self, code: int) -> str:

@@ -24,6 +24,7 @@ from snugfit.memory.cpu.core import CoreOutOfMemory, Counters, Settings, load_co
 from snugfit.memory.cpu.device_host import DeviceHost
 from snugfit.memory.cpu.fault_server import FaultServer
 from snugfit.memory.cpu.gate import Gate
+from snugfit.memory.cpu.lookahead import Lookahead
 from snugfit.memory.cpu.patches import patches
 from snugfit.memory.neighbours import Neighbours
 from snugfit.memory.plan_cache import PlanCache
@@ -114,6 +115,7 @@ class Manager:
         account = ledger.account_of(budget.swap_directory) if write_limit.automatic else None
         credit_bytes = account.balance().credit_bytes if account else math.inf
         self.cooler = Cooler(core, budget, credit_bytes, is_eager=bool(tuning.on_recording))
+        budget.returning_bytes = self.cooler.returning_bytes
         self.throttle: Throttle | None = None
         if write_limit.automatic and not tuning.dry_run:
             self.throttle = Throttle(core, budget, self.reviewer, self.cooler)
@@ -121,7 +123,10 @@ class Manager:
             core, self.tape, self._pinner, budget.limit_bytes, self.loop, self.cooler
         )
         self._collectives = Collectives(core, budget, self._adopter)
-        self._gate = Gate(backend, self.loop, budget, self._collectives, self.throttle)
+        self._lookahead = Lookahead(core, budget, self.neighbours, self._fault_server)
+        self._gate = Gate(
+            backend, self.loop, budget, self._collectives, self.throttle, self._lookahead
+        )
         self._ample = False
         self._process = os.getpid()
 
@@ -169,12 +174,14 @@ class Manager:
             stack.enter_context(register_optimizer_step_post_hook(self._after_optimizer))
             self._interceptor.handler = self._gate.handle
             self._interceptor.turn(True)
-            yield
+            with self._lookahead.ending():
+                yield
 
     @contextlib.contextmanager
     def step(self) -> Iterator[None]:
         if os.getpid() != self._process:  # a forked child is outside the budget
-            yield
+            with self._lookahead.ending():
+                yield
             return
         self.cooler.before_step()
         self.neighbours.before_step()
@@ -186,7 +193,8 @@ class Manager:
         try:
             before = self._begin_step()
             try:
-                yield
+                with self._lookahead.ending():
+                    yield
                 self._fault_server.restore_all()
                 has_finished = True
             finally:

@@ -50,10 +50,6 @@ class Reserve:
             self._needed_at = now
         return self.size_bytes
 
-    def lower(self, size_bytes: int) -> None:
-        """So much of the need will not be back."""
-        self.size_bytes = max(self.size_bytes - size_bytes * 9 // 8, 0)
-
 
 class Neighbours:
     """`_lock` keeps the step's thread and the watching one from looking at the same time."""
@@ -64,7 +60,7 @@ class Neighbours:
         self._core, self._budget, self._automatic = core, budget, automatic
         self._workers, self._programs = Reserve(), Reserve()
         self._children: set[int] = set()
-        self._children_bytes = self._abandoned_bytes = 0
+        self._children_bytes = 0
         self._children_due_at = self._machine_due_at = -math.inf
         self._has_stepped = False
         self._lock = threading.Lock()
@@ -81,6 +77,10 @@ class Neighbours:
             if os.getpid() == process:
                 self._ended.set()
                 self._watch_ended.wait()
+
+    def paused(self) -> contextlib.AbstractContextManager[object]:
+        """For a child of snugfit's own, which has had room made for it."""
+        return self._lock
 
     def before_step(self) -> None:
         if not self._has_stepped:
@@ -117,12 +117,6 @@ class Neighbours:
 
     def _measure_children(self) -> None:
         known, self._children = self._children, descendants()
-        if known and not known & self._children:  # the next ones will find those on the drive
-            before, self._abandoned_bytes = (
-                self._abandoned_bytes,
-                self._core.counters().abandoned_bytes,
-            )
-            self._workers.lower(self._abandoned_bytes - before)
         if not self._children:
             self._children_bytes = 0
             return

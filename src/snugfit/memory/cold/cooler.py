@@ -48,6 +48,9 @@ class Cooler:
         self._max_bytes = min(credit_bytes / 2, _MAX_PARKED_BYTES)
         self._data_growth_bytes = _DATA_GROWTH_BYTES
         self._modules = self._left_bytes = 0  # after the last round
+        self._settled_bytes = 0  # not tensors, as expected after a step. 0 once one has run
+        self._used_bytes = 0  # of the libraries and the parked heap, by a steady step
+        self._has_dropped = False  # those, since that was measured
         self._retry_at = math.inf
         self._is_eager, self._is_armed = is_eager, False
         self._round_steps = 0  # that have begun since the last round
@@ -84,16 +87,27 @@ class Cooler:
     def before_step(self) -> None:
         if self._is_eager:
             self.before_fork()
-        if self._round_steps < _SETTLING_STEPS and self.warm_fixed_bytes:
-            with self._lock:
-                self._core.drop_library_pages()
-                if self.parked_bytes:
-                    self._core.drop_parked_pages()
+        if self._round_steps < _SETTLING_STEPS:
+            self.drop_returned_pages()
         self._round_steps += 1
 
     def after_step(self) -> None:
         if self._round_steps:
-            self._budget.returning_bytes = 0
+            self._settled_bytes = 0
+        if self.warm_fixed_bytes and self._round_steps >= _SETTLING_STEPS and self._has_dropped:
+            counters, self._has_dropped = self._core.counters(), False
+            self._used_bytes = max(self._used_bytes, counters.fixed_bytes - counters.heap_bytes)
+            self._core.cool_above_mapped(self._used_bytes + _GROWTH_BYTES)
+
+    def returning_bytes(self) -> int:
+        """Of what has left, about so much is yet to come back for a step."""
+        return int(max(self._settled_bytes - self._core.counters().fixed_bytes, 0))
+
+    def drop_returned_pages(self) -> None:
+        """Those that are unchanged, so nothing is written."""
+        if self.warm_fixed_bytes:
+            with self._lock:
+                self._drop_returned_pages()
 
     def before_exit(self) -> None:
         core = self._core
@@ -106,6 +120,7 @@ class Cooler:
     def _cool(self, *, is_retry: bool = False) -> None:
         core, before = self._core, self._core.counters()
         growth_bytes = before.heap_bytes - self._left_bytes
+        returned_bytes = before.fixed_bytes - before.heap_bytes - self._used_bytes
         has_imported = len(sys.modules) > self._modules + _IMPORTED_MODULES
         try:
             core.cool_above(0)  # a signal handler's operator must not wait for this thread
@@ -114,8 +129,18 @@ class Cooler:
             elif is_retry or growth_bytes > self._data_growth_bytes:
                 self._data_growth_bytes *= 2
                 self._run_round(before.fixed_bytes, has_imported=False)
+            elif self._used_bytes and not self._has_dropped and returned_bytes > _GROWTH_BYTES // 2:
+                self._drop_returned_pages()  # such as those of an evaluation or a save
         finally:
             core.cool_above(max(core.counters().heap_bytes, 0) + _GROWTH_BYTES)
+
+    def _drop_returned_pages(self) -> None:
+        """The core asks again only once a step has shown which of them are in use."""
+        self._has_dropped = True
+        self._core.cool_above_mapped(0)
+        self._core.drop_library_pages()
+        if self.parked_bytes:
+            self._core.drop_parked_pages()
 
     def _run_round(self, fixed_bytes: int, *, has_imported: bool) -> None:
         core, self._modules = self._core, len(sys.modules)
@@ -130,9 +155,10 @@ class Cooler:
             is_shared = parking.shared_bytes > _GROWTH_BYTES
             self._retry_at = time.monotonic() + _FORK_RETRY_SECONDS if is_shared else math.inf
         after = core.counters()
-        self._left_bytes, self._round_steps = after.heap_bytes, 0
+        self._left_bytes, self._round_steps, self._used_bytes = after.heap_bytes, 0, 0
+        core.cool_above_mapped(0)
         freed_bytes = max(self.warm_fixed_bytes - after.fixed_bytes, 0)
-        self._budget.returning_bytes = min(freed_bytes // 2, _RETURNING_BYTES)
+        self._settled_bytes = after.fixed_bytes + min(freed_bytes // 3, _RETURNING_BYTES)
 
     def _allowed_bytes(self) -> int:
         """Most of a nearly full drive is left to swapping and checkpoints."""

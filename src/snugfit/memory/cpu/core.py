@@ -48,7 +48,6 @@ class Counters(ctypes.Structure):
         ("reread_bytes", c_int64),
         ("transfers", c_int64),
         ("largest_operator_bytes", c_int64),
-        ("abandoned_bytes", c_int64),
         ("write_seconds", c_double),
         ("read_seconds", c_double),
         ("stall_seconds", c_double),

@@ -43,6 +43,7 @@ class FaultServer:
         self._pinner, self._loop, self.cooler = pinner, loop, cooler
         self._restoring: list[int] = []  # the threads that are in `restore_all`
         self._thread: threading.Thread | None = None
+        self.forks_as_is: int | None = None  # a thread
         self._process = os.getpid()
 
     @contextlib.contextmanager
@@ -60,6 +61,15 @@ class FaultServer:
                 self._core.stop_fault_server()
                 if self._thread:
                     self._thread.join()
+
+    @contextlib.contextmanager
+    def forking_as_is(self) -> Iterator[None]:
+        """This thread's fork will read no large tensor, so what is dropped may stay so."""
+        try:
+            self.forks_as_is = threading.get_ident()
+            yield
+        finally:
+            self.forks_as_is = None
 
     def wake(self) -> None:
         """Must come before the first block is protected, and before the cooler is armed."""
@@ -163,7 +173,7 @@ def _is_interrupted(thread: int) -> bool:
 
 
 def _before_fork() -> None:
-    if server := FaultServer.current:
+    if (server := FaultServer.current) and server.forks_as_is != threading.get_ident():
         server.restore_all()
         server.cooler.before_fork()
 
