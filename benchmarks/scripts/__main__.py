@@ -1,12 +1,10 @@
 """Runs each job three times: plain for its peak, with a tuned malloc, and under `snugfit run`."""
 
 import argparse
-import itertools
 import json
 import sys
 from collections.abc import Iterator
 from pathlib import Path
-from statistics import mean
 
 from benchmarks.scripts.data import STEPS, write_data
 from benchmarks.scripts.running import JOBS, TUNED_MALLOC, JobFailedError, run_job
@@ -60,7 +58,7 @@ def table(names: list[str], folder: Path) -> Iterator[str]:
 def _step_seconds(record: dict) -> float:
     """From the end of the first epoch on, with the evaluations and saves that fall between."""
     times = [at for at, _ in record["updates"][STEPS - 1 :]]
-    return mean(later - earlier for earlier, later in itertools.pairwise(times))
+    return (times[-1] - times[0]) / (len(times) - 1)
 
 
 def main() -> None:

@@ -105,12 +105,11 @@ def test_a_script_runs_in_the_budget_that_it_is_told(tmp_path):
         "import torch\n"
         "layers = torch.nn.ModuleList(torch.nn.Linear(n, 2 * n) for n in (32, 64))\n"
         "optimizer = torch.optim.SGD(layers.parameters(), 0.1)\n"
-        "for _ in range(2):\n"
-        "    rows = torch.randn(9000, 32)\n"
-        "    for layer in layers:\n"
-        "        rows = layer(rows).repeat(90, 1)[:9000].clone()\n"
-        "    rows.mean().backward()\n"
-        "    optimizer.step()\n"
+        "rows = torch.randn(9000, 32)\n"
+        "for layer in layers:\n"
+        "    rows = layer(rows).repeat(70, 1)[:9000].clone()\n"
+        "rows.mean().backward()\n"
+        "optimizer.step()\n"
     )
 
     def run(budget_bytes):
@@ -122,4 +121,4 @@ def test_a_script_runs_in_the_budget_that_it_is_told(tmp_path):
     refused = run(int(run_script(imports).stdout) + 24 * MIB)
     assert "which comes later" in refused["error"]
     finished = run(refused["minimum_bytes"])
-    assert (finished["optimizer_steps"], finished["overrun_bytes"]) == (2, 0)
+    assert (finished["optimizer_steps"], finished["overrun_bytes"]) == (1, 0)

@@ -80,10 +80,12 @@ def test_a_mapped_data_set_and_shared_memory_add_nothing(drive_path):
             os.write(say_ready, data[::4096][:1] + shared[::4096][:1])
             os._exit(len(os.read(go, 1)))
         os.read(ready, 2)
-        print(measure_job(descendants()).children_bytes >> 20)
+        print(*(measure_job(descendants(), most).children_bytes >> 20 for most in (0, 2**24)))
         os.write(say_go, b"!")
     """)
-    assert int(result.stdout) < 16
+    warm_mib, cold_mib = map(int, result.stdout.split())
+    assert warm_mib < 16
+    assert cold_mib - warm_mib == pytest.approx(16, abs=2)
 
 
 class Images(torch.utils.data.Dataset):

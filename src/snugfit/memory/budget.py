@@ -43,6 +43,7 @@ class Budget:
     swap_directory: Path
 
     entry_peak_bytes: int = 0  # before the budget began, as far as it is within it
+    has_cooled: bool = False  # the libraries' pages have been dropped
     returning_bytes: Callable[[], int] = int  # of cold memory, that a step will bring back
 
     # `Neighbours` keeps these up to date.

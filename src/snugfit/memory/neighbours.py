@@ -30,6 +30,9 @@ _EXEC_SECONDS = 0.02
 # Room is kept for so long after it was last needed. Workers come back after each evaluation.
 _WORKERS_HOLD_SECONDS, _PROGRAMS_HOLD_SECONDS = 300, 3
 
+# Workers bring back up to about so much of the libraries and the parked heap.
+_COLD_BYTES = 64 * MIB
+
 # The job keeps the room of its largest operator and this much, with their slack, in any case.
 _MIN_SPARE_BYTES = 16 * MIB
 
@@ -127,7 +130,7 @@ class Neighbours:
         elif time.monotonic() < self._children_due_at:
             return
         started = time.thread_time()
-        if job := measure_job(self._children):
+        if job := measure_job(self._children, _COLD_BYTES * self._budget.has_cooled):
             self._children_bytes = job.children_bytes
             self.worker_bytes = max(self.worker_bytes, job.children_bytes)
             self.job_peak_bytes = max(self.job_peak_bytes, sum(job))

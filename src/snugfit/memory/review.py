@@ -90,6 +90,8 @@ class Reviewer:
         is_over_limit = bool(entry and entry.is_surely_over_limit)
         # A plan's first step may still write what then stays on the drive for good.
         is_new = entry.served < 2 and not is_over_limit if entry else cache.awaits_recording
+        # Small steps may come first, such as those with which a library sizes its model up.
+        is_new |= is_ample and not cache.entries and after.written_bytes > before.written_bytes
         is_learning = spill.is_learning or is_new
         is_missed = meter.note_step(
             written_bytes, seconds, learning=is_learning, read_bytes=read_bytes

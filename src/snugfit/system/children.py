@@ -26,17 +26,17 @@ def descendants() -> set[int]:
     return set(filter(_is_alive, _descendants_of("self")))
 
 
-def measure_job(children: Collection[int]) -> JobMemory | None:
+def measure_job(children: Collection[int], max_file_bytes: int = 0) -> JobMemory | None:
     """A page that several processes share counts once. None if one of them has ended meanwhile.
 
     Its share of each page would then have been counted again, for those that were read after it.
-    The children's mapped files are left out. Libraries are in this process's count, and the pages
-    of a mapped data set are cache, which the kernel takes back.
+    The children's mapped files count only up to `max_file_bytes`. Libraries are in this process's
+    count, unless it has dropped them, and a mapped data set is cache, which the kernel takes back.
     """
     try:
         theirs = [read_fields(Path(f"/proc/{child}/smaps_rollup")) for child in children]
     except PermissionError:  # a program that runs as another user
-        return measure_job([child for child in children if _is_readable(child)])
+        return measure_job([child for child in children if _is_readable(child)], max_file_bytes)
     except OSError:
         return None
     own = read_fields(Path("/proc/self/smaps_rollup"))
@@ -55,7 +55,8 @@ def measure_job(children: Collection[int]) -> JobMemory | None:
     mapped_bytes = KIB * own["Pss_Shmem"] + total_bytes("Pss_Shmem")
     shared_bytes = max(mapped_bytes, _shared_files_bytes([os.getpid(), *children]))
     shared_bytes -= KIB * read_fields(Path("/proc/self/status"))["RssShmem"]
-    return JobMemory(KIB * own["Rss"], anonymous_bytes + max(shared_bytes, 0))
+    file_bytes = min(total_bytes("Pss_File"), max_file_bytes)
+    return JobMemory(KIB * own["Rss"], anonymous_bytes + max(shared_bytes, 0) + file_bytes)
 
 
 def _descendants_of(process: int | str) -> Iterator[int]:

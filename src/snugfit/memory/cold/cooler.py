@@ -144,6 +144,7 @@ class Cooler:
 
     def _run_round(self, fixed_bytes: int, *, has_imported: bool) -> None:
         core, self._modules = self._core, len(sys.modules)
+        self._budget.has_cooled = True
         self.warm_fixed_bytes = max(self.warm_fixed_bytes, fixed_bytes + self.parked_bytes)
         if has_imported:
             core.drop_library_pages()  # which makes room for the freezing
