@@ -107,7 +107,7 @@ def test_a_script_runs_in_the_budget_that_it_is_told(tmp_path):
         "optimizer = torch.optim.SGD(layers.parameters(), 0.1)\n"
         "rows = torch.randn(9000, 32)\n"
         "for layer in layers:\n"
-        "    rows = layer(rows).repeat(70, 1)[:9000].clone()\n"
+        "    rows = layer(rows).repeat(105, 1)[:9000].clone()\n"
         "rows.mean().backward()\n"
         "optimizer.step()\n"
     )

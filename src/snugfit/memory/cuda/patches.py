@@ -100,7 +100,8 @@ def patches(gpu: Gpu, ledger: Ledger, gate: Gate) -> Iterator[None]:
             for method in names:
                 stack.enter_context(wrapped(owner, method, wrapper))
         stack.enter_context(diverted(to_dlpack, export))
-        stack.enter_context(removed(tensor, "__dlpack_c_exchange_api__"))  # so `__dlpack__` is used
+        for table in [key for key in vars(tensor) if "exchange_api" in key]:
+            stack.enter_context(removed(tensor, table))  # DLPack's, so that `__dlpack__` is used
         yield
 
 
