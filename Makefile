@@ -22,7 +22,7 @@ ARM_ROOT := build/arm/root-$(ARM_TORCH)
 ARM_PYTEST = -m pytest -v --timeout 1800 $(or $(ARGS),$(shell cat tools/arm/tests.txt))
 
 .PHONY: demo test test-newest cuda versions arm arm-user arm-exchange lint clean
-.PHONY: bench bench-scripts bench-snapshots endurance
+.PHONY: bench bench-frozen bench-scripts bench-snapshots endurance
 .SECONDARY:
 
 demo: $(VENV)/built
@@ -74,6 +74,10 @@ bench-snapshots: $(VENV)/built
 	$(BIN)/pip install --quiet zipnn zstandard
 	$(BIN)/python -m benchmarks.snapshots $(ARGS)
 
+bench-frozen: $(VENV)/built build/llama
+	$(BIN)/pip install --quiet bitsandbytes
+	$(BIN)/python -m benchmarks.frozen $(ARGS)
+
 bench-scripts: build/scripts/built
 	build/scripts/bin/python -m benchmarks.scripts $(ARGS)
 
@@ -113,6 +117,10 @@ build/scripts/installed: benchmarks/scripts/requirements.txt
 build/scripts/built: build/scripts/installed pyproject.toml setup.py $(wildcard native/*/*)
 	$(@D)/bin/pip install --quiet --editable .
 	touch $@
+
+# The tests' oracle for GGUF files.
+build/llama:
+	micromamba create --quiet --yes --prefix $(CURDIR)/$@ --channel conda-forge 'llama.cpp=*=cpu*'
 
 $(ARM_ROOT)/unpacked: tools/arm/unpack.sh
 	tools/arm/unpack.sh $(@D) $(ARM_TORCH)

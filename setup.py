@@ -27,7 +27,7 @@ def library(name: str, folder: str, compile_flags: list[str], link_flags: list[s
     return Extension(
         name,
         sources=sorted(glob(f"{folder}/*.cpp")),
-        depends=sorted(glob(f"{folder}/*.h")),
+        depends=sorted(glob(f"{folder}/*.h") + glob(f"{folder}/*.inc")),
         language="c++",
         extra_compile_args=["-std=c++17", "-g0", "-fvisibility=hidden", *compile_flags],
         extra_link_args=link_flags,
@@ -37,9 +37,11 @@ def library(name: str, folder: str, compile_flags: list[str], link_flags: list[s
 
 core = library("snugfit.memory._core", "native/core", ["-O2", "-pthread"], ["-pthread", "-ldl"])
 codec = library("snugfit.snapshots._codec", "native/codec", ["-O3"], [])
+# A product and a sum are fused only where the source says so, or decoders would lose ggml's bits.
+kernels = library("snugfit.weights._kernels", "native/kernels", ["-O2", "-ffp-contract=off"], [])
 
 setup(
-    ext_modules=[core, codec] if sys.platform == "linux" else [],
+    ext_modules=[core, codec, kernels] if sys.platform == "linux" else [],
     cmdclass={"build_ext": BuildAsOneUnit},
     options={"bdist_wheel": {"py_limited_api": "cp310"}},
 )

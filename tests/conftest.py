@@ -25,7 +25,9 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 pytest.register_assert_rewrite("support")
-pytest_plugins = ["support.opencl", "support.cards", "support.tiny_models"]
+pytest_plugins = ["support.opencl", "support.cards", "support.tiny_models", "support.llama_cpp"]
+
+_FORKED = "memory", "snapshots", "compute", "gpu", "recipes", "weights"
 
 
 def pytest_addoption(parser):
@@ -33,6 +35,8 @@ def pytest_addoption(parser):
     parser.addoption("--require-opencl", action="store_true", help=help)
     help = "fail, and do not skip, the tests that lack a CUDA GPU"
     parser.addoption("--require-cuda", action="store_true", help=help)
+    help = "fail, and do not skip, the tests that lack llama.cpp, which `make build/llama` installs"
+    parser.addoption("--require-llama-cpp", action="store_true", help=help)
 
 
 def pytest_configure(config):
@@ -71,7 +75,7 @@ def pytest_pyfunc_call(pyfuncitem):
 
     OpenMP does not survive a fork, so no other test may run a torch operator in this process.
     """
-    if pyfuncitem.path.parent.name not in ("memory", "snapshots", "compute", "gpu", "recipes"):
+    if pyfuncitem.path.parent.name not in _FORKED:
         return None
     from support.processes import in_lean_child
 

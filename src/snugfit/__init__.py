@@ -15,6 +15,7 @@ from snugfit.errors import (
 if TYPE_CHECKING:
     from snugfit.integrations.frameworks.attaching import attach
     from snugfit.integrations.frameworks.unpacking import unpack
+    from snugfit.recipes.library import load, load_tokenizer
     from snugfit.runtime import Runtime
     from snugfit.snapshots.snapshots import Snapshots
 
@@ -28,6 +29,8 @@ __all__ = [
     "SnugfitWarning",
     "StorageError",
     "attach",
+    "load",
+    "load_tokenizer",
     "unpack",
 ]
 
@@ -36,6 +39,8 @@ _LATE = {
     "Runtime": "snugfit.runtime",
     "Snapshots": "snugfit.snapshots.snapshots",
     "attach": "snugfit.integrations.frameworks.attaching",
+    "load": "snugfit.recipes.library",
+    "load_tokenizer": "snugfit.recipes.library",
     "unpack": "snugfit.integrations.frameworks.unpacking",
 }
 

@@ -79,6 +79,13 @@ def parse_write_limit(limit: object) -> float | None:
     return float(match[1]) * _UNITS[unit.lower()] / days
 
 
+def format_duration(seconds: float) -> str:
+    hours, minutes = divmod(round(seconds / 60), 60)
+    if seconds < 120:
+        return f"{seconds:.0f} s"
+    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+
+
 def format_days(days: float) -> str:
     if days >= 100 * DAYS_PER_YEAR:
         return "over 100 years"

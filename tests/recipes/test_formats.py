@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from snugfit.errors import SnapshotError
-from snugfit.recipes import resuming
+from snugfit.recipes import origin
 from support.jobs import assert_same_weights, run, score
 
 RUNS = Path(__file__).parents[1] / "fixtures/runs"
@@ -63,6 +63,6 @@ def test_a_restart_takes_the_newest_format(tmp_path):
 
 
 def test_a_later_format_is_refused(tmp_path):
-    resuming.RUN_FORMAT = 1
+    origin.RUN_FORMAT = 1
     with pytest.raises(SnapshotError, match="format 2"):
         go_on("format-2/interrupted", "undivided", tmp_path)

@@ -124,7 +124,7 @@ def test_with_no_hub_only_a_cached_model_loads(tiny, tmp_path, is_mirror):
 def test_pickles_are_mentioned_only_where_there_is_one(tiny, tmp_path):
     folder = shutil.copytree(tiny / "llama", tmp_path / "model")
     (folder / "model.safetensors").unlink()
-    with serving(folder, tmp_path / "a"), pytest.raises(DataError, match="neither GGUF nor ONNX"):
+    with serving(folder, tmp_path / "a"), pytest.raises(DataError, match="does not read ONNX"):
         load()
     (folder / "pytorch_model.bin").write_bytes(b"any")
     with (

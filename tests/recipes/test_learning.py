@@ -12,38 +12,56 @@ from PIL import Image
 from snugfit.data.opening import open_dataset
 from snugfit.data.tasks import Columns
 from snugfit.errors import DataError, SnugfitError, SnugfitWarning
-from snugfit.recipes.job import Augmentation, Source
-from snugfit.recipes.models import language
+from snugfit.recipes.job import Augmentation, Lora, Source
+from snugfit.recipes.models import adapters, language
 from snugfit.recipes.models.images import augment
+from snugfit.recipes.models.sequences import Sequences
+from snugfit.weights import matrix
+from snugfit.weights.loss import Finish
+from snugfit.weights.precision import Precision
 from support.jobs import assert_same_weights, run
 from support.tiny_models import write_chats, write_table
 
 
-@pytest.mark.parametrize(("name", "in_parts"), [("llama", True), ("gpt2", True), ("gemma2", False)])
-def test_the_loss_and_gradients_are_those_of_transformers(tiny, tmp_path, name, in_parts):
-    language._LOGITS_BYTES = 3 * 4 * 300
-    model = language.LanguageModel(Source(str(tiny / name)))
+@pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2"])
+@pytest.mark.parametrize("way", ["whole", "in parts", "frozen"])
+def test_the_loss_and_gradients_are_those_of_transformers(tiny, tmp_path, name, way):
+    language._LOGITS_BYTES, matrix._MAX_WHOLE_ROWS, matrix._SLAB_ROWS = 3 * 4 * 300, 200, 64
+    source = Source(str(tiny / name))
+    model, plain = (language.LanguageModel(source, None, None) for _ in range(2))
+    if way == "frozen":
+        model = language.LanguageModel(source, None, Precision.FLOAT32)
+        plain.network = adapters.add_adapter(plain.network, source, Lora(alpha=5))
+        model.adapt(Lora(alpha=5))
+        for key, weight in plain.network.named_parameters():
+            if weight.requires_grad:
+                model.network.get_parameter(key).data.copy_(weight.data.normal_(std=0.1))
     items = model.index(open_dataset(write_chats(tmp_path / "a.jsonl"), None, Columns()).train)
     batch, count = items.batch(range(5)), int(items.targets[:5].sum())
-    assert model._is_head_last == in_parts
+    assert model._probe.finish == Finish(cap=0.5 if name == "gemma2" else None)
+    if way == "whole":
+        model._probe.finish = None
 
     loss = model.run(batch, 1 / count).loss / count
-    gradients = [weight.grad for weight in model.network.parameters()]
-    model.network.zero_grad()
-    expected = model.network(**batch.inputs, labels=batch.targets.roll(1, 1)).loss
+    expected = plain.network(**batch.inputs, labels=batch.targets.roll(1, 1)).loss
     expected.backward()
     assert loss == pytest.approx(expected.item(), rel=1e-5)
-    torch.testing.assert_close(gradients, [weight.grad for weight in model.network.parameters()])
+    torch.testing.assert_close(*([w.grad for w in m.network.parameters()] for m in (model, plain)))
 
 
-def test_accumulating_equals_a_larger_batch(tiny, tmp_path):
-    """Answers differ in length, so each batch must count by its tokens."""
-    rows = [{"prompt": f"{n}?", "completion": "fig " * (1 + n % 7)} for n in range(14)]
+@pytest.mark.parametrize("name", ["llama", "gemma2"])
+def test_accumulating_equals_a_larger_batch(tiny, tmp_path, name):
+    """Answers differ in length, so each batch must count by its tokens. Short ones are packed."""
+    packed, pack = [], Sequences.packed
+    Sequences.packed = lambda items, rows: packed.append(rows) or pack(items, rows)
+    rows = [{"prompt": f"{n}?", "completion": "fig " * (1 + n % 7) ** 2} for n in range(14)]
     (data := tmp_path / "a.jsonl").write_text("\n".join(map(json.dumps, rows)))
+    settings = {"max_steps": 3, "precision": Precision.FLOAT32}
     whole, parts = (
-        run(tiny / "llama", data, tmp_path / str(n), batch_size=12 // n, accumulate=n, max_steps=3)
+        run(tiny / name, data, tmp_path / str(n), batch_size=12 // n, accumulate=n, **settings)
         for n in (1, 4)
     )
+    assert max(len(row) for rows in packed for row in rows) > 2
     assert whole.train_examples == 12
     assert whole.train_loss == pytest.approx(parts.train_loss, rel=1e-5)
     assert_same_weights(tmp_path / "1", tmp_path / "4", tolerance=2e-5)

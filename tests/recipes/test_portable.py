@@ -7,7 +7,7 @@ import pytest
 import torch
 import transformers
 
-from snugfit.recipes import using
+from snugfit.recipes import exporting
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Source
 from support.tiny_models import CHATML, tokenizer
@@ -24,7 +24,7 @@ GEMMA_3 = {"head_dim": 16, "layer_types": ["sliding_attention", "full_attention"
 def export(tmp_path, kind, template=CHATML, **settings):
     kind(kind.config_class(**SIZES, **settings)).save_pretrained(tmp_path / "model")
     tokenizer(template).save_pretrained(tmp_path / "model")
-    using.export(Source(str(tmp_path / "model")), tmp_path / "out", "float32", Host())
+    exporting.export(Source(str(tmp_path / "model")), tmp_path / "out", "float32", Host())
     return tmp_path / "out"
 
 
@@ -75,7 +75,7 @@ def test_a_sentencepiece_tokenizer_keeps_its_file_and_its_first_token(tiny, tmp_
     vocabulary = {token: n for n, token in enumerate(("<unk>", "<s>", "</s>", "▁", "a"))}
     transformers.LlamaTokenizer(vocabulary, [], add_bos_token=True).save_pretrained(model)
     (model / "tokenizer.model").write_bytes(b"pieces")
-    using.export(Source(str(model)), out := tmp_path / "out", "float32", Host())
+    exporting.export(Source(str(model)), out := tmp_path / "out", "float32", Host())
     assert (out / "tokenizer.model").read_bytes() == b"pieces"
     assert json.loads((out / "tokenizer_config.json").read_text())["add_bos_token"] is True
     assert transformers.AutoTokenizer.from_pretrained(out)("a").input_ids == [1, 3, 4]

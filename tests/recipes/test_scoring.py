@@ -11,7 +11,7 @@ import transformers
 
 from snugfit.data.opening import open_dataset
 from snugfit.data.tasks import Columns
-from snugfit.recipes import reporting, using
+from snugfit.recipes import exporting, reporting
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Source
 from support.jobs import run, score
@@ -140,7 +140,7 @@ def test_what_a_model_has_seen_follows_it(tiny, tmp_path):
     rows = distinct(60)
     first = write_rows(tmp_path / "a.jsonl", rows[:30])
     run(tiny / "llama", first, tmp_path / "a", max_steps=1)
-    using.export(Source(str(tmp_path / "a")), tmp_path / "merged", "float32", Host())
+    exporting.export(Source(str(tmp_path / "a")), tmp_path / "merged", "float32", Host())
     write_rows(tmp_path / "b/train.jsonl", rows[30:50])
     write_rows(tmp_path / "b/test.jsonl", rows[:30] + rows[50:])
     result = run(tmp_path / "merged", tmp_path / "b", tmp_path / "c", max_steps=1)
@@ -151,7 +151,7 @@ def test_what_a_model_has_seen_follows_it(tiny, tmp_path):
 
 def test_a_model_from_elsewhere_and_a_damaged_record_are_unknown(tiny, tmp_path):
     data = write_rows(tmp_path / "a.jsonl", [(word, "fig") for word in WORDS])
-    using.export(Source(str(tiny / "llama")), tmp_path / "copy", "float32", Host())
+    exporting.export(Source(str(tiny / "llama")), tmp_path / "copy", "float32", Host())
     assert score(tmp_path / "copy", data).unknown.examples == 3
     assert run(tmp_path / "copy", data, tmp_path / "run", max_steps=1).test.examples == 1
 

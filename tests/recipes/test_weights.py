@@ -9,13 +9,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from snugfit.errors import DataError
-from snugfit.recipes import using
+from snugfit.recipes import exporting, using
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Source
 from snugfit.recipes.models.images import ImageClassifier
 from snugfit.recipes.models.language import LanguageModel
 from snugfit.recipes.models.loading import head_settings
 from snugfit.recipes.models.texts import TextClassifier
+from snugfit.weights.precision import Precision
 from support.jobs import run
 from support.tiny_models import write_chats
 
@@ -39,7 +40,7 @@ def load(folder, name="llama", **source):
         return ImageClassifier(Source(str(folder)), ("a", "b", "c"), Host().make_room)
     if name == "bert":
         return TextClassifier(Source(str(folder)), ("a", "b", "c"))
-    return LanguageModel(Source(str(folder), **source))
+    return LanguageModel(Source(str(folder), **source), None, Precision.FLOAT32)
 
 
 @pytest.mark.parametrize(
@@ -80,7 +81,7 @@ def test_an_adapter_and_its_base(tiny, tmp_path):
             load(copy)
     edit_json(base / "config.json", quantization_config={"quant_method": "gptq"})
     with pytest.raises(DataError, match="base is quantized with gptq"):
-        using.export(Source(str(tmp_path)), tmp_path / "merged", "float32", Host())
+        exporting.export(Source(str(tmp_path)), tmp_path / "merged", "float32", Host())
 
 
 @pytest.mark.parametrize(

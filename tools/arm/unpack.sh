@@ -24,7 +24,7 @@ wheels=(--quiet --upgrade --only-binary :all: --python-version "${version#python
 # pip would pick torch's dependencies for the host's processor, and so bring CUDA.
 python3 -m pip install "${wheels[@]}" --no-deps "torch==$torch"
 python3 -m pip install "${wheels[@]}" filelock fsspec jinja2 networkx sympy typing-extensions \
-    numpy rich typer xxhash hypothesis pillow pytest pytest-timeout safetensors
+    numpy rich typer xxhash hypothesis pillow pytest pytest-timeout safetensors gguf
 python3 -m compileall -qq "$root/usr/lib/$version"
 
 # With -0 this script is `sys.executable`, so child interpreters start without binfmt_misc.

@@ -1,6 +1,7 @@
 """The `snugfit` command. Each subcommand parses and prints, and imports its work late."""
 
 import sys
+from typing import Annotated
 
 import typer
 
@@ -11,7 +12,7 @@ from snugfit.cli.doctor import doctor
 from snugfit.cli.drive import drive
 from snugfit.cli.evaluate import evaluate
 from snugfit.cli.export import export
-from snugfit.cli.generate import generate
+from snugfit.cli.generate import chat, generate
 from snugfit.cli.plan import plan
 from snugfit.cli.plan_script import plan_script
 from snugfit.cli.predict import predict
@@ -19,6 +20,15 @@ from snugfit.cli.run import run
 from snugfit.cli.scripts import Handover
 from snugfit.cli.train import train
 from snugfit.cli.unpack import unpack
+
+
+def _show_version(is_asked: bool) -> None:
+    if is_asked:
+        from importlib.metadata import version
+
+        print(f"snugfit {version('snugfit')}")
+        raise typer.Exit
+
 
 app = typer.Typer(
     help="Train PyTorch models inside a hard memory budget.",
@@ -29,7 +39,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
     rich_markup_mode=None,
 )
-_ON_MODELS = train, plan, evaluate, predict, generate, export, unpack
+_ON_MODELS = train, plan, evaluate, predict, generate, chat, export, unpack
 for command in (*_ON_MODELS, demo, doctor, drive, bench):
     app.command("eval" if command is evaluate else None)(command)
 # Whatever follows the script's name is the script's.
@@ -37,6 +47,15 @@ _SCRIPT_SETTINGS = {"allow_interspersed_args": False}
 app.command(context_settings=_SCRIPT_SETTINGS)(run)
 app.command("plan --script", hidden=True, context_settings=_SCRIPT_SETTINGS)(plan_script)
 app.add_typer(snapshots.app, name="snapshots")
+
+
+@app.callback()
+def _options(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_show_version, help="Show the version and exit.")
+    ] = False,
+) -> None:
+    pass
 
 
 def main() -> None:

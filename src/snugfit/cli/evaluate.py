@@ -12,6 +12,7 @@ from snugfit.cli import options
 from snugfit.cli.hosting import hosting, memory_rows
 from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, show
 from snugfit.recipes.scores import Score, Scores, score_fields
+from snugfit.weights.precision import Precision
 
 _MAX_MISTAKES = 3
 
@@ -24,6 +25,7 @@ def evaluate(
     budget: options.BudgetOptions,
     batch_size: options.ForwardBatchSize = None,
     max_length: options.MaxLength = None,
+    precision: options.Products = Precision.AUTO,
     as_json: JsonFlag = False,
 ) -> None:
     """Score a trained model, under a memory budget.
@@ -41,14 +43,18 @@ def evaluate(
             from snugfit.recipes import reporting, using
 
             source = model.source
-            trained = using.load_trained(source, host, max_tokens=max_length)
+            trained = using.load_trained(source, host, max_tokens=max_length, precision=precision)
             scores = using.score_on(trained, source, data, columns.columns, batch_size, host)
     classes, stats = (*getattr(trained, "classes", ()), reporting.OTHER_LABEL), runtime.stats()
     confusion = [
         {"label": classes[true], "predicted": classes[said], "count": count}
         for true, said, count in scores.overall.confusion
     ]
-    fields = dataclasses.asdict(stats) | _fields(scores) | {"confusion": confusion}
+    fields = (
+        dataclasses.asdict(stats)
+        | _fields(scores)
+        | {"confusion": confusion, "precision": trained.precision}
+    )
     rows = reporting.describe_scores(scores, trained.task)
     if mistakes := _commonest_mistakes(scores.test or scores.overall, classes):
         rows["mistakes"] = mistakes

@@ -1,11 +1,13 @@
 """From the budget's options to a runtime, and from that to what a command says of it."""
 
 import contextlib
+import dataclasses
 import importlib
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from snugfit.cli.options import BudgetOptions, Device
+from snugfit.cli.pulse import pulse
 from snugfit.errors import OptionError
 from snugfit.stats import Stats
 from snugfit.units import format_size
@@ -31,14 +33,17 @@ def make_runtime(budget: BudgetOptions, device: str = "cpu") -> "Runtime":
 
 @contextlib.contextmanager
 def hosting(
-    budget: BudgetOptions, ranks: "Ranks | None" = None
+    budget: BudgetOptions, ranks: "Ranks | None" = None, *, spares_drive: bool = False
 ) -> Iterator[tuple["Runtime", "Host"]]:
+    pulse.begin("starting")
     device = choose_device(budget)
     runtime = make_runtime(budget, device)  # a bad size is refused before the slow import
+    runtime._tuning = dataclasses.replace(runtime._tuning, spares_drive=spares_drive)
     # A budget that cannot hold the libraries is then refused at entry, and not overrun by them.
     importlib.import_module("transformers.modeling_utils")
     from snugfit.recipes.host import Host
 
+    pulse.begin("working")
     with runtime:
         yield runtime, Host(runtime, device, ranks)
 

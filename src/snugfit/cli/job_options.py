@@ -5,11 +5,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import BadParameter, Option
 
-from snugfit.cli.options import BatchSize, ColumnOptions, MaxLength, ModelOptions, Seed, positive
+from snugfit.cli.options import (
+    BatchSize,
+    ColumnOptions,
+    MaxLength,
+    ModelOptions,
+    Products,
+    Seed,
+    positive,
+)
 from snugfit.data.tasks import Task
-from snugfit.recipes.job import Augmentation, Job
+from snugfit.recipes.job import Augmentation, Job, Lora
+from snugfit.weights.precision import Precision
 
 
 def _count(help: str, least: int = 1) -> object:
@@ -18,6 +27,12 @@ def _count(help: str, least: int = 1) -> object:
 
 def _number(help: str) -> object:
     return Option(callback=positive, metavar="X", help=help)
+
+
+def _share(value: float) -> float:
+    if not 0 <= value < 1:
+        raise BadParameter("it must be at least 0, and under 1")
+    return value
 
 
 @dataclass(frozen=True)
@@ -46,10 +61,20 @@ class JobOptions:
     ] = None
     max_length: MaxLength = None
     lora_rank: Annotated[int | None, _count("Of a language model's adapter. [default: 8]")] = None
+    lora_alpha: Annotated[
+        int | None, _count("It scales by this over the rank. [default: twice the rank]")
+    ] = None
+    lora_dropout: Annotated[
+        float, Option(callback=_share, metavar="X", help="Of the adapter's inputs.")
+    ] = 0.0
     lora_targets: Annotated[
         str | None, Option(metavar="NAMES", help="Such as q_proj,v_proj. [default: all linear]")
     ] = None
     full: Annotated[bool, Option("--full", help="Train a language model with no LoRA.")] = False
+    precision: Products = Precision.AUTO
+    patience: Annotated[
+        int | None, _count("Stop early after so many evaluations with no gain.")
+    ] = None
     eval_steps: Annotated[
         int | None, _count("Evaluate every so many. [default: each epoch, up to 10 times]")
     ] = None
@@ -75,8 +100,14 @@ class JobOptions:
             image_pixels=self.image_size,
             augmentation=self.augment,
             max_tokens=self.max_length,
-            lora_rank=self.lora_rank,
-            lora_targets=tuple((self.lora_targets or "").replace(",", " ").split()),
+            patience=self.patience,
+            lora=Lora(
+                rank=self.lora_rank,
+                alpha=self.lora_alpha,
+                dropout=self.lora_dropout,
+                targets=tuple((self.lora_targets or "").replace(",", " ").split()),
+            ),
+            precision=self.precision,
             full=self.full,
             trained_blocks=(self.train_blocks or 0) if self.freeze else self.train_blocks,
             cache=not self.no_cache,

@@ -15,6 +15,7 @@ from typer import Option
 from snugfit.cli.output import SwapDirOption
 from snugfit.data.tasks import Columns
 from snugfit.recipes.job import Source
+from snugfit.weights.precision import Precision
 
 
 def grouped(command: Callable[..., None]) -> Callable[..., None]:
@@ -69,12 +70,17 @@ MaxLength = Annotated[
     int | None,
     Option(min=8, metavar="N", help="Tokens in an example. [default: the model's, up to 512]"),
 ]
+Products = Annotated[
+    Precision, Option(help="Of the products with a language model's frozen weights.")
+]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="For all that is random.")]
 
 
 @dataclass(frozen=True)
 class ModelOptions:
-    model: Annotated[str, Option(metavar="NAME_OR_DIR", help="A Hugging Face model, or a folder.")]
+    model: Annotated[
+        str, Option(metavar="NAME_OR_PATH", help="A Hugging Face model, a folder or a GGUF file.")
+    ]
     trust_remote_code: Annotated[
         bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
     ] = False

@@ -13,6 +13,7 @@ from typing import Annotated, Any
 import typer
 
 from snugfit import errors
+from snugfit.cli.pulse import pulse
 from snugfit.errors import BudgetError, SnugfitError
 from snugfit.system.terminal import printable
 
@@ -34,6 +35,7 @@ SwapDirOption = Annotated[
 
 
 def say(message: str) -> None:
+    pulse.hear()
     print(printable(message), file=sys.stderr, flush=True)
 
 
@@ -50,7 +52,7 @@ def show(as_json: bool, fields: Mapping[str, Any], rows: Mapping[str, str]) -> N
 @contextlib.contextmanager
 def reporting_problems(as_json: bool) -> Iterator[None]:
     """Turns snugfit's errors, and all warnings, into single plain messages."""
-    with warnings.catch_warnings():
+    with warnings.catch_warnings(), pulse.beating():
         warnings.showwarning = lambda message, *_, **__: say(f"warning: {message}")
         try:
             yield

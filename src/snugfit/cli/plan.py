@@ -10,6 +10,7 @@ from snugfit.cli.hosting import make_runtime
 from snugfit.cli.job_options import JobOptions
 from snugfit.cli.options import BudgetOptions, ColumnOptions, Device, ModelOptions, grouped
 from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, say, show
+from snugfit.cli.pulse import pulse
 from snugfit.errors import OptionError
 from snugfit.units import format_days, format_size
 
@@ -40,6 +41,7 @@ def plan(
         if budget.device is Device.CUDA or budget.gpu_memory:
             raise OptionError("plan forecasts only the CPU. Leave out --device and --gpu-memory.")
         prepare_recipes()
+        pulse.begin("planning")
         from snugfit.recipes.forecasting import forecast
 
         job, runtime = options.job(model, columns, out), make_runtime(budget)

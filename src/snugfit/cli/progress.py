@@ -6,12 +6,13 @@ import time
 from collections.abc import Callable, Iterator
 
 from snugfit.cli.output import say
+from snugfit.cli.pulse import pulse
 from snugfit.recipes.job import Observer, Progress
 from snugfit.stats import Stats
 from snugfit.system import torchrun
-from snugfit.units import MIB
+from snugfit.units import MIB, format_duration
 
-_LINE_SECONDS = 10
+_LINE_SECONDS = 5
 
 
 class Display(Observer):
@@ -41,12 +42,19 @@ class Display(Observer):
         if not self.is_quiet:
             say(message)
 
+    def begin(self, activity: str) -> None:
+        pulse.begin(activity)
+
     def describe(self, progress: Progress) -> str:
         now = self._stats()
         memory = f"memory {now.peak_bytes / MIB:.0f}/{now.budget_bytes / MIB:.0f} MiB"
-        if progress.loss is None:
-            return memory
-        return f"loss {progress.loss:.3f}  {progress.examples_per_second:.1f} examples/s  {memory}"
+        speed = f"{progress.examples_per_second:.1f} examples/s"
+        if progress.tokens_per_second:
+            speed = (
+                f"{progress.tokens_per_second:.{int(progress.tokens_per_second < 100)}f} tokens/s"
+            )
+        left = format_duration(progress.seconds_left)
+        return f"loss {progress.loss:.3f}  {speed}  {left} left  {memory}"
 
     def _take_joules(self) -> float:
         before, self._joules_seen = self._joules_seen, self._stats().joules or 0
@@ -69,12 +77,20 @@ def progress_display(stats: Callable[[], Stats]) -> Iterator[Display]:
 def _bar(describe: Callable[[Progress], str]) -> Iterator[Callable[[Progress], None]]:
     from rich import progress as rich
     from rich.console import Console
+    from rich.text import Text
+
+    class Activity(rich.ProgressColumn):
+        """Where no step is under way, or the first."""
+
+        def render(self, task: rich.Task) -> Text:
+            is_told = task.description and pulse.activity.startswith("in step")
+            return Text(task.description if is_told else pulse.activity, overflow="ellipsis")
 
     columns = (
+        rich.SpinnerColumn(speed=0.1),
         rich.BarColumn(bar_width=None),
         rich.MofNCompleteColumn(),
-        rich.TimeRemainingColumn(elapsed_when_finished=True),
-        rich.TextColumn("{task.description}", markup=False),
+        Activity(),
     )
     console = Console(stderr=True, markup=False, highlight=False)
     with rich.Progress(
@@ -82,14 +98,12 @@ def _bar(describe: Callable[[Progress], str]) -> Iterator[Callable[[Progress], N
         console=console,
         refresh_per_second=1,
         redirect_stdout=False,
-        speed_estimate_period=300,
     ) as bar:
-        task = bar.add_task("loading", total=None)
+        task, pulse.is_muted = bar.add_task("", total=None), True
 
         def report(now: Progress) -> None:
-            if now.loss is None:  # steps from before a resume say nothing of the speed
-                bar.reset(task, completed=now.step)
-            bar.update(task, total=now.steps, completed=now.step, description=describe(now))
+            description = "" if now.loss is None else describe(now)
+            bar.update(task, total=now.steps, completed=now.step, description=description)
 
         yield report
 

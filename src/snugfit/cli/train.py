@@ -15,7 +15,7 @@ from snugfit.errors import BudgetError
 from snugfit.recipes.job import Job, Stopped
 from snugfit.recipes.scores import score_fields
 from snugfit.system import torchrun
-from snugfit.units import format_size
+from snugfit.units import format_duration, format_size
 
 _ENERGY = "{joules_per_step:.4g} J a step, {joules_per_example:.3g} J an example"
 _RANK_FIELDS = "peak_bytes", "budget_bytes", "swap_written_bytes", "exact"
@@ -38,11 +38,10 @@ def train(
 
     \b
     Examples:
+      snugfit train --model model.gguf --data chats.jsonl --out run --memory 1GiB
       snugfit train --model microsoft/resnet-50 --data pets --out run --freeze
       snugfit train --model sentence-transformers/all-MiniLM-L6-v2 \\
           --data tickets.csv --out run --memory 700MiB
-      snugfit train --model HuggingFaceTB/SmolLM2-135M-Instruct \\
-          --data chats.jsonl --out run --memory 900MiB
     """
     is_first = not torchrun.rank()
     with reporting_problems(as_json and is_first):
@@ -53,8 +52,15 @@ def train(
             command = "the command without --restart" if options.restart else "the same command"
             when = f"after step {stop.step}, which is saved" if stop.step else "before any step"
             rows = {"stopped": f"{when}. Run {command} to go on."}
+            left = (
+                {"model_dir": out / "model", "report": out / "report.html"} if stop.result else {}
+            )
+            paths = {name: str(path) for name, path in left.items() if path.exists()}
+            if stop.result and not stop.result.best_step:
+                paths.pop("model_dir", None)  # it is an earlier run's
+            rows |= {name.removesuffix("_dir"): path for name, path in paths.items()}
             if is_first:
-                show(as_json, {"steps": stop.step, "stopped": True}, rows)
+                show(as_json, {"steps": stop.step, "stopped": True} | paths, rows)
             raise typer.Exit(128 + stop.signal) from None
         except BudgetError as error:  # it knows only of the operator that has met it
             advice = (
@@ -74,14 +80,20 @@ def run_job(job: Job, budget: BudgetOptions) -> tuple[dict[str, Any], dict[str, 
     with launched_ranks() as ranks, hosting(budget, ranks) as (runtime, host):
         from snugfit.recipes import reporting, training
 
-        with progress_display(runtime.stats) as display:
-            result = training.train(job, host, display)
+        try:
+            with progress_display(runtime.stats) as display:
+                result = training.train(job, host, display)
+        except Stopped as stop:
+            if stop.result and ranks.is_first:
+                reporting.write_page(job, stop.result, runtime, is_stopped=True)
+            raise
         so_far = runtime.stats()
         peaks = ranks.share({name: getattr(so_far, name) for name in _RANK_FIELDS})
         page = reporting.write_page(job, result, runtime) if ranks.is_first else ""
     stats, energy = runtime.stats(), display.energy
+    speed = f", {result.tokens_per_second:.0f} tokens a second" if result.tokens_per_second else ""
     rows = reporting.describe(result) | {
-        "time": f"{result.train_seconds:.0f} s of training steps",
+        "time": f"{format_duration(result.train_seconds)} of training steps{speed}",
         "model": result.model_dir,
         "report": page,
         "energy": _ENERGY.format_map(energy) if energy["joules_per_example"] else "unavailable",
@@ -92,7 +104,7 @@ def run_job(job: Job, budget: BudgetOptions) -> tuple[dict[str, Any], dict[str, 
         peak, size = (format_size(theirs[name]) for name in ("peak_bytes", "budget_bytes"))
         rows[f"rank {rank}"] = f"peak {peak}, budget {size}"
     fields: dict[str, Any] = dataclasses.asdict(stats) | vars(result) | energy
-    fields |= {"report": page, "ranks": peaks}
+    fields |= {"report": page, "ranks": peaks, "samples": [s._asdict() for s in result.samples]}
     del fields["validation"], fields["test_split"]
     fields |= score_fields(result.validation, "eval") | score_fields(result.test, "test")
     offered = result.test_split.overall.examples if result.test_split else 0

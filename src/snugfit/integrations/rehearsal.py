@@ -24,7 +24,6 @@ from torch.optim.optimizer import register_optimizer_step_pre_hook
 from snugfit.errors import SnugfitError
 from snugfit.integrations.save_guard import SaveGuard
 from snugfit.memory.forecaster import Forecast, Forecaster
-from snugfit.memory.manager import Tuning
 from snugfit.plan.forecast import typical
 from snugfit.plan.planner import Planner
 from snugfit.runtime import Runtime
@@ -54,7 +53,7 @@ class Rehearsal:
         self._timed_steps = self._updates = 0
         self._process, self._concluding = os.getpid(), threading.Lock()
         self._guard = SaveGuard(lambda path: self._conclude(f"would have changed {path}"))
-        runtime._tuning = Tuning(on_recording=self._after_step)
+        runtime._tuning = dataclasses.replace(runtime._tuning, on_recording=self._after_step)
 
         self._patches = stack = contextlib.ExitStack()  # they stay until the process ends
         stack.enter_context(self._guard.installed())

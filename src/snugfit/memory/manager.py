@@ -68,6 +68,7 @@ class Tuning:
     jitter_microseconds: int = 0  # delays transfers at random and poisons frames, if not 0
     recompute: bool = True
     cools: bool = True  # whether the libraries' pages and the heap may leave
+    spares_drive: bool = False  # the heap is parked only as a last resort
     on_recording: Callable[[Recording], None] | None = None  # of every step. Nothing is planned
     dry_run: bool = False  # with that: all but the running operator's tensors are zeroed
 
@@ -114,7 +115,13 @@ class Manager:
         self.neighbours = Neighbours(core, budget, automatic)
         account = ledger.account_of(budget.swap_directory) if write_limit.automatic else None
         credit_bytes = account.balance().credit_bytes if account else math.inf
-        self.cooler = Cooler(core, budget, credit_bytes, is_eager=bool(tuning.on_recording))
+        self.cooler = Cooler(
+            core,
+            budget,
+            credit_bytes,
+            is_eager=bool(tuning.on_recording),
+            spares_drive=tuning.spares_drive,
+        )
         budget.returning_bytes = self.cooler.returning_bytes
         self.throttle: Throttle | None = None
         if write_limit.automatic and not tuning.dry_run:

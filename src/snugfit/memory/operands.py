@@ -46,6 +46,8 @@ def describe(info: OperatorInfo, args: tuple[Any, ...], operands: list[torch.Ten
     """Such as "The operator log_softmax on 1024 x 49152"."""
     shape = args[0] if args else ()
     if operands := [tensor for tensor in operands if not tensor.is_nested]:
+        # The bytes of a frozen weight would tell the user nothing.
+        operands = [tensor for tensor in operands if tensor.dtype != torch.uint8] or operands
         shape = max(operands, key=lambda tensor: tensor.numel() * tensor.element_size()).shape
     sizes = " x ".join(map(str, shape)) if isinstance(shape, list | tuple) else ""
     return f"The operator {info.name.lstrip('_')}" + (f" on {sizes}" if sizes else "")

@@ -1,6 +1,5 @@
 """Keeps a run's best model, and writes it as seldom as it can."""
 
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -8,6 +7,8 @@ import torch
 from snugfit.data.seen import Seen
 from snugfit.ranks import Ranks
 from snugfit.recipes.cards import Card, read_card
+from snugfit.recipes.job import Job
+from snugfit.recipes.model_card import describe_model
 from snugfit.recipes.models.base import Model
 from snugfit.recipes.saving import finish_saving, save_model
 from snugfit.recipes.scores import Score
@@ -29,10 +30,13 @@ class Best:
         model: Model,
         seen: Seen,
         changing: dict[str, torch.Tensor],
-        folder: Path,
+        job: Job,
         ranks: Ranks,
+        facts: dict[str, Any],
     ) -> None:
-        self._model, self._seen, self._folder, self._ranks = model, seen, folder, ranks
+        """`facts` say how the model is trained."""
+        self._model, self._seen, self._ranks = model, seen, ranks
+        self._folder, self._base, self._facts = job.model_directory, job.model.name, facts
         is_little = sum(tensor.nbytes for tensor in changing.values()) <= _MAX_HELD_BYTES
         self._changing = changing if is_little and ranks.is_first and not model.has_adapter else {}
         self._copies = {name: torch.zeros_like(tensor) for name, tensor in self._changing.items()}
@@ -70,6 +74,13 @@ class Best:
                 self._exchange()
             self.state["unwritten"] = None
 
+    def leave_usable(self, step: int) -> None:
+        """When a run is stopped. An adapter is small, so one is written even with no score."""
+        self.flush()
+        if self._model.has_adapter and self._ranks.is_first and not self.card.score:
+            self.card = Card(**self._model.usage, run=self.card.run, step=step)
+            self._write()
+
     def _find(self, run: str, restart: bool) -> None:
         finish_saving(self._folder)
         found = read_card(self._folder)
@@ -84,9 +95,14 @@ class Best:
 
     def _write(self) -> None:
         """A model from another run stays, as `<folder>.previous`."""
-        is_first = not self._written.score
+        readme = describe_model(self._model, self._base, self.card, self._facts)
         self.written_bytes += save_model(
-            self._model, self.card, self._seen, self._folder, keep_old=is_first
+            self._model,
+            self.card,
+            self._seen,
+            self._folder,
+            readme,
+            keep_old=not self._written.step,
         )
         self._written = self.card
 

@@ -20,6 +20,7 @@ class Card:
 
     max_tokens: int | None = None
     is_chat: bool | None = None
+    precision: str | None = None  # of the products with its frozen weights, in training
     run: str | None = None  # a digest of all that its training depended on
     step: int | None = None
     score: Score | None = None  # on the validation examples

@@ -10,6 +10,8 @@ import torch
 from snugfit.ranks import Ranks
 from snugfit.runtime import Runtime
 from snugfit.units import MIB
+from snugfit.weights import kernels
+from snugfit.weights.precision import Precision
 
 # The watchdog absorbs this much.
 _SMALL_BYTES = 8 * MIB
@@ -41,6 +43,14 @@ class Host:
         with self._room:
             self._manager.make_room(size_bytes, "Decoding the data")
             yield
+
+    def precision(self, wanted: Precision | None) -> Precision | None:
+        """For frozen weights. A GPU takes them as float32 tensors, and torch multiplies."""
+        return kernels.choose(wanted) if wanted and self.device.type == "cpu" else None
+
+    @property
+    def budget_bytes(self) -> float:
+        return self._manager.budget.total_bytes if self._manager else math.inf
 
     @property
     def bytes_per_day(self) -> float:

@@ -7,6 +7,8 @@ from pathlib import Path
 
 from snugfit.data.tasks import Columns, Task
 from snugfit.recipes.scores import Score, Scores
+from snugfit.report.records import Sample
+from snugfit.weights.precision import Precision
 
 DEFAULT_TOKENS = 512
 
@@ -24,6 +26,19 @@ class Source:
     name: str
     trust_remote_code: bool = False
     allow_pickle: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lora:
+    rank: int | None = None
+    alpha: int | None = None
+    dropout: float = 0.0
+    targets: tuple[str, ...] = ()
+
+    @property
+    def given(self) -> list[str]:
+        """The options that the user has set."""
+        return [f"--lora-{name}" for name, value in vars(self).items() if value]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,8 +61,9 @@ class Job:
     image_pixels: int | None = None
     augmentation: Augmentation | None = None
     max_tokens: int | None = None
-    lora_rank: int | None = None
-    lora_targets: tuple[str, ...] = ()
+    patience: int | None = None  # it stops after so many evaluations with no better model
+    lora: Lora = field(default_factory=Lora)
+    precision: Precision = Precision.AUTO
     full: bool = False  # no LoRA
     trained_blocks: int | None = None  # all that comes before these last blocks is frozen
     cache: bool = True  # the frozen part's outputs
@@ -75,6 +91,7 @@ class Stopped(Exception):
     def __init__(self, step: int, signal: int) -> None:
         super().__init__(step, signal)
         self.step, self.signal = step, signal
+        self.result: Result | None = None  # so far, if there has been a step
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -85,6 +102,8 @@ class Progress:
     step_seconds: float = 0
     examples_per_second: float = 0
     examples: int = 0  # that this process has trained on
+    tokens_per_second: float = 0
+    seconds_left: float = 0  # of training steps
 
 
 class Observer:
@@ -96,18 +115,24 @@ class Observer:
     def say(self, message: str) -> None:
         pass
 
+    def begin(self, activity: str) -> None:
+        """What is under way from now on, such as "evaluating". A signal handler may call it."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Result:
     task: Task
     steps: int
-    planned_steps: int  # more than `steps` if the time ran out
+    planned_steps: int  # more than `steps` if it has stopped before its end
+    stopped_early: bool  # since its validation score no longer improved
     resumed_step: int  # 0 if the run began here
     classes: tuple[str, ...]
     train_examples: int
     skipped_examples: int
     truncated_examples: int
     trained_parameters: int
+    precision: Precision | None  # of products with frozen weights, if it has such
+    tokens_per_second: float | None  # in this process's training steps, with no padding
     train_loss: float  # the mean over the last epoch, or its last thousand steps
     train_seconds: float  # in this process, as are the next two
     data_seconds: float  # reading and preparing training batches, on a thread of its own
@@ -115,7 +140,8 @@ class Result:
     cached: bool
     best_step: int
     initial_eval_loss: float | None  # of a language model, before training
-    validation: Score  # of the model that was kept, which these examples chose
+    validation: Score | None  # of the model that was kept. None if stopped before any evaluation
+    samples: tuple[Sample, ...] = ()  # a language model's answers, before and after
     test_split: Scores | None = None  # None if no example could be set apart
     model_dir: str
     notes: tuple[str, ...]

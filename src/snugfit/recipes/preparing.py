@@ -16,10 +16,14 @@ from snugfit.recipes.host import Host
 from snugfit.recipes.job import DEFAULT_TOKENS, Augmentation, Job
 from snugfit.recipes.models import hub
 from snugfit.recipes.models.base import Model
-from snugfit.recipes.resuming import RUN_FORMAT, digest_weights
+from snugfit.recipes.origin import RUN_FORMAT, STEPS_NAME, Origin
+from snugfit.recipes.passes import Passes, choose_pass_tokens
+from snugfit.recipes.resuming import digest_weights
+from snugfit.weights.precision import Precision
 
 _DEFAULT_EPOCHS = 3
 _HEAD_LEARNING_RATE = 3e-3
+_LOW_PRECISIONS = Precision.BFLOAT16, Precision.INT8
 
 
 def passage_characters(max_tokens: int | None) -> int:
@@ -43,10 +47,10 @@ def open_data(job: Job, host: Host, run_format: int = RUN_FORMAT) -> Dataset:
 class Setup:
     """A job that is ready for its first step."""
 
-    def __init__(self, job: Job, dataset: Dataset, host: Host) -> None:
+    def __init__(self, job: Job, dataset: Dataset, host: Host, origin: Origin) -> None:
         torch.manual_seed(job.seed)
         self.job, self.dataset, self.host = job, dataset, host
-        self.model = model = _load_model(job, dataset, host)
+        self.model = model = _load_model(job, dataset, host, origin)
         self.seen = (read_seen(hub.locate(job.model.name)) or Seen()).after(dataset)
         adopting = model.adopt(dataset.train, dataset.validation)
         self.train, self.validation = model.index(dataset.train), model.index(dataset.validation)
@@ -69,6 +73,11 @@ class Setup:
         is_head_alone = job.trained_blocks == 0 and dataset.task is not Task.LANGUAGE
         default_rate = _HEAD_LEARNING_RATE if is_head_alone else model.learning_rate
         self.learning_rate = job.learning_rate or default_rate
+        pass_tokens = origin.pass_tokens
+        if pass_tokens is None:
+            pass_tokens = host.ranks.share(self._choose_pass_tokens())[0]
+        self.passes = Passes(self.train.tokens, pass_tokens, bool(pass_tokens) and model.can_pack())
+        self.origin = origin.settled(self.steps, pass_tokens)
 
     @property
     def has_fixed_inputs(self) -> bool:
@@ -96,9 +105,29 @@ class Setup:
             "--seed": self.job.seed,
             "--accumulate": self.job.accumulate,
             "the number of ranks": self.host.ranks.count,
-            "the number of steps (--epochs, --max-steps)": self.steps,
+            STEPS_NAME: self.origin.first_steps,
             **self.features_identity(),
         }
+
+    def facts(self) -> dict[str, Any]:
+        """For the model's card."""
+        precision = self.model.precision
+        return {
+            "Examples": f"{len(self.dataset.train):,} from {self.job.data.absolute().name}",
+            "Steps": f"{self.steps:,}, or {self.steps / self.steps_per_epoch:.3g} epochs",
+            "--batch-size": self.batch_size,
+            "--accumulate": self.job.accumulate,
+            "--lr": f"{self.learning_rate:.3g}",
+            "--seed": self.job.seed,
+            **self.model.settings,
+            "--precision": precision and precision.value,
+        }
+
+    def _choose_pass_tokens(self) -> int:
+        if self.job.accumulate == 1 or not self.model.precision or self.frozen:
+            return 0
+        batch_tokens = int(self.train.tokens.max()) * self.batch_size
+        return choose_pass_tokens(self.model.network, batch_tokens, self.host.budget_bytes)
 
     def _check_test(self) -> tuple[str, ...]:
         """What would spoil the score must not wait for the end of the run to be found."""
@@ -120,7 +149,7 @@ class Setup:
         return notes
 
 
-def _load_model(job: Job, dataset: Dataset, host: Host) -> Model:
+def _load_model(job: Job, dataset: Dataset, host: Host, origin: Origin) -> Model:
     """Each task imports only its own libraries, since they come out of the budget."""
     if dataset.task is Task.IMAGES:
         from snugfit.recipes.models.images import ImageClassifier
@@ -134,28 +163,27 @@ def _load_model(job: Job, dataset: Dataset, host: Host) -> Model:
         return TextClassifier(job.model, dataset.classes, job.max_tokens)
     from snugfit.recipes.models.language import LanguageModel
 
-    model = LanguageModel(job.model, job.max_tokens)
+    precision = None if job.full else host.precision(origin.precision)
+    model = LanguageModel(job.model, job.max_tokens, precision)
     if job.full:
         model.merge()
     else:
-        model.adapt(job.lora_rank, job.lora_targets)
+        model.adapt(job.lora)
     return model
 
 
 def _check_options(job: Job, task: Task) -> None:
+    for_lora = job.lora.given + ["--precision"] * (job.precision in _LOW_PRECISIONS)
     only_for = {
         "--image-size": (job.image_pixels, {Task.IMAGES}),
         "--augment": (job.augmentation, {Task.IMAGES}),
         "--max-length": (job.max_tokens, {Task.TEXT, Task.LANGUAGE}),
-        "--lora-rank": (job.lora_rank, {Task.LANGUAGE}),
-        "--lora-targets": (job.lora_targets, {Task.LANGUAGE}),
+        **dict.fromkeys(for_lora, (True, {Task.LANGUAGE})),
     }
     for name, (value, tasks) in only_for.items():
         if value and task not in tasks:
             raise OptionError(
                 f"{name} does not apply to {task.description}, which this data is for."
             )
-    if job.full and (job.lora_rank or job.lora_targets):
-        raise OptionError(
-            "--full trains with no LoRA, so leave out --lora-rank and --lora-targets."
-        )
+    if job.full and for_lora:
+        raise OptionError(f"--full trains every weight with no LoRA, so leave out {for_lora[0]}.")

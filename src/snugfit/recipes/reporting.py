@@ -16,20 +16,29 @@ OTHER_LABEL = "(no class of the model)"
 _NOUNS = {Task.IMAGES: "image", Task.TEXT: "text", Task.LANGUAGE: "example"}
 
 
-def describe(result: Result) -> dict[str, str]:
+def describe(result: Result, *, is_stopped: bool = False) -> dict[str, str]:
     noun, validation = _NOUNS[result.task], result.validation
     classes = f" in {len(result.classes)} classes" if result.classes else ""
     before = result.initial_eval_loss
     rows = {
         "test": _describe_test(result.test_split, noun),
-        "validation": f"{validation} on the {counted(validation.examples, noun)} that chose step "
+        "validation": "none yet"
+        if validation is None
+        else f"{validation} on the {counted(validation.examples, noun)} that chose step "
         f"{result.best_step}"
         + (f" (loss {before:.3f} before training)" if before is not None else ""),
         "trained": f"{result.steps} steps on {counted(result.train_examples, noun)}{classes}, "
         f"{result.trained_parameters:,} weights",
     }
-    if result.steps < result.planned_steps:
-        left = result.planned_steps - result.steps
+    if result.precision:
+        rows["precision"] = f"{result.precision.value} products with the frozen weights"
+    left = result.planned_steps - result.steps
+    if is_stopped:
+        rows["test"] = "none yet"
+        rows["stopped"] = f"with {left} steps left. The same command goes on from there"
+    elif result.stopped_early:
+        rows["stopped early"] = f"with {left} steps left, since the validation score got no better"
+    elif left:
         rows["time limit"] = f"reached with {left} steps left. The same command goes on from there"
     return rows
 
@@ -55,9 +64,9 @@ def describe_scores(scores: Scores, task: Task) -> dict[str, str]:
     return rows
 
 
-def write_page(job: Job, result: Result, runtime: Runtime) -> str:
+def write_page(job: Job, result: Result, runtime: Runtime, *, is_stopped: bool = False) -> str:
     """Returns its path."""
-    path, facts = job.out / "report.html", describe(result)
+    path, facts = job.out / "report.html", describe(result, is_stopped=is_stopped)
     # Only the process that trained knows its memory and wear, so its page is kept.
     if result.steps == result.resumed_step and _is_newer(path, job.snapshot_directory):
         with contextlib.suppress(OSError):
@@ -65,7 +74,7 @@ def write_page(job: Job, result: Result, runtime: Runtime) -> str:
                 return str(path)
             put_aside(path, path.with_suffix(".previous.html"))
     test = result.test
-    cells = (test or result.validation).confusion
+    cells = score.confusion if (score := test or result.validation) else ()
     has_others = any(true == len(result.classes) for true, _, _ in cells)
     training = Training(
         title=f"{result.task.description.capitalize()}: {job.out.resolve().name}",
@@ -75,6 +84,7 @@ def write_page(job: Job, result: Result, runtime: Runtime) -> str:
         classes=result.classes + (OTHER_LABEL,) * has_others,
         confusion={(true, said): count for true, said, count in cells} or None,
         confusion_split="test" if test else "validation",
+        samples=result.samples,
         notes=result.notes,
         other_written_bytes=result.written_bytes,
     )

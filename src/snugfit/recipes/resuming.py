@@ -16,18 +16,19 @@ import xxhash
 from snugfit.errors import OptionError, SnapshotError, warn
 from snugfit.ranks import Ranks
 from snugfit.recipes.job import Job, Stopped
-from snugfit.snapshots import access, loading
+from snugfit.recipes.origin import STEPS_NAME, Origin, saved_run
+from snugfit.snapshots import access
 from snugfit.snapshots.arrays import View, describe_array
-from snugfit.snapshots.bases import Bases
 from snugfit.snapshots.codec import new_buffer
 from snugfit.snapshots.files import list_entries
-from snugfit.snapshots.reader import Snapshot, use_snapshot
 from snugfit.snapshots.records import CHUNK_BYTES
 from snugfit.snapshots.snapshots import Snapshots
 from snugfit.snapshots.store import Store, writing
+from snugfit.weights.precision import Precision
+from snugfit.weights.tensor import matrix_of
 
-# Of a run's folder. A run keeps the format that it was begun in, since its splits depend on that.
-RUN_FORMAT = 2
+# An identity has these only if they are set.
+_OPTIONAL = {"--lora-alpha", "--lora-dropout"}
 
 
 class _Interrupted(Exception):
@@ -48,20 +49,18 @@ class Checkpoints:
         job: Job,
         ranks: Ranks,
         snapshots: Snapshots,
-        run_format: int,
+        origin: Origin,
         identity: dict[str, Any],
         state: dict[str, Any],
     ) -> None:
         self._job, self._ranks, self._snapshots, self._state = job, ranks, snapshots, state
-        self._run: dict[str, Any] = {
-            "format": run_format,
-            "identity": identity,
-            "machine": _machine(),
-        }
+        self._origin = origin
+        self._run: dict[str, Any] = origin.fields | {"identity": identity, "machine": _machine()}
         self._saved_at = time.monotonic()
         self._caught: int | None = None  # by this rank
         self._signal: int | None = None  # that all of them know of
         self.before_saving: Callable[[], None] = lambda: None
+        self.on_signal: Callable[[], None] = lambda: None
 
     def resume(self) -> int:
         """Restores the state, and returns the steps that are done."""
@@ -120,8 +119,20 @@ class Checkpoints:
 
     def _require_same_run(self) -> None:
         directory, identity = self._job.snapshot_directory, self._run["identity"]
-        saved = _saved_run(directory)
-        if saved is not None and (changes := _changes(saved.get("identity", {}), identity)):
+        if (saved := saved_run(directory)) is None:
+            return
+        was = saved.get("identity", {})
+        if (asked := self._job.precision) is not Precision.AUTO:
+            kept = self._origin.precision or Precision.FLOAT32
+            was, identity = (
+                was | {"--precision": kept.value},
+                identity | {"--precision": asked.value},
+            )
+        if self._origin.steps < (steps := saved.get("steps", 0)):
+            was, identity = was | {STEPS_NAME: steps}, identity | {STEPS_NAME: self._origin.steps}
+        if changes := _changes(
+            was, dict.fromkeys(was.keys() & _OPTIONAL, "the default") | identity
+        ):
             raise SnapshotError(
                 f"{directory} is from another run: {changes}. Go back to that run's settings, "
                 "choose another --out, or pass --restart."
@@ -146,6 +157,7 @@ class Checkpoints:
 
         def note(number: int, frame: FrameType | None) -> None:
             self._caught = number
+            self.on_signal()
             restore_handlers()
 
         for number in before:
@@ -156,29 +168,6 @@ class Checkpoints:
             self.finish(interruption.step)
         finally:
             restore_handlers()
-
-
-def find_format(job: Job, ranks: Ranks) -> int:
-    """That of the run which this job goes on with, or else the newest."""
-    saved = None
-    with ranks.together(SnapshotError):
-        if ranks.is_first and job.resumable and not job.restart:
-            saved = _saved_run(job.snapshot_directory)
-    run_format: int = ranks.share(RUN_FORMAT if saved is None else saved.get("format", 1))[0]
-    if run_format not in range(1, RUN_FORMAT + 1):
-        raise SnapshotError(
-            f"{job.out} is a run of format {run_format}, and this snugfit reads up to "
-            f"{RUN_FORMAT}. Upgrade it, or choose another --out."
-        )
-    return run_format
-
-
-def _saved_run(directory: Path) -> dict[str, Any] | None:
-    def run_in(snapshot: Snapshot) -> Any:
-        run = snapshot.state.get("run") if isinstance(snapshot.state, dict) else None
-        return loading.build(run or {}, {})
-
-    return use_snapshot(directory, None, Bases(directory, None), run_in)
 
 
 def set_aside(directory: Path) -> None:
@@ -204,14 +193,15 @@ def digest_identity(identity: dict[str, Any]) -> str:
 
 
 def digest_weights(weights: dict[str, torch.Tensor]) -> bytes:
+    """Of their values, so a frozen weight has the digest that it would have in memory."""
     hashed, buffer = xxhash.xxh3_64(), new_buffer(CHUNK_BYTES)
     for name, tensor in weights.items():
-        array = describe_array(tensor, name)
-        view = View(tensor, array, access.current())
-        hashed.update(repr(array).encode())
-        for start in array.starts:
-            view.read(start, chunk := buffer[: array.span_bytes(start)])
-            hashed.update(chunk.data)
+        hashed.update(repr(describe_array(tensor, name)).encode())
+        for piece in matrix.pieces() if (matrix := matrix_of(tensor)) else [tensor]:
+            view = View(piece, array := describe_array(piece, name), access.current())
+            for start in array.starts:
+                view.read(start, chunk := buffer[: array.span_bytes(start)])
+                hashed.update(chunk.data)
     return hashed.digest()
 
 

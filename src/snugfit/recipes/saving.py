@@ -3,6 +3,7 @@
 import contextlib
 import os
 import shutil
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -17,27 +18,44 @@ from snugfit.recipes.models.portable import make_portable
 from snugfit.report.files import put_aside
 from snugfit.system import durable
 from snugfit.system.wear import ledger
+from snugfit.weights.safetensors_files import write_tensors
 
 
 def save_model(
-    model: Model, card: Card, seen: Seen | None, folder: Path, *, keep_old: bool = False
+    model: Model,
+    card: Card,
+    seen: Seen | None,
+    folder: Path,
+    readme: str | None,
+    *,
+    keep_old: bool = False,
+    dtype: torch.dtype = torch.float32,
 ) -> int:
-    """Replaces the folder, which may be kept as `<folder>.previous`. Returns the bytes written.
+    """With no `seen`, it is a model that snugfit has not trained, and gets no card."""
 
-    With no `seen`, it is a model that snugfit has not trained, and gets no card.
-    """
-    partial, old = (_beside(folder, end) for end in ("partial", "replaced"))
-    try:
-        finish_saving(folder)
-        shutil.rmtree(partial, ignore_errors=True)
-        model.network.save_pretrained(partial, **_saving_options(model))
+    def write(partial: Path) -> None:
+        _write_weights(model, partial, dtype)
         model.processor.save_pretrained(partial)
         make_portable(partial, model.processor)
         if seen:
             write_card(partial, card, seen)
+        if readme:
+            (partial / "README.md").write_text(readme, encoding="utf-8")
         for weights in partial.glob("*.safetensors"):  # which only their owner could read
             with contextlib.suppress(OSError):  # FAT has no modes
                 shutil.copymode(next(partial.glob("*config.json")), weights)
+
+    return save_folder(folder, write, keep_old=keep_old)
+
+
+def save_folder(folder: Path, write: Callable[[Path], None], *, keep_old: bool = False) -> int:
+    """Replaces the folder, which may be kept as `<folder>.previous`. Returns the bytes written."""
+    partial, old = (_beside(folder, end) for end in ("partial", "replaced"))
+    try:
+        finish_saving(folder)
+        shutil.rmtree(partial, ignore_errors=True)
+        partial.mkdir()
+        write(partial)
         size_bytes = sum(_settle(path) for path in partial.rglob("*"))
         ledger.charge(folder.parent, size_bytes)
         durable.sync(partial)
@@ -49,8 +67,9 @@ def save_model(
         durable.sync(folder.parent)
         finish_saving(folder)
     except (OSError, SafetensorError) as error:
-        shutil.rmtree(partial, ignore_errors=True)
         raise StorageError(f"The model cannot be saved in {folder}: {error}.") from error
+    finally:
+        shutil.rmtree(partial, ignore_errors=True)
     return size_bytes
 
 
@@ -63,6 +82,27 @@ def finish_saving(folder: Path) -> None:
 
 def _beside(folder: Path, ending: str) -> Path:
     return folder.with_name(f"{folder.name}.{ending}")
+
+
+def _write_weights(model: Model, folder: Path, dtype: torch.dtype) -> None:
+    """Buffers, such as rotary frequencies, stay precise."""
+    network = model.network
+    if model.has_adapter or not model.precision:
+        for weight in network.parameters() if dtype is not torch.float32 else ():
+            weight.data = weight.data.to(dtype)
+        network.save_pretrained(folder, **_saving_options(model))
+        return
+    from transformers.core_model_loading import revert_weight_conversion
+
+    # `save_pretrained` would need every frozen weight in memory.
+    network.config.dtype, network.config.architectures = dtype, [type(network).__name__]
+    network.config.save_pretrained(folder)
+    network.generation_config.save_pretrained(folder)
+    names = {
+        id(tensor): name for name, tensor in reversed(network.state_dict(keep_vars=True).items())
+    }
+    state = {n: t for n, t in network.state_dict(keep_vars=True).items() if names[id(t)] == n}
+    write_tensors(folder / "model.safetensors", revert_weight_conversion(network, state), dtype)
 
 
 def _saving_options(model: Model) -> dict[str, Any]:

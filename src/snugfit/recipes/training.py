@@ -18,9 +18,11 @@ from snugfit.data.tasks import Task
 from snugfit.errors import SnugfitError, warn
 from snugfit.recipes.best import Best
 from snugfit.recipes.caching import FeatureCache, NotCachedError
-from snugfit.recipes.evaluating import Evaluation, score_apart
+from snugfit.recipes.concluding import conclude
+from snugfit.recipes.evaluating import Evaluation
 from snugfit.recipes.host import Host
-from snugfit.recipes.job import Job, Observer, Progress, Result
+from snugfit.recipes.job import Job, Observer, Progress, Result, Stopped
+from snugfit.recipes.origin import Origin, find_origin
 from snugfit.recipes.outputs import prepare_out, require_apart_from_inputs
 from snugfit.recipes.pacing import Pacing
 from snugfit.recipes.preparing import Setup, open_data
@@ -28,13 +30,11 @@ from snugfit.recipes.replicas import copy_from_first
 from snugfit.recipes.resuming import (
     Checkpoints,
     digest_identity,
-    find_format,
     require_same_job,
     set_aside,
 )
 from snugfit.recipes.scores import Score
 from snugfit.recipes.updating import Update, Updater
-from snugfit.recipes.using import load_trained
 from snugfit.report.metrics import Metrics
 from snugfit.report.records import Row
 from snugfit.snapshots.snapshots import Snapshots
@@ -44,6 +44,7 @@ from snugfit.units import format_size
 _KEPT_SNAPSHOTS = 2
 _MAX_EVALUATIONS = 10  # each may save the model, which wears flash
 _MAX_AVERAGED_STEPS = 1000
+_STOPPING = "finishing this step, to save it. A second Ctrl-C stops at once"
 
 
 class _DivergedError(SnugfitError):
@@ -53,38 +54,39 @@ class _DivergedError(SnugfitError):
 def train(job: Job, host: Host, observer: Observer) -> Result:
     deadline = time.monotonic() + job.max_seconds
     require_apart_from_inputs(job)
-    run_format = find_format(job, host.ranks)
-    dataset = open_data(job, host, run_format)
+    origin = find_origin(job, host.ranks)
+    observer.begin("reading the data")
+    dataset = open_data(job, host, origin.format)
     if host.ranks.is_first:
         for note in dataset.notes:
             warn(note)
     prepare_out(job, dataset if host.ranks.is_first else None)
-    setup = Setup(job, dataset, host)
-    result = _fit(setup, run_format, observer, deadline)
-    if dataset.test and host.ranks.is_first:
-        observer.say(f"Testing the model of step {result.best_step}.")
+    observer.begin("loading and checking the model")
+    setup = Setup(job, dataset, host, origin)
+    if precision := setup.model.precision:
+        observer.say(f"Frozen weights stay in their file, and are multiplied in {precision.value}.")
+    result = _fit(setup, observer, deadline)
+    if host.ranks.is_first and (dataset.test or dataset.task is Task.LANGUAGE):
         seen, model = setup.seen, setup.model if setup.model.reload(job.model_directory) else None
         del setup
         gc.collect()  # or cycles would keep the optimizer and the last weights in the budget
-        model = model or load_trained(dataclasses.replace(job.model, name=result.model_dir), host)
-        batch_size = min(job.batch_size or model.forward_batch_size, model.forward_batch_size)
-        scores = score_apart(model, seen, dataset.test, model.index(dataset.test), batch_size, host)
-        result = dataclasses.replace(result, test_split=scores)
+        result = conclude(job, dataset, seen, model, result, host, observer)
     host.ranks.meet()  # the test may outlast the timeout of any other message
     return result
 
 
 def rehearse(job: Job, host: Host, count: int, on_start: Callable[[], None]) -> int:
     """Makes a few steps on the largest batch, and keeps nothing. Returns the job's batches."""
-    setup = Setup(job, open_data(job, host), host)
+    setup = Setup(job, open_data(job, host), host, Origin.new(job))
     on_start()
     Updater(setup).rehearse(count)
     return setup.steps * job.accumulate
 
 
-def _fit(setup: Setup, run_format: int, observer: Observer, deadline: float) -> Result:
+def _fit(setup: Setup, observer: Observer, deadline: float) -> Result:
     job, ranks = setup.job, setup.host.ranks
-    require_same_job(ranks, setup.identity() | {"--eval-steps": job.eval_steps})
+    pacing = {"--eval-steps": job.eval_steps, "--patience": job.patience, "--epochs": setup.steps}
+    require_same_job(ranks, setup.identity() | pacing)
     if job.restart and ranks.is_first:
         set_aside(job.snapshot_directory)
     with contextlib.ExitStack() as stack:
@@ -92,7 +94,7 @@ def _fit(setup: Setup, run_format: int, observer: Observer, deadline: float) -> 
         if throttle := setup.host.throttle:
             stack.enter_context(throttle.polled())
         stack.enter_context(snapshots)
-        return _Run(setup, snapshots, run_format, observer, stack).fit(deadline)
+        return _Run(setup, snapshots, observer, stack).fit(deadline)
 
 
 class _Run:
@@ -100,7 +102,6 @@ class _Run:
         self,
         setup: Setup,
         snapshots: Snapshots,
-        run_format: int,
         observer: Observer,
         stack: contextlib.ExitStack,
     ) -> None:
@@ -109,7 +110,7 @@ class _Run:
         self._losses: deque[float] = deque(maxlen=min(setup.steps_per_epoch, _MAX_AVERAGED_STEPS))
         self._past: dict[str, Any] = {"seconds": 0.0, "initial_loss": None, "unjudged_row": None}
         self._best = Best(
-            setup.model, setup.seen, self._updater.changing, self._job.model_directory, self._ranks
+            setup.model, setup.seen, self._updater.changing, self._job, self._ranks, setup.facts()
         )
         state = {
             "model": self._updater.changing,
@@ -120,8 +121,9 @@ class _Run:
         }
         identity = setup.identity()
         self._checkpoints = Checkpoints(
-            self._job, self._ranks, snapshots, run_format, identity, state
+            self._job, self._ranks, snapshots, setup.origin, identity, state
         )
+        self._checkpoints.on_signal = functools.partial(observer.begin, _STOPPING)
         self._resumed_step = self._checkpoints.resume()
         if not self._resumed_step:
             copy_from_first(self._ranks, self._updater.weights.values())
@@ -136,10 +138,23 @@ class _Run:
         self._cache: FeatureCache | None = None
         self._notes = list(setup.dataset.notes)
         self._train_seconds = self._cache_seconds = 0.0
+        self._tokens = 0
+        self._recent_seconds: deque[float] = deque(maxlen=50)
+        epochs_between = math.ceil(setup.steps / setup.steps_per_epoch / _MAX_EVALUATIONS)
+        self._steps_between = self._job.eval_steps or epochs_between * setup.steps_per_epoch
         for note in setup.notes if self._ranks.is_first else ():
             self._warn(note)
 
     def fit(self, deadline: float) -> Result:
+        try:
+            return self._fit(deadline)
+        except Stopped as stop:
+            if stop.step:
+                self._best.leave_usable(stop.step)
+                stop.result = self._result(stop.step)
+            raise
+
+    def _fit(self, deadline: float) -> Result:
         setup, checkpoints, done = self._setup, self._checkpoints, self._resumed_step
         self._observer.stepped(Progress(step=done, steps=setup.steps, loss=None))
         with checkpoints.stopping_on_signals():
@@ -148,7 +163,7 @@ class _Run:
             if self._past["unjudged_row"]:  # a signal cut that step's evaluation short
                 self._judge_row(Row(**json.loads(self._past["unjudged_row"])))
                 checkpoints.finish(done)
-            if done < setup.steps:
+            if done < setup.steps and not self._is_out_of_patience(done):
                 if setup.dataset.task is Task.LANGUAGE and not done:
                     self._past["initial_loss"] = self._evaluate(done).loss
                 try:
@@ -165,8 +180,7 @@ class _Run:
 
     def _make_steps(self, done: int, deadline: float) -> int:
         setup, examples, started = self._setup, 0, time.monotonic()
-        epochs_between = math.ceil(setup.steps / setup.steps_per_epoch / _MAX_EVALUATIONS)
-        steps_between = self._job.eval_steps or epochs_between * setup.steps_per_epoch
+        self._observer.begin(f"in step {done + 1} of {setup.steps}")
         with contextlib.closing(self._updater.updates(done)) as updates:
             for update in updates:
                 done, examples = done + 1, examples + update.examples
@@ -176,20 +190,27 @@ class _Run:
                 self._note_step(done, update, seconds, examples)
                 is_late = any(self._ranks.share(time.monotonic() + seconds > deadline))
                 is_last = done == setup.steps or is_late
-                is_judged = is_last or done % steps_between == 0
+                is_judged = is_last or done % self._steps_between == 0
                 row = self._row(done, update, seconds)
                 if is_judged:
                     self._judge_row(row)
                 else:
                     self._record(row)
-                if is_last:
+                if is_last or self._is_out_of_patience(done):
                     break
                 self._checkpoints.after_step(done)
                 self._pacing.after_step(setup.steps - done, deadline - time.monotonic())
                 with self._checkpoints.heeding_signals(done) as heed:
                     self._pacing.pause(heed, swap_only=False)
+                self._observer.begin(f"in step {done + 1} of {setup.steps}")
                 started = time.monotonic()
         return done
+
+    def _is_out_of_patience(self, done: int) -> bool:
+        best, patience = self._best.card, self._job.patience
+        if not (patience and best.score and best.step):
+            return False
+        return done // self._steps_between - best.step // self._steps_between >= patience
 
     @contextlib.contextmanager
     def _between_batches(self, done: int) -> Iterator[Callable[[], object]]:
@@ -201,6 +222,8 @@ class _Run:
         self._losses.append(update.loss)
         self._train_seconds += seconds
         self._past["seconds"] += seconds
+        self._tokens += update.tokens
+        self._recent_seconds.append(seconds)
         progress = Progress(
             step=done,
             steps=self._setup.steps,
@@ -208,6 +231,8 @@ class _Run:
             step_seconds=seconds,
             examples_per_second=update.examples / seconds,
             examples=examples,
+            tokens_per_second=update.tokens / seconds,
+            seconds_left=statistics.median_low(self._recent_seconds) * (self._setup.steps - done),
         )
         self._observer.stepped(progress)
 
@@ -235,6 +260,7 @@ class _Run:
 
     def _evaluate(self, done: int) -> Score:
         setup, evaluation = self._setup, Evaluation(self._setup.model, self._setup.validation)
+        self._observer.begin(f"evaluating on {len(setup.validation):,} examples")
         with self._between_batches(done) as between:
             evaluation.run(setup.batch_size, setup.host, self._ranks, between)
         evaluation.gather(self._ranks)
@@ -256,7 +282,8 @@ class _Run:
             return
         self._cache = self._stack.enter_context(contextlib.closing(cache))
         self._observer.say(f"Caching the frozen part's outputs in {folder}.")
-        key = digest_identity(setup.features_identity()).encode()
+        precision = {"--precision": setup.model.precision} if setup.model.precision else {}
+        key = digest_identity(setup.features_identity() | precision).encode()
         setup.train, setup.validation = (
             cache.fill(name, key, setup.batch_size, between) for name in splits
         )
@@ -293,17 +320,19 @@ class _Run:
     def _result(self, done: int) -> Result:
         setup, dataset = self._setup, self._setup.dataset
         best = self._best.card
-        assert best.score
         return Result(
             task=dataset.task,
             steps=done,
             planned_steps=setup.steps,
+            stopped_early=done < setup.steps and self._is_out_of_patience(done),
             resumed_step=self._resumed_step,
             classes=dataset.classes,
             train_examples=len(dataset.train),
             skipped_examples=dataset.skipped_count,
             truncated_examples=setup.train.truncated + setup.validation.truncated,
             trained_parameters=sum(weight.numel() for weight in self._updater.weights.values()),
+            precision=setup.model.precision,
+            tokens_per_second=self._tokens / self._train_seconds if self._tokens else None,
             train_loss=statistics.fmean(self._losses),
             train_seconds=self._train_seconds,
             data_seconds=self._updater.data_seconds,

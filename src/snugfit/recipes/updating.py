@@ -14,6 +14,7 @@ from snugfit.errors import OptionError
 from snugfit.recipes.batching import Prefetcher, Step, longest_first, training_steps
 from snugfit.recipes.determinism import Determinism
 from snugfit.recipes.models.base import Batch
+from snugfit.recipes.passes import Rows
 from snugfit.recipes.preparing import Setup
 from snugfit.recipes.replicas import add_gradients
 from snugfit.units import MIB
@@ -31,12 +32,13 @@ _MIN_STEPS_TO_SETTLE, _MAX_SETTLING_BATCHES = 100, 4
 class Update(NamedTuple):
     loss: float
     examples: int
+    tokens: int
     learning_rate: float
 
 
 class _Order(NamedTuple):
     step: Step
-    indexes: list[int]  # an epoch's last step may have none for this rank
+    rows: Rows  # an epoch's last step may have none for this rank
     is_last: bool  # in its step
 
 
@@ -76,14 +78,17 @@ class Updater:
                 loss += self._learn(batch, 1 / targets, rate if is_last else None) / targets
                 if is_last:
                     loss = sum(self._setup.host.ranks.share(loss))
-                    yield Update(loss, sum(map(len, step.batches)), rate)
+                    tokens = sum(int(self._setup.train.tokens[b].sum()) for b in step.batches)
+                    yield Update(loss, sum(map(len, step.batches)), tokens, rate)
                     done, loss = done + 1, 0.0
 
     def rehearse(self, count: int) -> None:
-        """Steps on the largest batch."""
+        """Steps on the largest pass."""
         self._start_training()
-        items = self._setup.train
-        batch = items.batch(next(longest_first(items.tokens, self._setup.batch_size)))
+        setup, items = self._setup, self._setup.train
+        fitting = (setup.origin.pass_tokens or 0) // max(int(items.tokens.max()), 1)
+        size = max(min(fitting, setup.batch_size * setup.job.accumulate), setup.batch_size)
+        batch = items.batch(next(longest_first(items.tokens, size)))
         for _ in range(count):
             self._learn(batch, 1, self._setup.learning_rate)
 
@@ -122,12 +127,16 @@ class Updater:
 
     def _orders(self, step: Step) -> list[_Order]:
         ranks = self._setup.host.ranks
-        own = step.batches[ranks.rank :: ranks.count] or [[]]
-        return [_Order(step, indexes, indexes is own[-1]) for indexes in own]
+        own = self._setup.passes.of(step.batches[ranks.rank :: ranks.count]) or [[]]
+        return [_Order(step, rows, rows is own[-1]) for rows in own]
 
     def _prepare(self, order: _Order) -> Batch | None:
-        variation = f"{self._setup.job.seed}/{order.step.epoch}"
-        return self._setup.train.batch(order.indexes, variation) if order.indexes else None
+        items, indexes = self._setup.train, [index for row in order.rows for index in row]
+        if len(indexes) > len(order.rows):
+            return items.packed(order.rows)
+        return (
+            items.batch(indexes, f"{self._setup.job.seed}/{order.step.epoch}") if indexes else None
+        )
 
     def _start_training(self) -> None:
         self._network.train()
@@ -135,8 +144,9 @@ class Updater:
             self._setup.frozen.hold_still()
 
     def _rate(self, done: int) -> float:
-        """Up in a line, and down in another."""
-        steps = self._setup.steps
+        """Up in a line, and down in another. A run that has been made longer does so again."""
+        first = self._setup.origin.rising_from
+        done, steps = done - first, self._setup.steps - first
         warm_up = math.ceil(steps * _WARM_UP_SHARE)
         share = min((done + 1) / warm_up, (steps - done) / (steps - warm_up + 1))
         return self._setup.learning_rate * share

@@ -4,6 +4,7 @@ import html
 from collections.abc import Iterable, Mapping, Sequence
 
 from snugfit.system.terminal import printable_line
+from snugfit.units import format_duration
 
 
 class Html(str):
@@ -85,10 +86,7 @@ def percent(share: float) -> str:
 def duration(seconds: float) -> str:
     if seconds < 1:
         return f"{seconds * 1000:.0f} ms"
-    if seconds < 120:
-        return f"{seconds:.3g} s"
-    hours, minutes = divmod(round(seconds / 60), 60)
-    return f"{hours} h {minutes} min" if hours else f"{minutes} min"
+    return f"{seconds:.3g} s" if seconds < 100 else format_duration(seconds)
 
 
 def counted(count: int, noun: str) -> str:

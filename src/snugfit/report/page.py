@@ -11,6 +11,7 @@ from snugfit.report.markup import Html, duration, facts, isolated, remark, tag
 from snugfit.report.memory import gpu_section, memory_section
 from snugfit.report.records import Training
 from snugfit.report.run import Run
+from snugfit.report.samples import samples_section
 from snugfit.report.shares import shares_section
 from snugfit.units import format_size
 
@@ -48,6 +49,7 @@ def _parts(run: Run, training: Training | None, title: str) -> Iterator[Html]:
             listed = tag("ul", *notes, class_="notes") if notes else ""
             yield tag("section", facts(training.facts), listed, aria_label="Facts and notes")
         yield curves_section(training.metrics)
+        yield samples_section(training.samples)
     yield memory_section(run)
     yield gpu_section(run)
     if training and training.confusion:

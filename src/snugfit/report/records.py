@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,6 +22,15 @@ class Row:
     eval_accuracy: float | None = None
 
 
+class Sample(NamedTuple):
+    """A held-out example, and what the model says to it."""
+
+    prompt: str
+    wanted: str
+    before: str
+    after: str
+
+
 @dataclass(frozen=True, kw_only=True)
 class Training:
     title: str
@@ -30,5 +40,6 @@ class Training:
     classes: Sequence[str] = ()
     confusion: Mapping[tuple[int, int], int] | None = None  # (true, predicted): how many, if any
     confusion_split: str = "test"  # whose examples those are
+    samples: Sequence[Sample] = ()
     notes: Sequence[str] = ()
     other_written_bytes: Mapping[str, int] | None = None  # besides swap, such as "snapshots"

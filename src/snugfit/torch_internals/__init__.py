@@ -30,6 +30,7 @@ from snugfit.torch_internals.dispatch import (
 )
 from snugfit.torch_internals.gating import gating, in_transform, takes_lists
 from snugfit.torch_internals.overrides import gives_channels_last, overriding
+from snugfit.torch_internals.own_operators import define_operator, parallel_for_address
 from snugfit.torch_internals.rehearsal import rehearse
 from snugfit.torch_internals.switches import read_switches, switched
 from snugfit.torch_internals.tensors import (
@@ -39,6 +40,7 @@ from snugfit.torch_internals.tensors import (
     STORAGE_REPLACERS,
     STORAGE_TAKERS,
     STORAGE_WRITERS,
+    argument_roles,
     current_raw_stream,
     existing_tensors,
     expands_segments,
@@ -56,6 +58,7 @@ from snugfit.torch_internals.tensors import (
     to_dlpack,
     without_memory,
     without_overrides,
+    wrapper_tensor,
 )
 from snugfit.torch_internals.vector_maths import settle_vector_maths
 
@@ -71,8 +74,10 @@ __all__ = [
     "Collective",
     "Handler",
     "OperatorInfo",
+    "argument_roles",
     "bare_kernels",
     "current_raw_stream",
+    "define_operator",
     "existing_tensors",
     "expands_segments",
     "gating",
@@ -89,6 +94,7 @@ __all__ = [
     "operator_named",
     "overriding",
     "overriding_collectives",
+    "parallel_for_address",
     "plain_tensors",
     "problem_with",
     "problem_with_compiler",
@@ -113,4 +119,5 @@ __all__ = [
     "unsupported",
     "without_memory",
     "without_overrides",
+    "wrapper_tensor",
 ]

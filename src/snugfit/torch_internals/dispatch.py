@@ -25,6 +25,8 @@ _C: Any = torch._C
 # torch keeps this key for a mode that applies to every operator, and never sets it itself.
 KEY_NAME = "TESTING_ONLY_GenericMode"
 
+OWN_NAMESPACE = "snugfit"
+
 # They look at their first argument's shape and type alone, or alias it without saying so.
 _SHAPE_ONLY_SUFFIX, _SHAPE_ONLY_PREFIX = "_like", "new_"
 _UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
@@ -105,7 +107,7 @@ class Interceptor:
         self._aten = torch.library.Library("aten", "IMPL")
         registry: Any = self._aten.m  # `Library.impl` would resolve every operator now
         for name in _C._dispatch_get_all_op_names():
-            if touches_memory(name):
+            if name.startswith("aten::") and touches_memory(name):
                 registry.impl(name, KEY_NAME, self.entry(name), False)
         self._let_higher_order_operators_through()
         self._let_functorch_gradients_through()
@@ -288,7 +290,9 @@ def _schema(name: str) -> Any:
 
 
 def touches_memory(name: str, backend: str = "CPU") -> bool:
-    """Whether this is a kernel of torch's own, and not a view or a wrapper around other kernels."""
+    """Whether it is a kernel of torch or snugfit, and not a view or a wrapper around others."""
+    if name.startswith(f"{OWN_NAMESPACE}::"):
+        return True
     if not name.startswith("aten::") or name.partition(".")[0] in _UNMARKED_VIEWS:
         return False
     if name.startswith(LOOPS_OVER_OPERATORS):
@@ -306,8 +310,9 @@ def touches_memory(name: str, backend: str = "CPU") -> bool:
 @functools.cache
 def operator_named(name: str) -> OperatorInfo:
     """Such as "aten::add.Tensor"."""
-    base, _, overload = name.removeprefix("aten::").partition(".")
-    operator = getattr(getattr(torch.ops.aten, base), overload or "default")
+    namespace, _, own_name = name.partition("::")
+    base, _, overload = own_name.partition(".")
+    operator = getattr(getattr(getattr(torch.ops, namespace), base), overload or "default")
     shape_only = base.endswith(_SHAPE_ONLY_SUFFIX) or base.startswith(_SHAPE_ONLY_PREFIX)
     random = torch.Tag.nondeterministic_seeded in operator.tags
     row = row_for(base, pointwise=_is_pointwise(base, overload) and not random)

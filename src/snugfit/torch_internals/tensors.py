@@ -3,7 +3,7 @@
 import functools
 import gc
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
 
@@ -51,6 +51,19 @@ def without_memory(like: torch.Tensor, device: torch.device) -> torch.Tensor:
             nothing, tuple(like.shape), like.stride(), 0
         )
     return tensor
+
+
+def wrapper_tensor(kind: type[torch.Tensor], shape: Sequence[int]) -> Any:
+    """A float32 tensor of a subclass, with no memory. Its `__torch_dispatch__` does all."""
+    cpu = torch.device("cpu")
+    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=torch.float32, device=cpu)
+
+
+def argument_roles(operator: Any) -> Iterator[tuple[str, bool, bool]]:
+    """Each argument's name, whether a result may share its memory, and whether it is written."""
+    for argument in operator._schema.arguments:
+        alias = argument.alias_info
+        yield argument.name, bool(alias), bool(alias and alias.is_write)
 
 
 def current_raw_stream(device_index: int) -> int:

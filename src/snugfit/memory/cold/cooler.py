@@ -28,6 +28,9 @@ _MAX_PARKED_BYTES = GIB
 # About so much comes back in the first step after a round, and at Python's shutdown.
 _RETURNING_BYTES, _SHUTDOWN_BYTES = 128 * MIB, 112 * MIB
 
+# Beside the heap, this holds the libraries' pages that are in use and the operands of a token.
+_UNPARKED_ROOM_BYTES = 160 * MIB
+
 # Set-up and a first step touch much that later steps do not. It leaves before each of these.
 _SETTLING_STEPS = 2
 
@@ -37,10 +40,13 @@ _FORK_RETRY_SECONDS = 10
 
 
 class Cooler:
-    def __init__(self, core: Core, budget: Budget, credit_bytes: float, *, is_eager: bool) -> None:
+    def __init__(
+        self, core: Core, budget: Budget, credit_bytes: float, *, is_eager: bool, spares_drive: bool
+    ) -> None:
         """`credit_bytes` is what may be written to the swap folder's drive.
 
         An eager one acts as it would in a tight budget, for a run that is measured for a forecast.
+        One that spares the drive parks the heap only where tensors would have next to no room.
         """
         self.parked_bytes = 0
         self.warm_fixed_bytes = 0  # what would not be tensors, had nothing left. 0 before a round
@@ -52,7 +58,7 @@ class Cooler:
         self._used_bytes = 0  # of the libraries and the parked heap, by a steady step
         self._has_dropped = False  # those, since that was measured
         self._retry_at = math.inf
-        self._is_eager, self._is_armed = is_eager, False
+        self._is_eager, self._spares_drive, self._is_armed = is_eager, spares_drive, False
         self._round_steps = 0  # that have begun since the last round
         self._lock = threading.Lock()
 
@@ -126,7 +132,11 @@ class Cooler:
             core.cool_above(0)  # a signal handler's operator must not wait for this thread
             if has_imported and growth_bytes > _GROWTH_BYTES // 2:
                 self._run_round(before.fixed_bytes, has_imported=True)
-            elif is_retry or growth_bytes > self._data_growth_bytes:
+            elif (
+                is_retry
+                or (self._spares_drive and not self._can_spare())
+                or growth_bytes > self._data_growth_bytes
+            ):
                 self._data_growth_bytes *= 2
                 self._run_round(before.fixed_bytes, has_imported=False)
             elif self._used_bytes and not self._has_dropped and returned_bytes > _GROWTH_BYTES // 2:
@@ -161,8 +171,14 @@ class Cooler:
         freed_bytes = max(self.warm_fixed_bytes - after.fixed_bytes, 0)
         self._settled_bytes = after.fixed_bytes + min(freed_bytes // 3, _RETURNING_BYTES)
 
+    def _can_spare(self) -> bool:
+        heap_bytes = self._core.counters().heap_bytes
+        return bool(self._budget.limit_bytes - heap_bytes > _UNPARKED_ROOM_BYTES)
+
     def _allowed_bytes(self) -> int:
         """Most of a nearly full drive is left to swapping and checkpoints."""
+        if self._spares_drive and self._can_spare():
+            return 0
         with contextlib.suppress(OSError):
             free_bytes = shutil.disk_usage(self._budget.swap_directory).free
             return int(max(min(self._max_bytes - self.parked_bytes, free_bytes / 4), 0))

@@ -77,7 +77,7 @@ class Gate:
             fixed_bytes += max(self._budget.returning_bytes(), _LATER_BYTES)
             if not isinstance(later := self._lookahead.fork(), Need):
                 return later(info, args, kwargs)
-            if later.size_bytes > needed_bytes and later.subject != subject:
+            if later.size_bytes > needed_bytes and later.subject not in ("", subject):
                 subject += f" does not fit. {later.subject}, which comes later,"
             needed_bytes = max(needed_bytes, later.size_bytes, _TILING_BYTES)
             fixed_bytes -= self._budget.returning_bytes()  # which `explain` adds, as it is by now

@@ -16,6 +16,7 @@ from torch.nn import functional
 
 from snugfit.data.records import Examples
 from snugfit.data.tasks import Task
+from snugfit.weights.precision import Precision
 
 Indexes = Sequence[int]
 
@@ -62,6 +63,10 @@ class Items(abc.ABC):
     def batch(self, indexes: Indexes, variation: str | None = None) -> Batch:
         """`variation` seeds the augmentation. With None there is none."""
 
+    def packed(self, rows: Sequence[Indexes]) -> Batch:
+        """For a model that can pack. Each row has its items one after another."""
+        raise NotImplementedError
+
     def frame(self, indexes: Indexes) -> Batch:
         """A batch for a model whose frozen part is skipped. Its inputs may be stand-ins."""
         return self.batch(indexes)
@@ -77,6 +82,7 @@ class Model(abc.ABC):
         self.processor = processor  # an image processor or a tokenizer
         self.fresh_keys = fresh_keys  # of weights that were drawn at random, such as a new head
         self.has_adapter = False
+        self.precision: Precision | None = None  # of products with weights that stay in their file
         # Makes the network start from known features, and skip what comes before them.
         self.starting_from: Callable[[torch.Tensor], contextlib.AbstractContextManager[None]]
 
@@ -106,6 +112,10 @@ class Model(abc.ABC):
     def usage(self) -> dict[str, Any]:
         """How it takes its inputs, as fields of its `Card`."""
         return {}
+
+    def can_pack(self) -> bool:
+        """Whether several items can share a row, and not see each other."""
+        return False
 
     def merge(self) -> bool:
         """Folds any adapter into the weights. Returns whether there was one."""

@@ -25,11 +25,14 @@ _TRY_AGAIN = "Run the same command again, or give --model a folder that has the 
 def explaining(source: Source, role: str) -> Iterator[None]:
     """`role` is such as "an image classifier"."""
     name = source.name
-    if Path(name).is_file():
-        raise DataError(f"{name} is a file. Give the folder that has the model's config.json.")
-    if name.startswith((".", "/", "~")) and not Path(name).is_dir():
-        raise DataError(f"The model folder {name} does not exist.")
+    if name.startswith((".", "/", "~")) and not Path(name).exists():
+        kind = "file" if name.lower().endswith(".gguf") else "folder"
+        raise DataError(f"The model {kind} {name} does not exist.")
     try:
+        if Path(name).is_file() and not hub.gguf_file(name):
+            raise DataError(
+                f"{name} is a file, and no GGUF. Give the folder that has the model's config.json."
+            )
         yield
     except (SnugfitError, MemoryError):
         raise
@@ -37,7 +40,7 @@ def explaining(source: Source, role: str) -> Iterator[None]:
         causes = list(hub.causes(error))
         if own := next((cause for cause in causes if isinstance(cause, SnugfitError)), None):
             raise own from None
-        fetching = None if Path(name).is_dir() else _fetching_failure(name, causes)
+        fetching = None if Path(name).exists() else _fetching_failure(name, causes)
         raise fetching or DataError(_loading_failure(source, role, causes)) from error
 
 

@@ -5,6 +5,7 @@ fetched here first, where the two are told apart.
 """
 
 import functools
+import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
@@ -15,6 +16,8 @@ from snugfit.recipes.cards import CARD_FILE, SEEN_FILE
 
 CONFIG, ADAPTER_CONFIG = "config.json", "adapter_config.json"
 
+_PART = re.compile(r"-\d{5}-of-(\d{5})\.gguf$")  # of a model that has been split
+
 # Without one of these, a model would load all the same, and behave differently.
 _SMALL_FILES = (
     *(CONFIG, ADAPTER_CONFIG, "generation_config.json", "preprocessor_config.json"),
@@ -23,9 +26,33 @@ _SMALL_FILES = (
 )
 
 
+def model_in(name: str) -> str:
+    """The `--out` of a run stands for its model."""
+    is_run = Path(name, "model").is_dir() and not Path(name, CONFIG).exists()
+    return str(Path(name, "model")) if is_run else name
+
+
 def locate(name: str) -> Path:
-    """The folder that has all of the model but perhaps its weights."""
-    return Path(name) if Path(name).is_dir() else _fetch_small_files(name)
+    """The folder that has all of the model but perhaps its weights, or its GGUF file."""
+    return gguf_file(name) or (Path(name) if Path(name).is_dir() else _fetch_small_files(name))
+
+
+def gguf_file(name: str) -> Path | None:
+    """For a file, a folder that has only one such model, or `owner/model/file.gguf` on the hub."""
+    path = Path(name)
+    if path.is_dir():
+        if (path / CONFIG).exists() or (path / ADAPTER_CONFIG).exists():
+            return None
+        files = [
+            file for file in sorted(path.glob("*.gguf")) if _first_part(file.name) == file.name
+        ]
+        if files[1:]:
+            raise DataError(f"{name} has {len(files)} GGUF files. Name one, such as {files[0]}.")
+        return next(iter(files), None)
+    if path.is_file():
+        with path.open("rb") as file:  # Ollama's files have no suffix
+            return path if path.suffix.lower() == ".gguf" or file.read(4) == b"GGUF" else None
+    return _fetch_gguf(name) if path.suffix.lower() == ".gguf" else None
 
 
 def fetch(name: str, file: str) -> Path | None:
@@ -54,6 +81,24 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         met.append(error)
         yield error
         error = error.__cause__ or error.__context__
+
+
+def _first_part(file: str) -> str:
+    return _PART.sub(r"-00001-of-\1.gguf", file)
+
+
+@functools.cache
+def _fetch_gguf(name: str) -> Path:
+    parts = name.split("/", 2)
+    if len(parts) < 3 or parts[0] in ("", ".", "..", "~") or Path(parts[0]).is_dir():
+        raise DataError(f"The model file {name} does not exist.")
+    model, file = "/".join(parts[:2]), parts[2]
+    count = int(part[1]) if (part := _PART.search(file)) else 1
+    files = [_PART.sub(rf"-{number + 1:05}-of-\1.gguf", file) for number in range(count or 1)]
+    paths = [_download(model, file) for file in files]
+    if not (paths[0] and all(paths)):
+        raise DataError(f"{name} is not a file, and the model hub has no {file} in {model}.")
+    return paths[0]
 
 
 @functools.cache

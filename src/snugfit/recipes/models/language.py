@@ -1,81 +1,79 @@
 """A causal language model, whose loss never needs the logits of a whole batch."""
 
-import contextlib
 import math
-from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-import transformers
 
 from snugfit.data.records import Conversation, Examples
 from snugfit.data.tasks import Task
-from snugfit.errors import DataError, OptionError
-from snugfit.recipes.job import Source
-from snugfit.recipes.models import adapters, hub, tokens
+from snugfit.errors import OptionError
+from snugfit.recipes.job import Lora, Source
+from snugfit.recipes.models import adapters, tokens
 from snugfit.recipes.models.base import Batch, Items, Model, Outcome, cross_entropies
 from snugfit.recipes.models.chat import PLAIN_TEMPLATE
 from snugfit.recipes.models.failures import explaining
-from snugfit.recipes.models.loading import load_network
+from snugfit.recipes.models.frozen import load_language_model
+from snugfit.recipes.models.probing import Probe, feeding_head
 from snugfit.recipes.models.sequences import IGNORED, Encoder, index_sequences
 from snugfit.units import MIB
+from snugfit.weights import loss
+from snugfit.weights.precision import Precision
+from snugfit.weights.tensor import matrix_of
 
-_LOGITS_BYTES = 24 * MIB  # at a time
-
-# A later token may change a logit by this share through rounding, as in a mixture of experts.
-_LOOKING_AHEAD = 1e-3
+_LOGITS_BYTES = 24 * MIB  # at a time, from a head that is in memory
 
 
 class LanguageModel(Model):
     task = Task.LANGUAGE
     batch_size, forward_batch_size = 4, 4
 
-    def __init__(self, source: Source, max_tokens: int | None = None) -> None:
+    def __init__(
+        self, source: Source, max_tokens: int | None = None, precision: Precision | None = None
+    ) -> None:
+        """With a precision, its own weights are frozen and stay in their file."""
+        network = load_language_model(source, precision)
         with explaining(source, "a language model"):
-            base = adapters.base_of(source)
-            kind = transformers.AutoModelForCausalLM
-            with explaining(base or source, "a language model"):
-                network, fresh_keys = load_network(kind, base or source)
-            if base:
-                network = adapters.load_adapter(network, source)
-            is_bare = base and not (hub.locate(source.name) / "tokenizer_config.json").exists()
-            tokenizer = tokens.load_tokenizer(base if base and is_bare else source)
-        super().__init__(network.eval(), tokenizer, fresh_keys)
-        self.has_adapter = bool(base)
+            tokenizer = tokens.load_tokenizer(source)
+        super().__init__(network.eval(), tokenizer, frozenset())
+        self.has_adapter, self.precision = hasattr(network, "peft_config"), precision
         self.is_chat = bool(tokenizer.chat_template)  # until its examples say otherwise
         self.encoder = Encoder(tokenizer, tokens.token_limit(max_tokens, network.config, tokenizer))
         self._source = source
-        self._is_head_last: bool | None = None
+        self._probe: Probe | None = None
+        if self.has_adapter:
+            adapters.fuse(network)
 
-    def adapt(self, rank: int | None, targets: Sequence[str]) -> None:
+    def adapt(self, lora: Lora) -> None:
         """Adds LoRA, unless it has an adapter to go on with."""
-        if self.has_adapter and (rank or targets):
-            raise OptionError(f"{self._source.name} is an adapter, whose rank and targets are set.")
+        if self.has_adapter and lora.given:
+            raise OptionError(f"{self._source.name} is an adapter, whose {lora.given[0]} is set.")
         if not self.has_adapter:
-            rank = rank or adapters.DEFAULT_RANK
-            self.network = adapters.add_adapter(self.network, self._source, rank, targets)
+            self.network = adapters.add_adapter(self.network, self._source, lora)
             self.fresh_keys = frozenset(k for k in self.network.state_dict() if "lora_" in k)
             self.has_adapter = True
+            adapters.fuse(self.network)
 
     def merge(self) -> bool:
         had_adapter, self.has_adapter = self.has_adapter, False
         if had_adapter:
-            self.network = self.network.merge_and_unload().requires_grad_()
+            self.network = adapters.merge(self.network).requires_grad_(not self.precision)
         return had_adapter
 
     def reload(self, folder: Path) -> bool:
-        """A base in half precision would be converted again, and so written to swap again."""
         if self.has_adapter:
             with explaining(Source(str(folder)), "an adapter"):
-                self.network.load_adapter(str(folder), "default", torch_device="cpu")
+                self.network.load_adapter(str(folder), adapters.NAME, torch_device="cpu")
         return self.has_adapter
 
     def index(self, examples: Examples) -> Items:
         items = index_sequences(examples, self.encoder)
-        if self._is_head_last is None:
-            self._is_head_last = self._try_out()
+        self._probe = self._probe or Probe(self.network, self._source.name)
         return items
+
+    def can_pack(self) -> bool:
+        return bool(self._probe and self._probe.keeps_texts_apart())
 
     def adopt(self, *splits: Examples) -> tuple[str, ...]:
         examples = (split[index] for split in splits for index in range(len(split)))
@@ -101,68 +99,59 @@ class LanguageModel(Model):
 
     @property
     def settings(self) -> dict[str, Any]:
-        lora = self.network.peft_config["default"] if self.has_adapter else None
+        lora: Any = self.network.peft_config[adapters.NAME] if self.has_adapter else None
         targets = {name.rpartition(".")[2] for name in lora.target_modules} if lora else ()
+        is_own = lora and self.fresh_keys  # or else these came with the model
+        unusual = {
+            "--lora-alpha": is_own and lora.lora_alpha != 2 * lora.r and lora.lora_alpha,
+            "--lora-dropout": is_own and lora.lora_dropout,
+        }
         return {
             "--max-length": self.encoder.max_tokens,
             "--lora-rank": getattr(lora, "r", None),
             "--lora-targets": ",".join(sorted(targets)) or None,
-        }
+        } | {name: value for name, value in unusual.items() if value}
 
     @property
     def usage(self) -> dict[str, Any]:
-        return {"max_tokens": self.encoder.max_tokens, "is_chat": self.is_chat}
+        usage = {"max_tokens": self.encoder.max_tokens, "is_chat": self.is_chat}
+        return usage | ({"precision": self.precision.value} if self.precision else {})
 
     def _token_losses(
         self, batch: Batch, places: torch.Tensor, scale: float | None
     ) -> torch.Tensor:
-        targets = batch.targets.flatten()[places]
-        if not self._is_head_last:
-            with self._feeding_head(places):
+        assert self._probe
+        targets, finish = batch.targets.flatten()[places], self._probe.finish
+        if finish is None:
+            with feeding_head(self.network, places):
                 return cross_entropies(self.logits(batch)[0], targets, scale)
 
-        with self._feeding_head(places[:0]) as inputs:
+        with feeding_head(self.network, places[:0]) as inputs:
             self.logits(batch)
         hidden = inputs.pop().flatten(0, 1).index_select(0, places)
-        loose = hidden.detach().requires_grad_(hidden.requires_grad)
-        count, head = self._count_parts(len(targets)), self.network.get_output_embeddings()
-        parts = zip(loose.tensor_split(count), targets.tensor_split(count), strict=True)
-        losses = [cross_entropies(head(part), wanted, scale) for part, wanted in parts]
-        if scale is not None and hidden.requires_grad:
-            hidden.backward(loose.grad)
-        return torch.cat(losses)
+        learns, head = (
+            scale is not None and hidden.requires_grad,
+            self.network.get_output_embeddings(),
+        )
+        if type(head) is torch.nn.Linear and (matrix := matrix_of(head.weight)):
+            assert self.precision
+            losses, gradient = loss.cross_entropies(
+                hidden, targets, matrix, head.bias, finish, self.precision, with_gradient=learns
+            )
+            gradient = gradient if gradient is None or scale is None else gradient.mul_(scale)
+        else:
+            loose, count = hidden.detach().requires_grad_(learns), self._count_parts(len(targets))
+            parts = zip(loose.tensor_split(count), targets.tensor_split(count), strict=True)
+            each = [cross_entropies(finish(head(part)), wanted, scale) for part, wanted in parts]
+            losses, gradient = torch.cat(each), loose.grad
+        if learns:
+            hidden.backward(gradient)
+        return losses
 
     def _count_parts(self, rows: int) -> int:
         """A power of two, since each count is another sequence of operators to plan."""
         row_bytes: int = 4 * self.network.config.get_text_config().vocab_size
         return 1 << (math.ceil(rows * row_bytes / _LOGITS_BYTES) - 1).bit_length()
-
-    @contextlib.contextmanager
-    def _feeding_head(self, places: torch.Tensor) -> Iterator[list[torch.Tensor]]:
-        """The head gets only these positions. Yields a list for what it would have got."""
-        inputs: list[torch.Tensor] = []
-
-        def select(head: Any, args: tuple[torch.Tensor]) -> torch.Tensor:
-            inputs.append(args[0])
-            return args[0].flatten(0, 1).index_select(0, places)[None]
-
-        with self.network.get_output_embeddings().register_forward_pre_hook(select):
-            yield inputs
-
-    def _try_out(self) -> bool:
-        """Whether the logits are the head's output as it is. Some models scale or cap them."""
-        seen = []
-        for last in (3, 4):  # apart, since the rows of one batch may be rounded differently
-            ids = torch.tensor([[1, 2, last]], device=self.network.device)
-            with torch.no_grad(), self._feeding_head(ids.new_tensor([1])) as inputs:
-                seen.append(self.logits(Batch({"input_ids": ids}, ids)))
-        if not inputs or (seen[0] - seen[1]).abs().max() > _LOOKING_AHEAD * seen[0].abs().max():
-            raise DataError(
-                f"{self._source.name} is not a causal language model: it looks ahead in the text."
-            )
-        with torch.no_grad():
-            own = self.network.get_output_embeddings()(inputs[0][:, 1:2].clone())
-        return torch.equal(own, seen[1])
 
     def _describe_processor(self) -> Any:
         return tokens.describe_tokenizer(self.processor)

@@ -11,6 +11,13 @@ from snugfit.errors import DataError
 from snugfit.recipes.job import Source
 from snugfit.recipes.models import hub, weights
 
+LOADING_OPTIONS = {
+    "dtype": torch.float32,
+    "output_loading_info": True,
+    "ignore_mismatched_sizes": True,  # `require_whole` judges them
+    "use_kernels": False,  # on a GPU it would fetch code from the hub
+}
+
 
 def load_network(
     auto_class: Any, source: Source, classes: Sequence[str] | None = None
@@ -18,22 +25,28 @@ def load_network(
     """With `classes`, it gets a head for them. Also returns the keys of that head that are new."""
     # Otherwise transformers asks the hub to convert a pickle, and waits for that.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    config = read_config(source)
-    own_file = config.get("transformers_weights")
-    stored = weights.list_stored(
-        source, weights.FileNames((own_file,), ()) if own_file else weights.MODEL_FILES
-    )
+    stored = list_weights(source, read_config(source))
     network, loading = auto_class.from_pretrained(
         source.name,
-        dtype=torch.float32,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,  # they are judged below
         trust_remote_code=source.trust_remote_code,
-        use_kernels=False,  # on a GPU it would fetch code from the hub
         use_safetensors=None if source.allow_pickle else True,
+        **LOADING_OPTIONS,
         **(head_settings(classes) if classes else {}),
     )
     weights.require_floats(source.name, stored, network)
+    return network, require_whole(source, network, loading, classes)
+
+
+def list_weights(source: Source, config: dict[str, Any]) -> list[weights.Stored]:
+    own_file = config.get("transformers_weights")
+    names = weights.FileNames((own_file,), ()) if own_file else weights.MODEL_FILES
+    return weights.list_stored(source, names)
+
+
+def require_whole(
+    source: Source, network: Any, loading: dict[str, Any], classes: Sequence[str] | None = None
+) -> frozenset[str]:
+    """Judges what transformers says of a loading. Returns the keys of a head that are new."""
     output = _output_keys(network, len(classes)) if classes else set()
     for key, found, wanted in sorted(loading["mismatched_keys"]):
         if key not in output or found[1:] != wanted[1:]:
@@ -44,7 +57,7 @@ def load_network(
     may_be_new = output | _head_keys(network) if classes else set()
     _require_present(source.name, network, set(loading["missing_keys"]) - may_be_new)
     mismatched = (key for key, *_ in loading["mismatched_keys"])
-    return network, frozenset({*loading["missing_keys"], *mismatched})
+    return frozenset({*loading["missing_keys"], *mismatched})
 
 
 def head_settings(classes: Sequence[str]) -> dict[str, Any]:
@@ -56,15 +69,17 @@ def head_settings(classes: Sequence[str]) -> dict[str, Any]:
     }
 
 
-def read_config(source: Source) -> dict[str, Any]:
+def read_config(source: Source, *, takes_four_bits: bool = False) -> dict[str, Any]:
     """Of a model that can be loaded. It comes before any weights are fetched."""
-    folder = hub.locate(source.name)
+    if (folder := hub.locate(source.name)).is_file():
+        raise DataError(f"{source.name} is a GGUF file, which serves only as a language model.")
     if (folder / hub.ADAPTER_CONFIG).exists():
         raise DataError(f"{source.name} is an adapter. Merge it first, with `snugfit export`.")
     if not (folder / hub.CONFIG).exists():
         raise DataError(f"{source.name} has no {hub.CONFIG}, so it is no model for transformers.")
     config = dict(json.loads((folder / hub.CONFIG).read_bytes()))
-    weights.refuse_quantized(source.name, config)
+    if not (takes_four_bits and weights.is_four_bit(config)):
+        weights.refuse_quantized(source.name, config)
     return config
 
 

@@ -1,11 +1,12 @@
 """From a language model's examples to tokens, and to those of them that are learned."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from snugfit.data.records import Completion, Conversation, Examples, Passage, Turn
@@ -124,14 +125,37 @@ class Sequences(Items):
 
     def batch(self, indexes: Indexes, variation: str | None = None) -> Batch:
         """No token looks ahead, so padding at the end needs no mask."""
-        rows = [
+        return self._batch([self._encoded([index]) for index in indexes])
+
+    def packed(self, rows: Sequence[Indexes]) -> Batch:
+        """transformers sees a new text wherever the positions do not go up by one."""
+        encoded = [self._encoded(row) for row in rows]
+        batch = self._batch(encoded)
+        width = batch.targets.shape[1]
+        positions = [[at for text in row for at in range(len(text.ids))] for row in encoded]
+        batch.inputs["position_ids"] = torch.tensor(
+            [[*p, *range(width - len(p))] for p in positions]
+        )
+        return batch
+
+    def prompt_and_answer(self, index: int) -> tuple[list[int], list[int]]:
+        """A passage is cut in the middle."""
+        [(ids, learned, _)] = self._encoded([index])
+        start = learned.index(True) or max(len(ids) // 2, 1)
+        return ids[:start], ids[start : [*learned, False].index(False, start)]
+
+    def _encoded(self, indexes: Indexes) -> list[Encoded]:
+        return [
             self.encoder.encode(self.examples[example], start, stop)
             for example, start, stop in self.places[list(indexes)].tolist()
         ]
+
+    def _batch(self, rows: list[list[Encoded]]) -> Batch:
         limit = self.encoder.max_tokens
-        ids = tokens.padded([row.ids[:limit] for row in rows], 0, limit)
-        targets = tokens.padded([row.targets[:limit] for row in rows], IGNORED, limit)
-        return Batch({"input_ids": ids}, targets)
+        ids = [[token for text in row for token in text.ids][:limit] for row in rows]
+        targets = [[token for text in row for token in text.targets][:limit] for row in rows]
+        inputs = {"input_ids": tokens.padded(ids, 0, limit)}
+        return Batch(inputs, tokens.padded(targets, IGNORED, limit))
 
 
 def index_sequences(examples: Examples, encoder: Encoder) -> Sequences:

@@ -9,7 +9,9 @@ import transformers
 from snugfit.data.records import Examples
 from snugfit.errors import DataError, OptionError
 from snugfit.recipes.job import DEFAULT_TOKENS, Source
+from snugfit.recipes.models import adapters, hub
 from snugfit.units import round_up
+from snugfit.weights.gguf import TURN_ENDS
 
 # A tokenizer takes some hundred bytes a character, unseen. So it gets no more characters than this
 # for each token that can be used.
@@ -22,6 +24,14 @@ _SAMPLE = "The 3 naïve Ωmega-cats\n  ran (fast), 走った!"
 
 
 def load_tokenizer(source: Source) -> Any:
+    """An adapter that has none takes its base's."""
+    if path := hub.gguf_file(source.name):
+        from snugfit.weights.gguf import header, vocabulary
+
+        return vocabulary.read_tokenizer(header.read_header(path))
+    is_bare = not (hub.locate(source.name) / "tokenizer_config.json").exists()
+    if is_bare and (base := adapters.base_of(source)):
+        return load_tokenizer(base)
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         source.name, trust_remote_code=source.trust_remote_code
     )
@@ -29,6 +39,16 @@ def load_tokenizer(source: Source) -> Any:
     if len(tokenizer) <= len(tokenizer.all_special_ids):
         raise DataError(f"{source.name} has no tokenizer. Save one in its folder.")
     return tokenizer
+
+
+def add_end_tokens(network: Any, tokenizer: Any) -> None:
+    """Makes it stop generating where a turn ends, whichever of its files names that token."""
+    own = network.generation_config.eos_token_id
+    special = {t.content: at for at, t in tokenizer.added_tokens_decoder.items() if t.special}
+    ends = {*(own if isinstance(own, list) else [own]), *map(special.get, TURN_ENDS)}
+    network.generation_config.eos_token_id = (
+        sorted({*ends, tokenizer.eos_token_id} - {None}) or None
+    )
 
 
 def describe_tokenizer(tokenizer: Any) -> Any:

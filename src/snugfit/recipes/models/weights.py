@@ -15,7 +15,10 @@ from snugfit.recipes.models import hub
 # As transformers, compressed-tensors and MLX name it.
 _QUANTIZATION_KEYS = "quantization_config", "compression_config", "quantization"
 _FLOATS = {"F64", "F32", "F16", "BF16", "float64", "float32", "float16", "bfloat16"}
-_UNQUANTIZED = "Use the model that it was made from, in float32, bfloat16 or float16."
+_UNQUANTIZED = (
+    "Use the model that it was made from, in float32, bfloat16 or float16. A language model may "
+    "also be a GGUF file, or in bitsandbytes' four bits."
+)
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -35,6 +38,12 @@ class Stored(NamedTuple):
     name: str
     dtype: str
     shape: tuple[int, ...]
+    path: Path
+
+
+def is_four_bit(config: dict[str, Any]) -> bool:
+    settings = config.get("quantization_config")
+    return isinstance(settings, dict) and bool(settings.get("load_in_4bit"))
 
 
 def refuse_quantized(name: str, config: Any) -> None:
@@ -61,7 +70,7 @@ def require_floats(name: str, stored: list[Stored], network: Any) -> None:
     Names change on loading, so a weight is told from an index or a mask by its ending and shape.
     """
     weights = {(_ending(key), tuple(p.shape)) for key, p in network.named_parameters()}
-    for key, dtype, shape in stored:
+    for key, dtype, shape, _ in stored:
         is_weight = _ending(key) == "weight" or (_ending(key), shape) in weights
         if dtype not in _FLOATS and (is_weight or dtype.lower().startswith("f")):
             raise DataError(
@@ -92,7 +101,7 @@ def _fetch(source: Source, names: FileNames) -> list[Path]:
     if not file:
         raise DataError(
             f"{name} has no {names.safetensors[0]}. snugfit needs a model's weights as "
-            "transformers saves them, and reads neither GGUF nor ONNX."
+            "transformers saves them, or a GGUF file by its own name. It does not read ONNX."
         )
     if not file.endswith(".json"):
         return [_require(name, file)]
@@ -117,10 +126,11 @@ def _describe(path: Path) -> Iterator[Stored]:
             with safe_open(path, "numpy") as tensors:
                 for key in tensors.keys():  # noqa: SIM118
                     part = tensors.get_slice(key)
-                    yield Stored(key, part.get_dtype(), tuple(part.get_shape()))
+                    yield Stored(key, part.get_dtype(), tuple(part.get_shape()), path)
         else:
             for key, tensor in torch.load(path, "meta", weights_only=True).items():
-                yield Stored(key, str(tensor.dtype).removeprefix("torch."), tuple(tensor.shape))
+                dtype = str(tensor.dtype).removeprefix("torch.")
+                yield Stored(key, dtype, tuple(tensor.shape), path)
     except BudgetError:
         raise
     except (SafetensorError, EOFError, RuntimeError) as error:

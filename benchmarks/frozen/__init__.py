@@ -1,0 +1,1 @@
+"""LoRA on billions of frozen weights, through `snugfit train` and beside its peers."""

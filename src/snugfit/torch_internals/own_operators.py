@@ -1,0 +1,35 @@
+"""Operators of snugfit's own, which are intercepted, planned and recomputed as torch's are."""
+
+import ctypes
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+from snugfit.torch_internals.dispatch import KEY_NAME, OWN_NAMESPACE, interceptor
+
+
+def define_operator(
+    schema: str, kernel: Callable[..., Any], outline: Callable[..., Any]
+) -> Callable[..., torch.Tensor]:
+    """`outline` gives its result on the meta device. Its facts go in the operator table."""
+    library, name = _library(), schema.partition("(")[0]
+    # The key is only ever on once there is an interceptor, and making one takes time.
+    entry = functools.cache(lambda: interceptor().entry(f"{OWN_NAMESPACE}::{name}"))
+    library.define(schema)
+    library.impl(name, kernel, "CPU")
+    library.impl(name, outline, "Meta")
+    library.m.impl(name, KEY_NAME, lambda *args: entry()(*args), False)
+    operator: Callable[..., torch.Tensor] = getattr(getattr(torch.ops, OWN_NAMESPACE), name).default
+    return operator
+
+
+def parallel_for_address() -> int | None:
+    """Of the C function that runs a callback on torch's threads."""
+    return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+
+
+@functools.cache
+def _library() -> Any:
+    return torch.library.Library(OWN_NAMESPACE, "FRAGMENT")

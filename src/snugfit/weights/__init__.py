@@ -1,0 +1,1 @@
+"""Frozen weights, which stay in their file and in its encoding."""

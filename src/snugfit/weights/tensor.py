@@ -1,0 +1,193 @@
+"""A parameter that looks like float32, and stays in its file for as long as it is only read."""
+
+import functools
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch.nn import functional
+
+from snugfit.torch_internals import argument_roles, without_overrides, wrapper_tensor
+from snugfit.units import round_up
+from snugfit.weights.matrix import PIECE_VALUES, LowRank, Matrix
+from snugfit.weights.precision import Precision
+
+_aten: Any = torch.ops.aten
+
+
+@dataclass
+class _Content:
+    """What a weight shares with its aliases."""
+
+    held: Matrix | torch.Tensor
+    precision: Precision
+
+
+class FrozenWeight(torch.Tensor):
+    """Linear layers and embeddings work on its file. Any other operator gets a decoded copy.
+
+    A write, a view or an address needs real memory. From then on the weight is *widened*: it holds
+    float32 values, and behaves as any tensor.
+    """
+
+    _content: _Content
+
+    @staticmethod
+    def __new__(cls, content: _Content) -> "FrozenWeight":
+        weight: FrozenWeight = wrapper_tensor(cls, content.held.shape)
+        weight._content = content
+        return weight
+
+    @property
+    def precision(self) -> Precision:
+        return self._content.precision
+
+    def merge(self, adapter: LowRank) -> None:
+        """Adds an adapter's product, and still stays in its file."""
+        assert isinstance(self._content.held, Matrix)
+        self._content.held = self._content.held.merged(adapter)
+
+    @property
+    def data(self) -> torch.Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        if isinstance(value, FrozenWeight) and value.shape == self.shape:
+            self._content = value._content
+        else:  # it becomes a plain parameter, and stays tied to whatever it was
+            plain = _values_of(value, widens=True).detach()
+            torch.utils.swap_tensors(self, torch.nn.Parameter(plain, self.requires_grad))
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
+        copy = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
+        vars(copy).update(vars(self) | vars(copy))
+        return copy
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        plain = _values_of(self, widens=False)
+        if isinstance(self, torch.nn.Parameter):
+            plain = torch.nn.Parameter(plain, self.requires_grad)
+        return plain.__reduce_ex__(protocol)
+
+    def __repr__(self, **_: Any) -> str:  # type: ignore[override]
+        held = self._content.held
+        stored = held.encoding.name if isinstance(held, Matrix) else "memory"
+        return f"FrozenWeight({list(self.shape)}, in {stored})"
+
+    @classmethod
+    def __torch_function__(
+        cls, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        with without_overrides():
+            special = _FUNCTIONS.get(function)
+            result = special(*args, **kwargs or {}) if special else None
+            if result is None and function in _NEED_MEMORY:
+                args = _values_of(args[0], widens=True), *args[1:]
+            return function(*args, **kwargs or {}) if result is None else result
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        if operator in (_aten.detach.default, _aten.alias.default):
+            return FrozenWeight(args[0]._content)
+        if operator is _aten.clone.default and isinstance(args[0]._content.held, Matrix):
+            return FrozenWeight(_Content(args[0]._content.held, args[0].precision))
+        roles = list(argument_roles(operator))
+        given = dict(zip((name for name, *_ in roles), args, strict=False)) | (kwargs or {})
+        plain = {n: _values_of(given[n], widens=aliased) for n, aliased, _ in roles if n in given}
+        values = list(plain.values())
+        result = operator(*values[: len(args)], **{name: plain[name] for name in kwargs or ()})
+        written = (name for name, _, is_written in roles if is_written and name in given)
+        return next((given[name] for name in written if plain[name] is result), result)
+
+
+def frozen(matrix: Matrix, precision: Precision) -> FrozenWeight:
+    return FrozenWeight(_Content(matrix, precision))
+
+
+def matrix_of(weight: object) -> Matrix | None:
+    """If it is a frozen weight that is still in its file, and needs no gradient."""
+    if not isinstance(weight, FrozenWeight) or (weight.requires_grad and torch.is_grad_enabled()):
+        return None
+    held = weight._content.held
+    return held if isinstance(held, Matrix) else None
+
+
+def pieces_of(weight: torch.Tensor, unit_rows: int = 1) -> Iterator[torch.Tensor]:
+    """The values of any weight in order, a multiple of so many rows at a time."""
+    if matrix := matrix_of(weight.detach()):
+        return matrix.pieces(unit_rows)
+    values: torch.Tensor = _values_of(weight.detach(), widens=False)
+    if values.ndim < 2 or not values.numel():
+        return iter([values])
+    return iter(values.split(round_up(PIECE_VALUES // values[0].numel() + 1, unit_rows)))
+
+
+def linear(
+    input: torch.Tensor,
+    weight: Any,
+    bias: torch.Tensor | None = None,
+    **options: Any,
+) -> torch.Tensor | None:
+    """None if torch must do it. `options` are those of `Matrix.multiply`."""
+    matrix = matrix_of(weight)
+    if not (matrix and len(matrix.shape) == 2 and input.is_cpu and input.is_floating_point()):
+        return None
+    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
+    with torch.autocast("cpu", enabled=False):
+        rows = input.reshape(input.shape[:-1].numel(), input.shape[-1]).float()
+        result = matrix.multiply(rows, weight.precision, **options)
+    result = result if bias is None else result + bias
+    return result.view(*input.shape[:-1], result.shape[-1]).to(dtype)
+
+
+def _addmm(bias: Any, inputs: Any, weight: Any, **factors: Any) -> torch.Tensor | None:
+    """As in GPT-2, whose matrices are stored the other way round."""
+    return None if factors else linear(inputs, weight, bias, is_transposed=True)
+
+
+def _embedding(
+    input: torch.Tensor, weight: Any, padding_idx: Any = None, max_norm: Any = None, **_: Any
+) -> torch.Tensor | None:
+    if not (matrix := matrix_of(weight)) or max_norm is not None:
+        return None
+    return matrix.take(input.flatten()).view(*input.shape, matrix.shape[-1])
+
+
+def _equal(first: torch.Tensor, second: torch.Tensor) -> bool | None:
+    """transformers compares tied weights if a file has both."""
+    one, other = matrix_of(first.detach()), matrix_of(second.detach())
+    if not (one and other and one.shape == other.shape) or one.scales or other.scales:
+        return None
+    pairs = zip(one.pieces(), other.pieces(), strict=False)
+    return None if one.head_rows != other.head_rows else all(torch.equal(*pair) for pair in pairs)
+
+
+def _values_of(value: Any, *, widens: bool) -> Any:
+    """An argument, with plain tensors for frozen weights."""
+    if isinstance(value, list | tuple):
+        return type(value)(map(functools.partial(_values_of, widens=widens), value))
+    if not isinstance(value, FrozenWeight):
+        return value
+    held = value._content.held
+    if isinstance(held, Matrix):
+        with torch.inference_mode(False), torch.no_grad():
+            held = held.decode()
+    if widens:
+        value._content.held = held
+    return held
+
+
+_FUNCTIONS: dict[Any, Callable[..., Any]] = {
+    functional.linear: linear,
+    torch.addmm: _addmm,
+    functional.embedding: _embedding,
+    torch.equal: _equal,
+}
+_NEED_MEMORY = frozenset(
+    getattr(torch.Tensor, name)
+    for name in ("data_ptr", "untyped_storage", "storage", "numpy", "tolist", "__dlpack__")
+)

@@ -1,0 +1,139 @@
+"""The native decoders and products, in every instruction set that this processor has."""
+
+import gguf
+import numpy as np
+import pytest
+import torch
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from snugfit.weights import kernels, operators
+from snugfit.weights.kernels import PRECISIONS, Layout
+from snugfit.weights.precision import Precision
+
+Type = gguf.GGMLQuantizationType
+DECODED_BY_GGUF = [Type.F32, Type.F16, *gguf.quants._type_traits]
+
+# The error of a product, against its norm.
+TOLERANCES = {Precision.FLOAT32: 1e-6, Precision.BFLOAT16: 4e-3, Precision.INT8: 0.015}
+
+
+def random_bytes(kind, rows, columns):
+    shape = gguf.quant_shape_to_byte_shape((rows, columns), kind)
+    return np.random.default_rng(0).integers(0, 256, shape, np.uint8)
+
+
+def multiply(inputs, stored, layout, precision, transposed=False, low_rank=None, using=None):
+    result = torch.full((len(inputs), layout.columns if transposed else layout.rows), torch.nan)
+    using, number = using or kernels.available()[0], PRECISIONS.index(precision)
+    using.multiply(inputs, [stored], layout, number, transposed, low_rank, result)
+    return result
+
+
+def error(result, expected):
+    return ((result - expected).norm() / expected.norm()).item()
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_every_decoder_has_the_bits_of_the_gguf_package():
+    """On random bytes, which have every kind of scale: denormal, infinite and NaN."""
+    for kind in DECODED_BY_GGUF:
+        stored = random_bytes(kind, 64, 1024 if gguf.GGML_QUANT_SIZES[kind][0] > 1 else 1021)
+        expected = torch.from_numpy(gguf.dequantize(stored, kind).copy())
+        for using in kernels.available():
+            assert using.encodings[kind].name == kind.name
+            assert using.encodings[kind][2:] == gguf.GGML_QUANT_SIZES[kind]
+            values = torch.empty_like(expected)
+            using.decode([torch.from_numpy(stored)], Layout(kind, *values.shape), values)
+            same = values.view(torch.int32) == expected.view(torch.int32)
+            assert (same | (values.isnan() & expected.isnan())).all(), (kind.name, using.name)
+
+
+def test_products_on_every_encoding():
+    """They equal those on the decoded values, so each part of each row is found where it lies."""
+    torch.manual_seed(0)
+    for kind in DECODED_BY_GGUF:
+        stored = torch.from_numpy(random_bytes(kind, 40, 768))
+        layout = Layout(kind, 40, 768, head_rows=8)
+        values = operators.values([stored], layout)
+        for transposed, tokens in ((False, 2), (False, 9), (True, 9)):
+            inputs = torch.randn(tokens, 40 if transposed else 768)
+            encoded, decoded = (
+                multiply(inputs, *weights, Precision.FLOAT32, transposed)
+                for weights in ((stored, layout), (values, Layout(0, 40, 768)))
+            )
+            torch.testing.assert_close(encoded, decoded, rtol=0, atol=0, equal_nan=True)
+
+
+sizes = st.integers(1, 70) | st.integers(250, 300)
+
+
+@settings(max_examples=25)
+@given(st.integers(1, 40), sizes, sizes, st.booleans(), st.integers(0, 20))
+@example(5, 33, 1300, False, 8)
+@example(17, 1300, 290, True, 8)
+@example(4, 70, 2100, False, 3)
+def test_products_against_float64(tokens, rows, columns, transposed, rank):
+    torch.manual_seed(0)
+    weights, layout = torch.randn(rows, columns) + 1, Layout(0, rows, columns)
+    inputs = torch.randn(tokens, rows if transposed else columns)
+    narrow = torch.randn(tokens, rank)
+    up = torch.randn(rank, columns) if transposed else torch.randn(rows, rank)
+    turn = (lambda matrix: matrix.double()) if transposed else (lambda matrix: matrix.double().T)
+    expected = inputs.double() @ turn(weights) + narrow.double() @ turn(up)
+    usual_size = (inputs.double() ** 2 @ turn(weights) ** 2).sum().sqrt() + expected.norm()
+    for precision, tolerance in TOLERANCES.items():
+        arguments = inputs, weights, layout, precision, transposed, (narrow, up) if rank else None
+        for using in kernels.available():
+            result = multiply(*arguments, using)
+            assert (result - expected).norm() < tolerance * usual_size, (precision, using.name)
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_neither_threads_nor_other_tokens_change_a_bit(precision):
+    inputs, weights = torch.randn(40, 700), torch.randn(700, 700)
+    for transposed in (False, True):
+        results = []
+        for threads, first in ((1, 0), (3, 0), (2, 19)):
+            torch.set_num_threads(threads)
+            arguments = weights, Layout(0, 700, 700), precision, transposed
+            results.append(multiply(inputs[first:], *arguments)[-21:])
+        assert all(torch.equal(result, results[0]) for result in results)
+
+
+def test_int8_does_not_saturate():
+    """After the rotation, one value alone has the largest magnitude in every place."""
+    spikes = torch.eye(256)[:16]
+    for using in kernels.available():
+        result = multiply(-spikes, spikes, Layout(0, 16, 256), Precision.INT8, using=using)
+        torch.testing.assert_close(result, -torch.eye(16))
+
+
+def test_int8_keeps_small_values_beside_huge_ones_and_a_large_mean():
+    torch.manual_seed(0)
+    inputs, weights = torch.randn(16, 512), torch.randn(64, 512)
+    inputs[:, 7], weights[:, 7] = 100, 0
+    result = multiply(inputs, weights, Layout(0, 64, 512), Precision.INT8)
+    assert error(result, inputs @ weights.T) < 0.05  # with no rotation, 0.16
+    result = multiply(
+        inputs[:, 256:] + 10, weights[:, 256:] + 0, Layout(0, 64, 256), Precision.INT8
+    )
+    assert error(result, (inputs[:, 256:] + 10) @ weights[:, 256:].T) < 0.015
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_zeros_stay_zero_and_a_nan_is_not_lost(precision):
+    inputs, weights = torch.randn(8, 300), torch.randn(40, 300)
+    inputs[0], inputs[1, 290], inputs[2, 5], inputs[3] = 0, torch.nan, torch.inf, inputs[4] * 1e-20
+    for using in kernels.available():
+        result = multiply(inputs, weights, Layout(0, 40, 300), precision, using=using)
+        assert not result[0].any()
+        assert not result[1:3].isfinite().any()
+        assert error(result[3] * 1e20, result[4]) < 0.01
+
+
+def test_auto_takes_only_what_the_processor_has():
+    fastest, *_ = kernels.available()
+    assert fastest.has(kernels.choose(Precision.AUTO))
+    assert not kernels.available()[-1].has(Precision.INT8)
+    assert (kernels.choose(Precision.AUTO) is Precision.INT8) == (fastest.name != "portable")
