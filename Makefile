@@ -75,7 +75,7 @@ bench-snapshots: $(VENV)/built
 	$(BIN)/python -m benchmarks.snapshots $(ARGS)
 
 bench-frozen: $(VENV)/built build/llama
-	$(BIN)/pip install --quiet bitsandbytes
+	$(BIN)/pip install --quiet --upgrade --no-deps --target build/peers bitsandbytes
 	$(BIN)/python -m benchmarks.frozen $(ARGS)
 
 bench-scripts: build/scripts/built

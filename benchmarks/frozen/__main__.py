@@ -59,7 +59,9 @@ def _measure(case: str, folder: Path) -> dict:
             case: _train(folder, model(folder), 256, 2, drive, *options) | {"tokens": 256 * rows}
         }
     if case == "peers":
-        return {kind: _call("peer", kind, inputs.L, 3, **TUNED_MALLOC) for kind in PEERS}
+        # bitsandbytes is kept apart, since peft imports it wherever it is installed.
+        environment = TUNED_MALLOC | {"PYTHONPATH": "build/peers"}
+        return {kind: _call("peer", kind, inputs.L, 3, **environment) for kind in PEERS}
     if case != "quality":
         return _call(case, *[inputs.QUALITY] * (case == "gradients"))
     losses: dict[str, list[float]] = {"float32": [], "auto": []}

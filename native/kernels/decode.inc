@@ -100,7 +100,8 @@ INLINE void q4_or_5_k(const uint8_t* from, const uint8_t*, float* to) {
 
 INLINE void q6_k(const uint8_t* from, const uint8_t*, float* to) {
   float steps[16];
-  EACH_VECTOR(at, 16) store(steps + at, half(from + 208) * to_floats(signed_bytes(from + 192 + at)));
+  const float scale = half(from + 208);
+  EACH_VECTOR(at, 16) store(steps + at, scale * to_floats(signed_bytes(from + 192 + at)));
   EACH_VECTOR(at, 256) {
     const Ints low = bytes(from + at / 128 * 64 + at % 64) >> (at % 128 / 64 * 4) & 15;
     store(to + at, steps[at / 16] * to_floats((low | two_bits(from + 128, at) << 4) - 32));

@@ -5,6 +5,7 @@
 #pragma once
 
 #include <algorithm>
+#include <atomic>
 #include <cstdint>
 #include <cstring>
 #include <utility>
@@ -86,6 +87,7 @@ struct InstructionSet {
   int lanes;
   const Encoding* encodings;  // ended by one with no name
   float (*dot)(const float* first, const float* second, int64_t count);
+  void (*add_squares)(const float* values, int64_t count, float factor, float* sums);
   Arithmetic precisions[3];  // float32, bfloat16 and int8
 
   const Encoding* find(int64_t number) const {
@@ -119,6 +121,21 @@ void decode(const Product& product);  // all of its weights, as the result
 // Those that this processor has, the fastest first. Each returns the end of what it has listed.
 const InstructionSet** list_x86(const InstructionSet** sets);
 const InstructionSet** list_portable(const InstructionSet** sets);
+
+// Calls `work(task, thread)` for each task. Threads take them as they come free.
+template <typename Work>
+void share(const Product& product, int64_t threads, int64_t tasks, const Work& work) {
+  std::atomic<int64_t> next{0};
+  auto serve = [&](int64_t thread) {
+    for (int64_t task; (task = next++) < tasks;) work(task, thread);
+  };
+  const auto call = [](int64_t thread, int64_t, void* context) {
+    (*static_cast<decltype(serve)*>(context))(thread);
+  };
+  product.parallel_for(0, std::min(threads, tasks), 1, call, &serve);
+}
+
+inline int64_t round_up(int64_t count, int64_t unit) { return (count + unit - 1) / unit * unit; }
 
 template <typename Value>
 INLINE Value read(const void* from) {

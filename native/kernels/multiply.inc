@@ -43,7 +43,9 @@ template <typename Format>
     const Word* end = inputs + steps * kLanes;
     do {
       Words loaded[kVectors];
-      UNROLLED for (int at = 0; at < kVectors; ++at) loaded[at] = load<Words>(weights + at * stride);
+      UNROLLED for (int at = 0; at < kVectors; ++at) {
+        loaded[at] = load<Words>(weights + at * stride);
+      }
       add_products<Format>(sums, loaded, inputs);
       inputs += kLanes, weights += kLanes;
     } while (inputs != end);
@@ -116,6 +118,15 @@ inline float dot(const float* first, const float* second, int64_t count) {
   return lanes[0];
 }
 
+inline void add_squares(const float* values, int64_t count, float factor, float* sums) {
+  int64_t at = 0;
+  for (; at + kLanes <= count; at += kLanes) {
+    const Floats some = load<Floats>(values + at);
+    store(sums + at, fma(some * factor, some, load<Floats>(sums + at)));
+  }
+  for (; at < count; ++at) sums[at] += values[at] * factor * values[at];
+}
+
 template <typename Format, bool kIsRounded>
 constexpr Arithmetic kFloating = {
     Format::kValuesPerWord,
@@ -145,5 +156,6 @@ constexpr InstructionSet instruction_set(const char* name) {
           kLanes,
           kEncodings,
           dot,
+          add_squares,
           {kFloating<Float32, false>, kFloating<Bfloat16, true>, kInteger<Int8, kEmulatesInt8>}};
 }

@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from snugfit.weights import kernels, operators
+from snugfit.weights import kernels
 from snugfit.weights.kernels import PRECISIONS, Layout
 from snugfit.weights.precision import Precision
 
@@ -43,8 +43,7 @@ def test_every_decoder_has_the_bits_of_the_gguf_package():
         for using in kernels.available():
             assert using.encodings[kind].name == kind.name
             assert using.encodings[kind][2:] == gguf.GGML_QUANT_SIZES[kind]
-            values = torch.empty_like(expected)
-            using.decode([torch.from_numpy(stored)], Layout(kind, *values.shape), values)
+            values = using.decode([torch.from_numpy(stored)], Layout(kind, *expected.shape))
             same = values.view(torch.int32) == expected.view(torch.int32)
             assert (same | (values.isnan() & expected.isnan())).all(), (kind.name, using.name)
 
@@ -55,7 +54,7 @@ def test_products_on_every_encoding():
     for kind in DECODED_BY_GGUF:
         stored = torch.from_numpy(random_bytes(kind, 40, 768))
         layout = Layout(kind, 40, 768, head_rows=8)
-        values = operators.values([stored], layout)
+        values = kernels.available()[0].decode([stored], layout)
         for transposed, tokens in ((False, 2), (False, 9), (True, 9)):
             inputs = torch.randn(tokens, 40 if transposed else 768)
             encoded, decoded = (
@@ -90,35 +89,35 @@ def test_products_against_float64(tokens, rows, columns, transposed, rank):
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)
-def test_neither_threads_nor_other_tokens_change_a_bit(precision):
+def test_the_threads_change_no_bit(precision):
     inputs, weights = torch.randn(40, 700), torch.randn(700, 700)
     for transposed in (False, True):
         results = []
-        for threads, first in ((1, 0), (3, 0), (2, 19)):
+        for threads in (1, 2, 3):
             torch.set_num_threads(threads)
-            arguments = weights, Layout(0, 700, 700), precision, transposed
-            results.append(multiply(inputs[first:], *arguments)[-21:])
+            results.append(multiply(inputs, weights, Layout(0, 700, 700), precision, transposed))
         assert all(torch.equal(result, results[0]) for result in results)
 
 
 def test_int8_does_not_saturate():
     """After the rotation, one value alone has the largest magnitude in every place."""
-    spikes = torch.eye(256)[:16]
+    spikes = torch.eye(256)
     for using in kernels.available():
-        result = multiply(-spikes, spikes, Layout(0, 16, 256), Precision.INT8, using=using)
-        torch.testing.assert_close(result, -torch.eye(16))
+        result = multiply(-spikes, spikes, Layout(0, 256, 256), Precision.INT8, using=using)
+        torch.testing.assert_close(result, -spikes)
 
 
 def test_int8_keeps_small_values_beside_huge_ones_and_a_large_mean():
     torch.manual_seed(0)
-    inputs, weights = torch.randn(16, 512), torch.randn(64, 512)
-    inputs[:, 7], weights[:, 7] = 100, 0
-    result = multiply(inputs, weights, Layout(0, 64, 512), Precision.INT8)
-    assert error(result, inputs @ weights.T) < 0.05  # with no rotation, 0.16
-    result = multiply(
-        inputs[:, 256:] + 10, weights[:, 256:] + 0, Layout(0, 64, 256), Precision.INT8
-    )
-    assert error(result, (inputs[:, 256:] + 10) @ weights[:, 256:].T) < 0.015
+    weights, layout = torch.randn(512, 512), Layout(0, 512, 512)
+    weights[:, ::20] = weights[::20] = 0
+    with_outliers, with_mean = torch.randn(16, 512), torch.randn(16, 512) + 10
+    with_outliers[:, ::20] = 1000
+    for inputs in (with_outliers, with_mean):
+        assert error(multiply(inputs, weights, layout, Precision.INT8), inputs @ weights.T) < 0.015
+    gradient = torch.randn(16, 512).index_fill(1, torch.tensor(20), 100)  # only the rotation helps
+    result = multiply(gradient, weights, layout, Precision.INT8, transposed=True)
+    assert error(result, gradient @ weights) < 0.05
 
 
 @pytest.mark.parametrize("precision", PRECISIONS)

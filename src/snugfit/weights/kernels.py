@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from snugfit.errors import SnugfitError
-from snugfit.torch_internals import parallel_for_address, tensor_address
+from snugfit.torch_internals import bare_kernels, parallel_for_address, tensor_address
 from snugfit.weights.precision import Precision
 
 PRECISIONS = Precision.FLOAT32, Precision.BFLOAT16, Precision.INT8  # by their native numbers
@@ -80,8 +80,11 @@ class Kernels:
         """Whether the processor has instructions for it. Otherwise it only gives the same sums."""
         return not _library().sf_is_emulated(self._address, PRECISIONS.index(precision))
 
-    def decode(self, parts: Sequence[torch.Tensor], layout: Layout, result: torch.Tensor) -> None:
+    def decode(self, parts: Sequence[torch.Tensor], layout: Layout) -> torch.Tensor:
+        with bare_kernels():  # or a budget might take it for empty, and "recompute" it
+            result = torch.empty(layout.rows, layout.columns, dtype=torch.float32, device="cpu")
         _library().sf_decode(ctypes.byref(self._describe(parts, layout, result)))
+        return result
 
     def multiply(
         self,
@@ -100,6 +103,7 @@ class Kernels:
             narrow, up = low_rank
             second = self._describe([up], Layout(0, *up.shape), result, narrow, is_transposed)
             product.low_rank = ctypes.addressof(second)
+        product.scratch = product.result  # any address will do for measuring
         # From torch's allocator, so that a budget makes room for it.
         scratch = result.new_empty(_library().sf_scratch_bytes(ctypes.byref(product)) // 4)
         product.scratch = tensor_address(scratch)

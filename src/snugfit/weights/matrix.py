@@ -10,7 +10,7 @@ from typing import NamedTuple
 import torch
 
 from snugfit.units import MIB
-from snugfit.weights import operators
+from snugfit.weights import kernels, operators
 from snugfit.weights.files import Extent
 from snugfit.weights.kernels import PRECISIONS, Encoding, Layout
 from snugfit.weights.precision import Precision
@@ -127,14 +127,14 @@ class Matrix:
         size_bytes = self.encoding.size_bytes(self.shape[-1])
         offsets = [self.extent.offset + number * size_bytes for number in numbers]
         layout = Layout(self.encoding.number, len(numbers), self.shape[-1])
-        values = operators.values([self.extent.file.read(offsets, size_bytes)], layout)
+        values = kernels.available()[0].decode([self.extent.file.read(offsets, size_bytes)], layout)
         return self._updated(values, rows)
 
     def pieces(self, unit_rows: int = 1) -> Iterator[torch.Tensor]:
         """All of its rows in turn, in float32, with little in memory at a time."""
         for start, stop in self._cut(PIECE_VALUES // self.shape[-1] + 1, unit_rows):
             _, layout, parts = self._slab(start, stop, is_mapped=False)
-            yield self._updated(operators.values(parts, layout), slice(start, stop))
+            yield self._updated(kernels.available()[0].decode(parts, layout), slice(start, stop))
 
     def decode(self) -> torch.Tensor:
         values, start = torch.empty(self.rows, self.shape[-1], dtype=torch.float32, device="cpu"), 0

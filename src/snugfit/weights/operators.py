@@ -1,4 +1,4 @@
-"""The two operators on encoded weights. A budget sees them as it sees torch's own.
+"""The product with encoded weights, as an operator. A budget sees it as it sees torch's own.
 
 `product(inputs, parts, layout, precision, is_transposed, narrow, up, down, scaling)` is
 `inputs @ weights.T + narrow @ up.T`, or if it is transposed, `inputs @ weights + narrow @ up`.
@@ -15,17 +15,6 @@ import torch
 from snugfit.torch_internals import define_operator
 from snugfit.weights import kernels
 from snugfit.weights.kernels import Layout
-
-
-def _new_values(parts: list[torch.Tensor], layout: list[int]) -> torch.Tensor:
-    return parts[0].new_empty(layout[1:3], dtype=torch.float32)
-
-
-def _values(parts: list[torch.Tensor], layout: list[int]) -> torch.Tensor:
-    result = _new_values(parts, layout)
-    if result.numel():
-        kernels.available()[0].decode(parts, Layout(*layout), result)
-    return result
 
 
 def _new_product(
@@ -60,6 +49,14 @@ def _product(
     return result
 
 
+def _thin(few_rows: torch.Tensor, large: torch.Tensor, *, is_transposed: bool) -> torch.Tensor:
+    """With the large matrix in the weights' place. On such shapes MKL can be ten times as slow."""
+    if torch.is_grad_enabled():  # for a second derivative, which weights do not get
+        return few_rows @ (large if is_transposed else large.T)
+    weights = [large.contiguous()], Layout(0, *large.shape), 0
+    return product(few_rows, *weights, is_transposed, None, None, None, 1.0)
+
+
 def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
     _, ctx.parts, ctx.layout, ctx.precision, ctx.is_transposed, *low_rank, ctx.scaling = inputs
     ctx.save_for_backward(*low_rank)
@@ -69,9 +66,10 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     (narrow, up, down), is_transposed = ctx.saved_tensors, ctx.is_transposed
     for_inputs = for_narrow = for_up = None
     if narrow is not None:
-        for_narrow = gradient @ (up.T if is_transposed else up)
+        for_narrow = _thin(up if is_transposed else up.T, gradient, is_transposed=False).T
         if ctx.needs_input_grad[6]:
-            for_up = narrow.T @ gradient if is_transposed else gradient.T @ narrow
+            for_up = _thin(narrow.T, gradient, is_transposed=True)
+            for_up = for_up if is_transposed else for_up.T
     if ctx.needs_input_grad[0]:
         through = None if down is None else for_narrow * ctx.scaling
         weights = ctx.parts, ctx.layout, ctx.precision
@@ -79,9 +77,6 @@ def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
     return for_inputs, [None] * len(ctx.parts), None, None, None, for_narrow, for_up, None, None
 
 
-values = define_operator(
-    "frozen_values(Tensor[] parts, int[] layout) -> Tensor", _values, _new_values
-)
 product = define_operator(
     "frozen_product(Tensor inputs, Tensor[] parts, int[] layout, int precision, "
     "bool is_transposed, Tensor? narrow, Tensor? up, Tensor? down, float scaling) -> Tensor",

@@ -123,7 +123,7 @@ def pieces_of(weight: torch.Tensor, unit_rows: int = 1) -> Iterator[torch.Tensor
     values: torch.Tensor = _values_of(weight.detach(), widens=False)
     if values.ndim < 2 or not values.numel():
         return iter([values])
-    return iter(values.split(round_up(PIECE_VALUES // values[0].numel() + 1, unit_rows)))
+    return iter(torch.split(values, round_up(PIECE_VALUES // values[0].numel() + 1, unit_rows)))
 
 
 def linear(

@@ -26,6 +26,7 @@ from snugfit.weights.tensor import matrix_of, pieces_of
 _KEPT_SHARE = 0.97
 
 _COPIED_BYTES = 4 * MIB
+_FLOATS = {Type.F32: torch.float32, Type.F16: torch.float16, Type.BF16: torch.bfloat16}
 
 # A model that also sees has its language part under this name, and only that is written.
 _LANGUAGE, _SEEING = "language_model.", ("vision_tower", "multi_modal_projector")
@@ -195,7 +196,11 @@ def _encoded(
                 values = halves.swapaxes(1, 2).reshape(values.shape)
             if addend or factor != 1:
                 values = (values + np.float32(addend)) * np.float32(factor)
-            yield np.ascontiguousarray(gguf.quantize(values, kind)).data
+            if kind is Type.Q8_0:
+                yield gguf.quantize(values, kind).data
+            else:  # torch rounds alike, and is faster
+                rounded = torch.from_numpy(values).to(_FLOATS[kind])
+                yield rounded.contiguous().view(torch.uint8).numpy().data
 
     return _Tensor(tuple(weight.shape), kind, chunks)
 
