@@ -9,7 +9,7 @@ import pytest
 from support.processes import in_lean_child
 
 
-def run_in_fork(arguments):
+def run_in_fork(arguments, typed):
     """Saves the seconds that a new process spends on imports."""
     import peft
     import transformers
@@ -24,6 +24,7 @@ def run_in_fork(arguments):
 
     def run():
         sys.argv = ["snugfit", *arguments]
+        sys.stdin = io.TextIOWrapper(io.BytesIO(typed), "utf-8")
         sys.stdout, sys.stderr = io.StringIO(), io.StringIO()
         with pytest.raises(SystemExit) as ended:
             main()
@@ -40,7 +41,7 @@ def snugfit():
     Given a program or an environment, it runs in a new process.
     """
 
-    def run(*arguments, program=(), cwd=None, **environment):
+    def run(*arguments, program=(), cwd=None, typed=b"", **environment):
         arguments = list(map(str, arguments))
         if program or environment:
             command = [*(program or (sys.executable, "-m", "snugfit")), *arguments]
@@ -48,7 +49,7 @@ def snugfit():
                 command, env=os.environ | environment, cwd=cwd, capture_output=True, text=True
             )
         else:
-            result = run_in_fork(arguments)
+            result = run_in_fork(arguments, typed)
         assert "Traceback" not in result.stderr, result.stderr
         result.fields = json.loads(result.stdout) if "--json" in arguments else None
         return result

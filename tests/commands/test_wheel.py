@@ -26,4 +26,5 @@ def test_a_wheel_builds_without_torch_and_trains_without_a_compiler(
     assert list(tmp_path.glob("run/snapshots/*.snapshot"))
     assert "warning" not in result.stderr
     assert (site / "snugfit/py.typed").exists()
+    assert (site / "snugfit/weights/_kernels.abi3.so").exists()
     assert (site / "snugfit/compute/opencl/gpu.cl").exists()

@@ -1,4 +1,4 @@
-"""The native core and the codec under the address and thread sanitizers."""
+"""The native core, the codec and the products under the address and thread sanitizers."""
 
 import mmap
 import os
@@ -68,3 +68,7 @@ def test_stress(sanitizer, tmp_path):
 
 def test_fuzzing_the_codec(tmp_path):
     assert_passes("address,undefined", "codec", "fuzz_codec.cpp", tmp_path, ["1500"])
+
+
+def test_products_stay_inside_their_memory(tmp_path):
+    assert_passes("address", "kernels", "sweep_kernels.cpp", tmp_path, [])

@@ -8,6 +8,8 @@ import pytest
 
 from snugfit.errors import SnapshotError
 from snugfit.recipes import origin
+from snugfit.recipes.job import Lora
+from snugfit.weights.precision import Precision
 from support.jobs import assert_same_weights, run, score
 
 RUNS = Path(__file__).parents[1] / "fixtures/runs"
@@ -19,8 +21,8 @@ def go_on(stored, data, out, **settings):
     return run(RUNS / "base", RUNS / "data" / data, out, **SETTINGS | settings)
 
 
-def losses(out):
-    with (out / "metrics.csv").open() as file:
+def losses(out, name="metrics.csv"):
+    with (out / name).open() as file:
         return [float(row["loss"]) for row in csv.DictReader(file)]
 
 
@@ -47,6 +49,18 @@ def test_a_finished_run_claims_only_what_is_known(tmp_path, stored, tested):
     result = go_on(f"format-{stored}", data, tmp_path)
     assert (result.resumed_step, result.test and result.test.examples) == (8, tested)
     assert_same_weights(tmp_path, RUNS / f"format-{stored}")
+
+
+def test_a_language_model_goes_on_in_the_arithmetic_that_it_began_in(tmp_path):
+    shutil.copytree(RUNS / "format-1/language", tmp_path, dirs_exist_ok=True)
+    job = RUNS / "language-base", RUNS / "data/chats.jsonl", tmp_path
+    settings = {"batch_size": 2, "accumulate": 2, "learning_rate": 0.03, "lora": Lora(rank=2)}
+    with pytest.raises(SnapshotError, match="--precision was float32, not int8"):
+        run(*job, max_steps=6, precision=Precision.INT8, **settings)
+    result = run(*job, max_steps=6, **settings)
+    assert (result.resumed_step, result.precision) == (3, None)
+    assert losses(tmp_path) == pytest.approx(losses(tmp_path, "unbroken.csv"), rel=1e-5)
+    assert run(*job, max_steps=8, **settings).precision is None
 
 
 def test_what_a_stored_model_was_trained_on(tmp_path):

@@ -13,6 +13,8 @@ import pytest
 from huggingface_hub import constants
 
 from snugfit.errors import DataError, StorageError
+from snugfit.recipes.exporting import export_gguf
+from snugfit.recipes.host import Host
 from snugfit.recipes.job import Source
 from snugfit.recipes.models import hub
 from snugfit.recipes.models.language import LanguageModel
@@ -119,6 +121,15 @@ def test_with_no_hub_only_a_cached_model_loads(tiny, tmp_path, is_mirror):
         load()
     for constants.HF_HUB_OFFLINE in (False, True):
         assert load().processor.chat_template
+
+
+def test_a_gguf_file_on_the_hub(tiny, tmp_path):
+    file = tmp_path / "files/a.gguf"
+    export_gguf(Source(str(tiny / "llama")), file, None, Host(), adapter_only=False)
+    with serving(file.parent, tmp_path):
+        assert LanguageModel(Source(f"{NAME}/a.gguf")).processor.chat_template
+        with pytest.raises(DataError, match=rf"no b\.gguf in {NAME}"):
+            LanguageModel(Source(f"{NAME}/b.gguf"))
 
 
 def test_pickles_are_mentioned_only_where_there_is_one(tiny, tmp_path):
