@@ -34,7 +34,9 @@ def test_what_training_says(trained):
 
 def test_a_conversation(snugfit, trained):
     typed = b" pear plum\n\n saw \xff\n/clear\n pear plum\n/bye\nnever read\n"
-    said = snugfit("chat", "--model", trained[0], typed=typed).stdout.splitlines()
+    result = snugfit("chat", "--model", trained[0], typed=typed)
+    assert "warning" not in result.stderr
+    said = result.stdout.splitlines()
     assert (len(said), said[0], said[2]) == (3, "fig axe", "fig axe")
     answers = snugfit("chat", "--model", trained[0], "--json", typed=typed).fields["answers"]
     first, second, third = (answer["prompt_tokens"] for answer in answers)

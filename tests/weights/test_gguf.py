@@ -95,8 +95,8 @@ def assert_close(logits, expected, share):
 
 @pytest.mark.parametrize("name", FAMILIES)
 def test_each_family_in_and_out(llama_cpp, tmp_path, name):
-    network = make(tmp_path / "model", name)
-    file = export(tmp_path / "model", tmp_path / "a.gguf", "float32")
+    network = make(tmp_path / name, name)
+    file = export(tmp_path / name, tmp_path / "a.gguf", "float32")
     tokens, logits = llama_cpp.run(TEXT, file)
     assert snugfit.load_tokenizer(file)(TEXT).input_ids == tokens
     assert snugfit.load_tokenizer(file).chat_template.endswith(CHATML)
@@ -248,4 +248,9 @@ def test_what_llama_cpp_cannot_run_is_not_written(tiny, tmp_path):
     with pytest.raises(OptionError, match="exists"):
         export(tiny / "llama", tmp_path / "a.gguf")
     assert (tmp_path / "Modelfile").read_text() == "mine"
+    make(tmp_path / "window", "mistral", sliding_window=8)
+    assert (
+        snugfit.load(export(tmp_path / "window", tmp_path / "b")).config.max_position_embeddings
+        == 8
+    )
     assert "FROM ./a.gguf" in (tmp_path / "a.Modelfile").read_text()

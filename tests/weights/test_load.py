@@ -77,7 +77,8 @@ def test_trainer_with_checkpointing_and_autocast(tiny, tmp_path):
     assert again.precision == network.precision != "auto"
 
 
-def test_whatever_else_is_done_to_a_weight(tiny, tmp_path):
+@pytest.mark.parametrize("has_budget", [False, True])
+def test_whatever_else_is_done_to_a_weight(tiny, tmp_path, has_budget):
     """Each use that needs memory widens it, and gives what plain PyTorch does."""
 
     def write_to_a_view(network):
@@ -107,6 +108,8 @@ def test_whatever_else_is_done_to_a_weight(tiny, tmp_path):
     def convert(network):
         network.half().float()
 
+    if has_budget:
+        snugfit.Runtime().__enter__()
     for change in (write_to_a_view, train_all, save_merged, pickle, change_a_copy, resize, convert):
         for name in ("llama", "gemma2"):
             networks = [snugfit.load(tiny / name, precision="float32"), plain(tiny / name)]

@@ -77,6 +77,10 @@ def prepare_recipes(*more_modules: str) -> None:
     for module in ("transformers", "PIL", *more_modules):
         if importlib.util.find_spec(module) is None:
             raise SnugfitError(f"This needs {module}. Install snugfit with its `recipes` extra.")
+    # OpenMP's threads otherwise spin for milliseconds at each operator's end. Beside another busy
+    # program they then spin for the very thread that has lost its core, and all but stand still.
+    if "OMP_WAIT_POLICY" not in os.environ:
+        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -16,6 +16,7 @@ from snugfit.recipes.job import Job, Observer, Result
 from snugfit.recipes.models.base import Model
 from snugfit.recipes.using import load_trained
 from snugfit.report.records import Sample
+from snugfit.weights.precision import Precision
 
 _SAMPLES, _MAX_ANSWER_TOKENS, _MAX_PROMPT_CHARACTERS = 3, 48, 400
 
@@ -73,7 +74,7 @@ def conclude(
 def _first_network(job: Job, result: Result, host: Host) -> Any:
     from snugfit.recipes.models.frozen import load_language_model
 
-    precision = host.precision(result.precision or job.precision)
+    precision = host.precision(result.precision or Precision.FLOAT32)
     return load_language_model(job.model, precision).to(host.device).eval()
 
 

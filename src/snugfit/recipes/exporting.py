@@ -104,7 +104,11 @@ def _adapter_of(model: Any, source: Source) -> tuple[dict[str, Any], float]:
     if not model.has_adapter:
         raise OptionError(f"{source.name} has no adapter. Leave out --adapter-only.")
     layers = adapters.plain_layers(model.network)
-    if sum(weight.requires_grad for weight in model.network.parameters()) != 2 * len(layers):
+    # Other kinds of layer would be in the vision tower, which no text has trained.
+    trained = (
+        n for n, w in model.network.named_parameters() if w.requires_grad and "vision" not in n
+    )
+    if len([*trained]) != 2 * sum("vision" not in name for name in layers):
         raise DataError(f"{source.name} has more than plain LoRA, so it can only be merged.")
     matrices = {f"{name}.weight": adapters.low_rank_of(layer) for name, layer in layers.items()}
     return matrices, model.network.peft_config[adapters.NAME].lora_alpha

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import inspect
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,14 @@ from snugfit.recipes.host import Host
 from snugfit.recipes.models.chat import ChatError
 from snugfit.recipes.models.language import LanguageModel
 from snugfit.recipes.models.tokens import add_end_tokens, model_limit
+
+# transformers has renamed it.
+_CACHE_ARGUMENT = (
+    "cache"
+    if "cache"
+    in inspect.signature(transformers.GenerationMixin.prepare_inputs_for_generation).parameters
+    else "past_key_values"
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +92,7 @@ class Conversation:
                 streamer=_Streamer(tokenizer, hear),
                 return_dict_in_generate=True,
                 **sampling,
-                **({} if cache is None else {"past_key_values": cache}),
+                **({} if cache is None else {_CACHE_ARGUMENT: cache}),
             )
         whole = output.sequences[0].tolist()
         text = tokenizer.decode(whole[len(ids) :], skip_special_tokens=True)
@@ -139,6 +148,7 @@ def _in_steps(network: Any, tokenizer: Any, host: Host) -> Iterator[Any]:
     """Yields the model that generates."""
     network = network.get_base_model() if hasattr(network, "get_base_model") else network
     add_end_tokens(network, tokenizer)
+    network.generation_config.cache_implementation = None  # one that grows, and can be kept
     forward = network.forward
 
     @functools.wraps(forward)

@@ -114,7 +114,7 @@ class Setup:
         precision = self.model.precision
         return {
             "Examples": f"{len(self.dataset.train):,} from {self.job.data.absolute().name}",
-            "Steps": f"{self.steps:,}, or {self.steps / self.steps_per_epoch:.3g} epochs",
+            "Planned steps": f"{self.steps:,}, or {self.steps / self.steps_per_epoch:.3g} epochs",
             "--batch-size": self.batch_size,
             "--accumulate": self.job.accumulate,
             "--lr": f"{self.learning_rate:.3g}",

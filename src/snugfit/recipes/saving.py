@@ -93,9 +93,12 @@ def _write_weights(model: Model, folder: Path, dtype: torch.dtype) -> None:
         network.save_pretrained(folder, **_saving_options(model))
         return
     from transformers.core_model_loading import revert_weight_conversion
+    from transformers.dynamic_module_utils import custom_object_save
 
     # `save_pretrained` would need every frozen weight in memory.
     network.config.dtype, network.config.architectures = dtype, [type(network).__name__]
+    if network._auto_class:  # it has code of its own
+        custom_object_save(network, folder, config=network.config)
     network.config.save_pretrained(folder)
     network.generation_config.save_pretrained(folder)
     names = {

@@ -210,7 +210,8 @@ class _Run:
         best, patience = self._best.card, self._job.patience
         if not (patience and best.score and best.step):
             return False
-        return done // self._steps_between - best.step // self._steps_between >= patience
+        since = max(best.step, self._setup.origin.rising_from)  # a longer run has a new chance
+        return done // self._steps_between - since // self._steps_between >= patience
 
     @contextlib.contextmanager
     def _between_batches(self, done: int) -> Iterator[Callable[[], object]]:

@@ -45,8 +45,10 @@ def load_trained(
         raise OptionError(f"{source.name} is for {task.description}. Use `snugfit {command}`.")
     if task is not Task.LANGUAGE and precision not in (Precision.AUTO, Precision.FLOAT32):
         raise OptionError(f"--precision does not apply to {task.description}.")
-    if precision is Precision.AUTO and card.precision in list(Precision):
-        trained_in = Precision(card.precision)  # so that scores are those of its training
+    if precision is Precision.AUTO and card.step:  # so that scores are those of its training
+        trained_in = next(
+            (one for one in kernels.PRECISIONS if one == card.precision), Precision.FLOAT32
+        )
         precision = trained_in if kernels.available()[0].has(trained_in) else precision
     model = _load(source, task, host, max_tokens or card.max_tokens, card, precision)
     model.network.to(host.device).eval()

@@ -8,7 +8,12 @@ from typing import Any
 import torch
 from torch.nn import functional
 
-from snugfit.torch_internals import argument_roles, without_overrides, wrapper_tensor
+from snugfit.torch_internals import (
+    ADDRESS_GIVERS,
+    argument_roles,
+    without_overrides,
+    wrapper_tensor,
+)
 from snugfit.units import round_up
 from snugfit.weights.matrix import PIECE_VALUES, LowRank, Matrix
 from snugfit.weights.precision import Precision
@@ -28,7 +33,7 @@ class FrozenWeight(torch.Tensor):
     """Linear layers and embeddings work on its file. Any other operator gets a decoded copy.
 
     A write, a view or an address needs real memory. From then on the weight is *widened*: it holds
-    float32 values, and behaves as any tensor.
+    float32 values, and behaves as any tensor. One that is to learn becomes a plain parameter.
     """
 
     _content: _Content
@@ -56,9 +61,23 @@ class FrozenWeight(torch.Tensor):
     def data(self, value: torch.Tensor) -> None:
         if isinstance(value, FrozenWeight) and value.shape == self.shape:
             self._content = value._content
-        else:  # it becomes a plain parameter, and stays tied to whatever it was
-            plain = _values_of(value, widens=True).detach()
-            torch.utils.swap_tensors(self, torch.nn.Parameter(plain, self.requires_grad))
+        else:
+            self._become(value, self.requires_grad)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Any:
+        self.requires_grad = requires_grad
+        return self
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        if name == "requires_grad" and value and isinstance(self, torch.nn.Parameter):
+            self._become(self, requires_grad=True)
+        else:
+            super().__setattr__(name, value)
+
+    def _become(self, value: torch.Tensor, requires_grad: bool) -> None:
+        """A plain parameter takes its place in every module, so it stays tied."""
+        plain = torch.nn.Parameter(_values_of(value, widens=True).detach(), requires_grad)
+        torch.utils.swap_tensors(self, plain)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
         copy = memo[id(self)] = self.detach().clone().requires_grad_(self.requires_grad)
@@ -83,8 +102,6 @@ class FrozenWeight(torch.Tensor):
         with without_overrides():
             special = _FUNCTIONS.get(function)
             result = special(*args, **kwargs or {}) if special else None
-            if result is None and function in _NEED_MEMORY:
-                args = _values_of(args[0], widens=True), *args[1:]
             return function(*args, **kwargs or {}) if result is None else result
 
     @classmethod
@@ -181,13 +198,16 @@ def _values_of(value: Any, *, widens: bool) -> Any:
     return held
 
 
+def _on_widened(weight: FrozenWeight, method: str, *args: Any, **kwargs: Any) -> Any:
+    return getattr(_values_of(weight, widens=True), method)(*args, **kwargs)
+
+
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.linear: linear,
     torch.addmm: _addmm,
     functional.embedding: _embedding,
     torch.equal: _equal,
 }
-_NEED_MEMORY = frozenset(
-    getattr(torch.Tensor, name)
-    for name in ("data_ptr", "untyped_storage", "storage", "numpy", "tolist", "__dlpack__")
-)
+
+for _name in (*ADDRESS_GIVERS, "untyped_storage", "storage", "numpy", "tolist", "__dlpack__"):
+    setattr(FrozenWeight, _name, functools.partialmethod(_on_widened, _name))

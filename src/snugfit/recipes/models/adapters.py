@@ -64,7 +64,13 @@ def add_adapter(network: Any, source: Source, lora: Lora) -> Any:
         )
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "fan_in_fan_out")  # which peft corrects by itself
-        adapted = get_peft_model(network, config)
+        try:
+            adapted = get_peft_model(network, config)
+        except ValueError as error:
+            raise OptionError(
+                f"LoRA cannot be added: {str(error).rstrip('.')}. Choose --lora-targets among "
+                f"{', '.join(sorted(names))}."
+            ) from error
     if Path(source.name).exists():  # so that the adapter loads from any folder
         path = Path(source.name)
         config.base_model_name_or_path = str(path.resolve() if path.is_dir() else path.absolute())
@@ -97,15 +103,18 @@ def fuse(network: Any) -> None:
 
 def merge(network: Any) -> Any:
     """A weight that is in its file stays there, and gets the adapter's part whenever it is read."""
-    embedding = network.get_input_embeddings().weight
+    ends = network.get_input_embeddings(), network.get_output_embeddings()
+    if ends[0].weight is ends[1].weight and any(hasattr(end, "base_layer") for end in ends):
+        head = getattr(ends[1], "base_layer", ends[1])  # each must get only its own update
+        head.weight = torch.nn.Parameter(head.weight.detach().clone(), requires_grad=False)
     for layer in plain_layers(network).values():
-        if matrix_of(weight := layer.base_layer.weight) and weight is not embedding:
+        if matrix_of(weight := layer.base_layer.weight):
             weight.merge(low_rank_of(layer))
             layer.merged_adapters.append(NAME)
     # Otherwise peft looks for the tie by the weights' addresses, which brings them into memory.
     network.config.tie_word_embeddings = False
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", "(Already following|All) adapters")
+        warnings.filterwarnings("ignore", "(Already following|All) adapters|.*tie_word_embeddings")
         merged = network.merge_and_unload()
     ends = merged.get_input_embeddings(), merged.get_output_embeddings()
     merged.config.tie_word_embeddings = ends[0].weight is ends[1].weight

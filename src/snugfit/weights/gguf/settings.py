@@ -20,6 +20,8 @@ _SIZES = {
 }
 _CAPS = "attn_logit_softcapping", "final_logit_softcapping"
 _YARN = {"factor": "factor", "original_context_length": "original_max_position_embeddings"}
+_PLAIN_YARN = {"beta_fast": 32, "beta_slow": 1, "truncate": True}
+_PLAIN_YARN |= dict.fromkeys(("attention_factor", "mscale", "mscale_all_dim"), False)
 
 # What llama.cpp cannot be told, and so must be as it assumes.
 _ASSUMED = "hidden_act", "hidden_activation", "layer_types", "use_bidirectional_attention"
@@ -63,6 +65,9 @@ def describe_config(config: Any, family: Family) -> Settings:
     own |= {cap: float(getattr(config, cap)) for cap in _CAPS if getattr(config, cap, None)}
     if family.name in ("gemma2", "gemma3", "phi3"):
         own["attention.sliding_window"] = config.sliding_window or 0
+    if config.model_type in ("mistral", "phi3") and config.sliding_window:
+        # llama.cpp ignores their window, which makes no difference up to its length.
+        own["context_length"] = min(own["context_length"], config.sliding_window)
     rope = config.rope_parameters
     if "full_attention" in rope:
         own["rope.freq_base_swa"] = float(rope["sliding_attention"]["rope_theta"])
@@ -161,7 +166,7 @@ def _describe_scaling(config: Any, rope: dict[str, Any], family: Family, width: 
     kind = rope.get("rope_type", "default")
     if kind == "default":
         return Settings({}, {})
-    is_plain_yarn = not any(rope.get(key) for key in ("attention_factor", "mscale", "beta_fast"))
+    is_plain_yarn = all(rope.get(key) in (None, value) for key, value in _PLAIN_YARN.items())
     if kind == "linear" or (kind == "yarn" and is_plain_yarn):
         own = {"type": kind, "factor": float(rope["factor"])}
         if kind == "yarn":

@@ -46,7 +46,10 @@ _SPLITS: dict[str, tuple[tuple[str, ...], bool]] = {
     "default": ((r"[\p{P}\$\+<=>\^~\|]+", _GPT2, r"\p{N}+", "[0-9][0-9][0-9]"), False),
 }
 
-# It tells those apart.
+# Its markers swallow the white space after them. llama.cpp knows that by the model's name.
+_PHI_3 = re.compile("phi-?3", re.IGNORECASE)
+
+# It tells the ways to cut text apart.
 _SAMPLE = "It's 1234567 McCoy'S  naïve\n\n\tΩmega-cats (ran)/\n, 走った!  x_y 3.14 $5.\n end "
 
 
@@ -59,8 +62,8 @@ def read_tokenizer(header: Header) -> Any:
         raise DataError(f"{header.path} has a tokenizer that cannot be used: {error}.") from error
 
 
-def describe_tokenizer(tokenizer: Any, count: int) -> dict[str, Any]:
-    """`count` is the model's rows for tokens, which may be more than the tokenizer has."""
+def describe_tokenizer(tokenizer: Any, count: int, name: str) -> dict[str, Any]:
+    """`count` is the model's rows for tokens. llama.cpp takes rules from its `name` too."""
     model = json.loads(tokenizer.backend_tokenizer.to_str())["model"]
     if model["type"] != "BPE":
         raise DataError(f"snugfit cannot write a GGUF file with a {model['type']} tokenizer.")
@@ -95,6 +98,11 @@ def describe_tokenizer(tokenizer: Any, count: int) -> dict[str, Any]:
         own["scores"] = [-float(ranks.get(text, len(merges))) for text in texts]
         own["add_space_prefix"] = tokenizer.convert_ids_to_tokens(bare)[0].startswith(_SPACE)
     metadata = {_KEY + key: value for key, value in own.items()}
+    swallows = any(token.rstrip for token in tokenizer.added_tokens_decoder.values())
+    if swallows and {"</s>", "<|endoftext|>"} <= {*texts}:
+        metadata["general.name"] = name if _PHI_3.search(name) else f"{name} (Phi-3)"
+    else:
+        metadata["general.name"] = _PHI_3.sub("Phi 3", name)
     if _ids(_build(metadata)) != _ids(tokenizer):
         raise DataError("llama.cpp would cut text into other tokens than this model's tokenizer.")
     return metadata
@@ -131,8 +139,7 @@ def _build(metadata: dict[str, Any]) -> Any:
         raise LookupError(f"its kind is {own['model']!r}")
     core = (_by_bytes if own["model"] == "gpt2" else _by_pieces)(own, vocabulary)
 
-    # Phi-3's markers swallow the white space after them, which llama.cpp knows by the name.
-    swallows = bool(re.search("phi-?3", own.get("general.name", ""), re.IGNORECASE))
+    swallows = bool(_PHI_3.search(own.get("general.name", "")))
     added = []
     for text, kind in zip(vocabulary, kinds, strict=False):
         is_special = kind in (TokenType.CONTROL, TokenType.UNKNOWN) or text in TURN_ENDS

@@ -90,8 +90,10 @@ def draft_model(
         tensors = {k: _copied(v) for k, v in source.tensors.items() if k in ROPE_TENSORS}
     else:
         metadata, rope_tensors = describe_config(config, family)
-        metadata |= {"general.name": name, "general.type": "model"}
-        metadata |= describe_tokenizer(tokenizer, network.get_input_embeddings().num_embeddings)
+        metadata |= {"general.type": "model"}
+        metadata |= describe_tokenizer(
+            tokenizer, network.get_input_embeddings().num_embeddings, name
+        )
         tensors = {key: _encoded(value, Type.F32) for key, value in rope_tensors.items()}
     if isinstance(template := tokenizer.chat_template, dict):
         template = template.get("default")
