@@ -10,6 +10,7 @@ import subprocess
 import sys
 import tempfile
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from benchmarks.frozen import inputs
@@ -38,11 +39,10 @@ def _call(*arguments: object, **environment: str) -> dict:
     return {k: v for line in printed.stdout.splitlines() for k, v in json.loads(line).items()}
 
 
-def _train(folder: Path, model: object, tokens: int, held_out: int, drive: int, *options) -> dict:
-    data = inputs.write_data(folder / f"data-{tokens}", tokens, held_out)
-    with tempfile.TemporaryDirectory(dir=folder) as out:
+def _train(data: Path, model: object, tokens: int, drive: int, *options, **environment) -> dict:
+    with tempfile.TemporaryDirectory(dir=data.parent) as out:
         job = "--model", model, "--data", data, "--out", out, "--max-length", tokens
-        record = _call("snugfit", drive, "train", *job, "--device", "cpu", *options)
+        record = _call("snugfit", drive, "train", *job, "--device", "cpu", *options, **environment)
         with Path(out, "metrics.csv").open() as file:
             steady = list(csv.DictReader(file))[_LEARNING_STEPS - 1 :]
     times, writes = ([float(step[key]) for step in steady] for key in ("seconds", "written_bytes"))
@@ -54,21 +54,24 @@ def _train(folder: Path, model: object, tokens: int, held_out: int, drive: int, 
 def _measure(case: str, folder: Path) -> dict:
     if case in _RACES:
         model, budget_mib, rows, drive = _RACES[case]
+        data = inputs.write_data(folder / "data-256", 256, 2)
         options = "--memory", f"{budget_mib}MiB", "--batch-size", rows, "--max-steps", _STEPS
-        return {
-            case: _train(folder, model(folder), 256, 2, drive, *options) | {"tokens": 256 * rows}
-        }
+        return {case: _train(data, model(folder), 256, drive, *options) | {"tokens": 256 * rows}}
     if case == "peers":
         # bitsandbytes is kept apart, since peft imports it wherever it is installed.
         environment = TUNED_MALLOC | {"PYTHONPATH": "build/peers"}
         return {kind: _call("peer", kind, inputs.L, 3, **environment) for kind in PEERS}
     if case != "quality":
         return _call(case, *[inputs.QUALITY] * (case == "gradients"))
-    losses: dict[str, list[float]] = {"float32": [], "auto": []}
-    for seed, precision in itertools.product(range(3), losses):
+    data = inputs.write_data(folder / "data-64", 64, 100)
+
+    def held_out_loss(precision: str, seed: int) -> float:
         options = "--precision", precision, "--seed", seed, "--batch-size", 2, "--max-steps", 200
-        losses[precision].append(_train(folder, inputs.QUALITY, 64, 100, 0, *options)["test_loss"])
-    return losses
+        return _train(data, inputs.QUALITY, 64, 0, *options, OMP_NUM_THREADS="1")["test_loss"]
+
+    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # nothing here is timed
+        runs = {p: pool.map(held_out_loss, [p] * 3, range(3)) for p in ("float32", "auto")}
+        return {precision: list(losses) for precision, losses in runs.items()}
 
 
 def _table(records: dict[str, dict]) -> Iterator[str]:

@@ -80,7 +80,7 @@ def prepare_recipes(*more_modules: str) -> None:
     # OpenMP's threads otherwise spin for milliseconds at each operator's end. Beside another busy
     # program they then spin for the very thread that has lost its core, and all but stand still.
     if "OMP_WAIT_POLICY" not in os.environ:
-        os.environ.setdefault("GOMP_SPINCOUNT", "10000")
+        os.environ.setdefault("GOMP_SPINCOUNT", "30000")
     os.environ.setdefault("TRANSFORMERS_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
     os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -66,7 +66,7 @@ class Forecaster:
                 smallest_room_bytes(trace),
                 untiled_room_bytes(trace),
                 self._planner.min_room_bytes(unwriting),
-                self._planner.peak_bytes,
+                self._planner.full_peak_bytes,
             )
         ]
         between = [no_writes + (ample - no_writes) // parts for parts in (8, 3)]

@@ -135,6 +135,11 @@ class Planner:
         """The room in which the step needs no write and no recomputing."""
         return self._loads.peak_bytes
 
+    @property
+    def full_peak_bytes(self) -> int:
+        """The room in which it reads no weight again either."""
+        return self._loads.full_peak_bytes
+
     @_without_collector()
     def choose(self, machine: Machine) -> Choice:
         """Plans are large, so it holds one of a long step at a time, and two of any other."""

@@ -24,6 +24,7 @@ class Host:
         self, runtime: Runtime | None = None, device: str = "cpu", ranks: Ranks | None = None
     ) -> None:
         self.device, self.ranks = torch.device(device), ranks or Ranks()
+        self.is_dry = bool(runtime and runtime._tuning.dry_run)  # its numbers mean nothing
         self._runtime = runtime
         self._manager = runtime._manager if runtime else None
         self.throttle = self._manager.throttle if self._manager else None

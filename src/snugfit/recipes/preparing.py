@@ -56,7 +56,7 @@ class Setup:
         self.train, self.validation = model.index(dataset.train), model.index(dataset.validation)
         notes = adopting + self.train.notes + self.validation.notes + self._check_test()
         self.notes = tuple(dict.fromkeys(notes))
-        self._weights_digest = digest_weights(model.pretrained_weights())
+        self._weights_digest = digest_weights({} if host.is_dry else model.pretrained_weights())
         self.frozen: FrozenPart | None = None
         if job.trained_blocks is not None:
             sample = self.train.batch([int(self.train.tokens.argmin())])
@@ -164,7 +164,7 @@ def _load_model(job: Job, dataset: Dataset, host: Host, origin: Origin) -> Model
     from snugfit.recipes.models.language import LanguageModel
 
     precision = None if job.full else host.precision(origin.precision)
-    model = LanguageModel(job.model, job.max_tokens, precision)
+    model = LanguageModel(job.model, job.max_tokens, precision, is_dry=host.is_dry)
     if job.full:
         model.merge()
     else:

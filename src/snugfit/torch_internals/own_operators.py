@@ -11,9 +11,13 @@ from snugfit.torch_internals.dispatch import KEY_NAME, OWN_NAMESPACE, intercepto
 
 
 def define_operator(
-    schema: str, kernel: Callable[..., Any], outline: Callable[..., Any]
+    schema: str, kernel: Callable[..., Any], outline: Callable[..., Any], function: Any
 ) -> Callable[..., torch.Tensor]:
-    """`outline` gives its result on the meta device. Its facts go in the operator table."""
+    """`outline` gives its result on the meta device. Its facts go in the operator table.
+
+    `function` is its `autograd.Function`, whose `forward` gets a callable for the rest of the
+    dispatch before the arguments. `register_autograd` would take longer than a small product.
+    """
     library, name = _library(), schema.partition("(")[0]
     # The key is only ever on once there is an interceptor, and making one takes time.
     entry = functools.cache(lambda: interceptor().entry(f"{OWN_NAMESPACE}::{name}"))
@@ -22,6 +26,16 @@ def define_operator(
     library.impl(name, outline, "Meta")
     library.m.impl(name, KEY_NAME, lambda *args: entry()(*args), False)
     operator: Callable[..., torch.Tensor] = getattr(getattr(torch.ops, OWN_NAMESPACE), name).default
+
+    def below_autograd(*args: Any) -> torch.Tensor:
+        with torch._C._AutoDispatchBelowAutograd():
+            return operator(*args)
+
+    def with_autograd(*args: Any) -> Any:
+        needs_node = torch.is_grad_enabled() and torch._C._any_requires_grad(*args)
+        return function.apply(below_autograd, *args) if needs_node else below_autograd(*args)
+
+    library.impl(name, with_autograd, "Autograd")
     return operator
 
 

@@ -37,6 +37,7 @@ NAMES = {
         _C._FunctionBase _C._storage_Use_Count _C._autograd.SavedTensor.data
         _C._autograd.SavedTensor.unpack_hook Tensor._fix_weakref Tensor._use_count
         UntypedStorage._cdata _C._to_dlpack Tensor._make_wrapper_subclass _C.__file__
+        _C._AutoDispatchBelowAutograd _C._any_requires_grad
     """,
     "compute": "_C._select_conv_backend _C._conv_determine_backend_memory_format",
     "gpu_memory": """

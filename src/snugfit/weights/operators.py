@@ -8,6 +8,7 @@ path is added here too. So LoRA costs no pass over a large tensor in either dire
 torch's own node holds the inputs, which lets a budget drop them.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -57,24 +58,27 @@ def _thin(few_rows: torch.Tensor, large: torch.Tensor, *, is_transposed: bool) -
     return product(few_rows, *weights, is_transposed, None, None, None, 1.0)
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: torch.Tensor) -> None:
-    _, ctx.parts, ctx.layout, ctx.precision, ctx.is_transposed, *low_rank, ctx.scaling = inputs
-    ctx.save_for_backward(*low_rank)
+class _Product(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, run: Callable[..., torch.Tensor], *args: Any) -> torch.Tensor:
+        _, *ctx.weights, ctx.is_transposed, narrow, up, down, ctx.scaling = args
+        ctx.save_for_backward(narrow, up, down)
+        return run(*args)
 
-
-def _backward(ctx: Any, gradient: torch.Tensor) -> tuple[Any, ...]:
-    (narrow, up, down), is_transposed = ctx.saved_tensors, ctx.is_transposed
-    for_inputs = for_narrow = for_up = None
-    if narrow is not None:
-        for_narrow = _thin(up if is_transposed else up.T, gradient, is_transposed=False).T
-        if ctx.needs_input_grad[6]:
+    @staticmethod
+    def backward(ctx: Any, *gradients: torch.Tensor) -> tuple[Any, ...]:
+        [gradient], (narrow, up, down), turned = gradients, ctx.saved_tensors, ctx.is_transposed
+        _, wants_inputs, *_, wants_up, _, _ = ctx.needs_input_grad
+        for_inputs = for_narrow = for_up = None
+        if narrow is not None:
+            for_narrow = _thin(up if turned else up.T, gradient, is_transposed=False).T
+        if wants_up:
             for_up = _thin(narrow.T, gradient, is_transposed=True)
-            for_up = for_up if is_transposed else for_up.T
-    if ctx.needs_input_grad[0]:
-        through = None if down is None else for_narrow * ctx.scaling
-        weights = ctx.parts, ctx.layout, ctx.precision
-        for_inputs = product(gradient, *weights, not is_transposed, through, down, None, 1.0)
-    return for_inputs, [None] * len(ctx.parts), None, None, None, for_narrow, for_up, None, None
+            for_up = for_up if turned else for_up.T
+        if wants_inputs:
+            through = None if down is None else for_narrow * ctx.scaling
+            for_inputs = product(gradient, *ctx.weights, not turned, through, down, None, 1.0)
+        return None, for_inputs, None, None, None, None, for_narrow, for_up, None, None
 
 
 product = define_operator(
@@ -82,5 +86,5 @@ product = define_operator(
     "bool is_transposed, Tensor? narrow, Tensor? up, Tensor? down, float scaling) -> Tensor",
     _product,
     _new_product,
+    _Product,
 )
-torch.library.register_autograd("snugfit::frozen_product", _backward, setup_context=_save)

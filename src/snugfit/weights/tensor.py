@@ -153,12 +153,14 @@ def linear(
     matrix = matrix_of(weight)
     if not (matrix and len(matrix.shape) == 2 and input.is_cpu and input.is_floating_point()):
         return None
-    dtype = torch.get_autocast_dtype("cpu") if torch.is_autocast_enabled("cpu") else input.dtype
-    with torch.autocast("cpu", enabled=False):
-        rows = input.reshape(input.shape[:-1].numel(), input.shape[-1]).float()
-        result = matrix.multiply(rows, weight.precision, **options)
+    if torch.is_autocast_enabled("cpu"):
+        with torch.autocast("cpu", enabled=False):
+            result = linear(input.float(), weight, bias, **options)
+        return None if result is None else result.to(torch.get_autocast_dtype("cpu"))
+    rows = input.reshape(input.shape[:-1].numel(), input.shape[-1]).float()
+    result = matrix.multiply(rows, weight.precision, **options)
     result = result if bias is None else result + bias
-    return result.view(*input.shape[:-1], result.shape[-1]).to(dtype)
+    return result.view(*input.shape[:-1], result.shape[-1]).to(input.dtype)
 
 
 def _addmm(bias: Any, inputs: Any, weight: Any, **factors: Any) -> torch.Tensor | None:

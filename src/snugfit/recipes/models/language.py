@@ -30,7 +30,12 @@ class LanguageModel(Model):
     batch_size, forward_batch_size = 4, 4
 
     def __init__(
-        self, source: Source, max_tokens: int | None = None, precision: Precision | None = None
+        self,
+        source: Source,
+        max_tokens: int | None = None,
+        precision: Precision | None = None,
+        *,
+        is_dry: bool = False,
     ) -> None:
         """With a precision, its own weights are frozen and stay in their file."""
         network = load_language_model(source, precision)
@@ -40,7 +45,7 @@ class LanguageModel(Model):
         self.has_adapter, self.precision = hasattr(network, "peft_config"), precision
         self.is_chat = bool(tokenizer.chat_template)  # until its examples say otherwise
         self.encoder = Encoder(tokenizer, tokens.token_limit(max_tokens, network.config, tokenizer))
-        self._source = source
+        self._source, self._is_dry = source, is_dry
         self._probe: Probe | None = None
         if self.has_adapter:
             adapters.fuse(network)
@@ -69,7 +74,7 @@ class LanguageModel(Model):
 
     def index(self, examples: Examples) -> Items:
         items = index_sequences(examples, self.encoder)
-        self._probe = self._probe or Probe(self.network, self._source.name)
+        self._probe = self._probe or Probe(self.network, self._source.name, is_dry=self._is_dry)
         return items
 
     def can_pack(self) -> bool:

@@ -29,8 +29,13 @@ def feeding_head(network: Any, places: torch.Tensor) -> Iterator[list[torch.Tens
 class Probe:
     """Each run reads all of the weights, so there are few."""
 
-    def __init__(self, network: Any, name: str) -> None:
-        self._network = network
+    def __init__(self, network: Any, name: str, *, is_dry: bool = False) -> None:
+        """In a dry run, tensors turn to zeros. So it takes the model's configuration on trust."""
+        self._network, self._is_dry = network, is_dry
+        # From the head's output to the logits, if that is known.
+        self.finish: Finish | None = self._finishes()[0]
+        if is_dry:
+            return
         # These run apart, since the rows of one batch may be rounded differently.
         self._logits, _ = self._run([1, 2, 3], 1)
         logits, inputs = self._run([1, 2, 4], 1)
@@ -39,10 +44,12 @@ class Probe:
         with torch.no_grad():
             outputs = network.get_output_embeddings()(inputs[0][:, 1:2].clone())
         fitting = (f for f in self._finishes() if torch.allclose(f(outputs), logits, 1e-6, 0))
-        self.finish = next(fitting, None)  # from the head's output to the logits, if that is known
+        self.finish = next(fitting, None)
 
     def keeps_texts_apart(self) -> bool:
         """Whether a text whose positions start again does not see those before it in its row."""
+        if self._is_dry:
+            return True
         try:
             logits, _ = self._run([3, 4, 1, 2], 3, position_ids=[0, 1, 0, 1])
         except TypeError:  # it takes no positions
