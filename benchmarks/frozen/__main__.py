@@ -60,7 +60,7 @@ def _measure(case: str, folder: Path) -> dict:
     if case == "peers":
         # bitsandbytes is kept apart, since peft imports it wherever it is installed.
         environment = TUNED_MALLOC | {"PYTHONPATH": "build/peers"}
-        return {kind: _call("peer", kind, inputs.L, 3, **environment) for kind in PEERS}
+        return {kind: _call("peer", kind, inputs.L, 4, **environment) for kind in PEERS}
     if case != "quality":
         return _call(case, *[inputs.QUALITY] * (case == "gradients"))
     data = inputs.write_data(folder / "data-64", 64, 100)
@@ -76,13 +76,13 @@ def _measure(case: str, folder: Path) -> dict:
 
 def _table(records: dict[str, dict]) -> Iterator[str]:
     yield from header(
-        "Contender", "Peak (MiB)", "Step (s)", "Tokens a second", "Read a step (MiB)",
+        "Contender", "Peak (MiB)", "Step (s)", "Tokens a second",
         "Written, whole run (MiB)", "Written in steady steps (MiB)",
     )  # fmt: skip
     for name, record in records.items():
         seconds = record["step_seconds"]
         spread = " ({:.1f}-{:.1f})".format(*record["range"]) if "range" in record else ""
-        traffic = "read_bytes_per_step", "all_written_bytes", "steady_written_bytes"
+        traffic = "all_written_bytes", "steady_written_bytes"
         yield row(
             name, round(record["peak_bytes"] / MIB), f"{seconds:.1f}{spread}",
             f"{record['tokens'] / seconds:.1f}",

@@ -1,6 +1,7 @@
 """`snugfit.load` gives a model that behaves as `from_pretrained`'s, and stays in its file."""
 
 import copy
+import functools
 import io
 import json
 import shutil
@@ -9,13 +10,16 @@ import peft
 import pytest
 import torch
 import transformers
+from hypothesis import given
+from hypothesis import strategies as st
 from safetensors.torch import load_file, save_file
 
 import snugfit
 from snugfit.errors import DataError, OptionError
 from snugfit.units import MIB
 from snugfit.weights import matrix
-from snugfit.weights.tensor import matrix_of
+from snugfit.weights.precision import Precision
+from snugfit.weights.tensor import frozen, matrix_of
 from support.budgets import digest, kernel_peak_bytes, kernel_written_bytes, runtime_with_room
 from support.processes import in_child
 
@@ -121,6 +125,42 @@ def test_whatever_else_is_done_to_a_weight(tiny, tmp_path, has_budget):
     pickle(network), repr(network.state_dict()), network.lm_head.weight.sum(), network.float()
     assert is_in_file(network)
     assert is_in_file(copy.deepcopy(network))
+
+
+def test_rows_and_transposes_stay_in_the_file_until_they_are_written(tiny):
+    """Losses such as TRL's go through the head in parts."""
+    views = st.sampled_from(
+        [
+            lambda w: w[3:-2] if len(w) > 32 else w[:, 1:],
+            lambda w: w[-40:999] if len(w) > 32 else w,
+            lambda w: w.t(),
+            lambda w: w.T,
+            lambda w: w.transpose(-1, 0).detach(),
+            lambda w: w.transpose(1, 1).permute(0, 1),
+        ]
+    )
+    values = plain(tiny / "llama").lm_head.weight.detach()
+    stored = matrix_of(snugfit.load(tiny / "llama").lm_head.weight)
+
+    @given(st.lists(views, max_size=2))
+    def check(steps):
+        wholes = frozen(stored, Precision.FLOAT32), values.clone()
+        ours, theirs = (functools.reduce(lambda w, step: step(w), steps, w) for w in wholes)
+        inputs = torch.randn(6, len(theirs))
+        for use in (
+            lambda w: w + 0,
+            lambda w: w.clone().bfloat16(),
+            lambda w: inputs @ w,
+            lambda w: torch.mm(inputs, w, out=torch.empty(0)),
+            lambda w: torch.ones(6, w.shape[1]).addmm_(inputs, w),
+            lambda w: torch.addmm(torch.ones(1), inputs, w, alpha=2),
+        ):
+            torch.testing.assert_close(use(ours), use(theirs), rtol=1e-4, atol=1e-4)
+        assert matrix_of(wholes[0])
+        assert torch.equal(ours.mul_(2), theirs.mul_(2))
+        assert torch.equal(*wholes)
+
+    check()
 
 
 def test_bad_calls_raise_errors(tiny):

@@ -53,10 +53,14 @@ def without_memory(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor
 
 
-def wrapper_tensor(kind: type[torch.Tensor], shape: Sequence[int]) -> Any:
+def wrapper_tensor(
+    kind: type[torch.Tensor], shape: Sequence[int], strides: Sequence[int] | None
+) -> Any:
     """A float32 tensor of a subclass, with no memory. Its `__torch_dispatch__` does all."""
     cpu = torch.device("cpu")
-    return torch.Tensor._make_wrapper_subclass(kind, shape, dtype=torch.float32, device=cpu)
+    return torch.Tensor._make_wrapper_subclass(
+        kind, shape, strides, dtype=torch.float32, device=cpu
+    )
 
 
 def argument_roles(operator: Any) -> Iterator[tuple[str, bool, bool]]:

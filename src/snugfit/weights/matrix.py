@@ -19,6 +19,8 @@ from snugfit.weights.precision import Precision
 # is cut finely, since the loss has the logits of a whole slab at once.
 _MAX_SLAB_BYTES, _MAX_WHOLE_ROWS, _SLAB_ROWS = 48 * MIB, 30_000, 2048
 
+_MAX_PARTS = 256
+
 PIECE_VALUES = 2**19  # at a time, where all of a matrix is read in turn
 
 
@@ -58,6 +60,11 @@ class Matrix:
     @property
     def rows(self) -> int:
         return math.prod(self.shape[:-1])
+
+    @property
+    def has_plain_rows(self) -> bool:
+        """Whether each lies in its place, and is decoded by itself. Every embedding is so."""
+        return not (self.scales or self.head_rows)
 
     @functools.cached_property
     def slabs(self) -> list[Slab]:
@@ -122,7 +129,7 @@ class Matrix:
         numbers: list[int] = rows.tolist()
         if numbers and not 0 <= min(numbers) <= max(numbers) < self.rows:
             raise IndexError("index out of range in self")
-        if self.scales or self.head_rows:  # no embedding is stored so
+        if not self.has_plain_rows:
             return self.decode()[rows]
         size_bytes = self.encoding.size_bytes(self.shape[-1])
         offsets = [self.extent.offset + number * size_bytes for number in numbers]
@@ -142,6 +149,24 @@ class Matrix:
             values[start : start + len(piece)] = piece
             start += len(piece)
         return values.view(self.shape)
+
+    def between(self, start: int, stop: int) -> "Matrix":
+        """Those rows. A loss that goes through a head in parts asks for the same ones each step."""
+        if (start, stop) not in self._parts:
+            if len(self._parts) >= _MAX_PARTS:
+                self._parts.clear()
+            row_bytes, update = self.encoding.size_bytes(self.shape[1]), self.update
+            self._parts[start, stop] = dataclasses.replace(
+                self,
+                extent=self.extent.part(start * row_bytes, stop * row_bytes),
+                shape=(stop - start, self.shape[1]),
+                update=update and update._replace(up=update.up[start:stop]),
+            )
+        return self._parts[start, stop]
+
+    @functools.cached_property
+    def _parts(self) -> dict[tuple[int, int], "Matrix"]:
+        return {}
 
     def merged(self, adapter: LowRank) -> "Matrix":
         down, up = adapter.down.detach(), adapter.up.detach() * adapter.scaling

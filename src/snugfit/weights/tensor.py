@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch.nn import functional
@@ -19,6 +19,7 @@ from snugfit.weights.matrix import PIECE_VALUES, LowRank, Matrix
 from snugfit.weights.precision import Precision
 
 _aten: Any = torch.ops.aten
+_VIEWS = _aten.slice.Tensor, _aten.t.default, _aten.transpose.int, _aten.permute.default
 
 
 @dataclass
@@ -29,19 +30,35 @@ class _Content:
     precision: Precision
 
 
+class _View(NamedTuple):
+    """The views that need no memory: some rows of a matrix, and their transpose."""
+
+    rows: slice = slice(None)
+    is_turned: bool = False
+
+    def of(self, values: torch.Tensor) -> torch.Tensor:
+        values = values if self.rows == slice(None) else values[self.rows]
+        return values.T if self.is_turned else values
+
+
 class FrozenWeight(torch.Tensor):
     """Linear layers and embeddings work on its file. Any other operator gets a decoded copy.
 
-    A write, a view or an address needs real memory. From then on the weight is *widened*: it holds
-    float32 values, and behaves as any tensor. One that is to learn becomes a plain parameter.
+    A write, an address or an unusual view needs real memory. From then on the weight is *widened*:
+    it holds float32 values, and behaves as any tensor. One that is to learn becomes a parameter.
     """
 
     _content: _Content
+    _view: _View
 
     @staticmethod
-    def __new__(cls, content: _Content) -> "FrozenWeight":
-        weight: FrozenWeight = wrapper_tensor(cls, content.held.shape)
-        weight._content = content
+    def __new__(cls, content: _Content, view: _View) -> "FrozenWeight":
+        rows, *rest = content.held.shape
+        shape, strides = (len(range(rows)[view.rows]), *rest), None
+        if view.is_turned:
+            shape, strides = shape[::-1], (1, shape[1])
+        weight: FrozenWeight = wrapper_tensor(cls, shape, strides)
+        weight._content, weight._view = content, view
         return weight
 
     @property
@@ -60,7 +77,7 @@ class FrozenWeight(torch.Tensor):
     @data.setter
     def data(self, value: torch.Tensor) -> None:
         if isinstance(value, FrozenWeight) and value.shape == self.shape:
-            self._content = value._content
+            self._content, self._view = value._content, value._view
         else:
             self._become(value, self.requires_grad)
 
@@ -108,10 +125,14 @@ class FrozenWeight(torch.Tensor):
     def __torch_dispatch__(  # type: ignore[override]
         cls, operator: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
-        if operator in (_aten.detach.default, _aten.alias.default):
-            return FrozenWeight(args[0]._content)
-        if operator is _aten.clone.default and isinstance(args[0]._content.held, Matrix):
-            return FrozenWeight(_Content(args[0]._content.held, args[0].precision))
+        if (view := _view_after(operator, *args)) is not None:
+            return FrozenWeight(args[0]._content, view)
+        if (
+            operator is _aten.clone.default
+            and (matrix := _stored(args[0]))
+            and not args[0]._view.is_turned
+        ):
+            return frozen(matrix, args[0].precision)
         roles = list(argument_roles(operator))
         given = dict(zip((name for name, *_ in roles), args, strict=False)) | (kwargs or {})
         plain = {n: _values_of(given[n], widens=aliased) for n, aliased, _ in roles if n in given}
@@ -122,15 +143,14 @@ class FrozenWeight(torch.Tensor):
 
 
 def frozen(matrix: Matrix, precision: Precision) -> FrozenWeight:
-    return FrozenWeight(_Content(matrix, precision))
+    return FrozenWeight(_Content(matrix, precision), _View())
 
 
 def matrix_of(weight: object) -> Matrix | None:
     """If it is a frozen weight that is still in its file, and needs no gradient."""
     if not isinstance(weight, FrozenWeight) or (weight.requires_grad and torch.is_grad_enabled()):
         return None
-    held = weight._content.held
-    return held if isinstance(held, Matrix) else None
+    return None if weight._view.is_turned else _stored(weight)
 
 
 def pieces_of(weight: torch.Tensor, unit_rows: int = 1) -> Iterator[torch.Tensor]:
@@ -163,9 +183,24 @@ def linear(
     return result.view(*input.shape[:-1], result.shape[-1]).to(input.dtype)
 
 
-def _addmm(bias: Any, inputs: Any, weight: Any, **factors: Any) -> torch.Tensor | None:
-    """As in GPT-2, whose matrices are stored the other way round."""
-    return None if factors else linear(inputs, weight, bias, is_transposed=True)
+def _multiply(
+    input: Any, other: Any, *, out: torch.Tensor | None = None, addend: Any = None, **factors: Any
+) -> torch.Tensor | None:
+    """`input @ other`, as models and losses that use no linear layer write it."""
+    if factors or not isinstance(other, FrozenWeight):
+        return None
+    is_turned = other._view.is_turned
+    result = linear(input, other.t() if is_turned else other, addend, is_transposed=not is_turned)
+    return result if result is None or out is None else out.resize_(result.shape).copy_(result)
+
+
+def _addmm(input: Any, mat1: Any, mat2: Any, **options: Any) -> torch.Tensor | None:
+    return _multiply(mat1, mat2, addend=input, **options)
+
+
+def _addmm_(input: Any, mat1: Any, mat2: Any, **factors: Any) -> Any:
+    result = _multiply(mat1, mat2, **factors)
+    return None if result is None else input.add_(result)
 
 
 def _embedding(
@@ -185,19 +220,46 @@ def _equal(first: torch.Tensor, second: torch.Tensor) -> bool | None:
     return None if one.head_rows != other.head_rows else all(torch.equal(*pair) for pair in pairs)
 
 
+def _view_after(operator: Any, weight: Any = None, *args: Any) -> _View | None:
+    """What an operator makes of a weight, if that is a view that needs no memory."""
+    if operator in (_aten.detach.default, _aten.alias.default):
+        return _View(*weight._view)
+    if operator not in _VIEWS or weight.ndim != 2 or not (matrix := _stored(weight)):
+        return None
+    rows, is_turned = weight._view
+    if operator is not _aten.slice.Tensor:
+        first, second = args[0] if operator is _aten.permute.default else args or (1, 0)
+        turns = (
+            first % 2 > second % 2 if operator is _aten.permute.default else (first - second) % 2
+        )
+        return _View(rows, is_turned != bool(turns))
+    dimension, start, stop, step = [*args, *[0, None, None, 1][len(args) :]]
+    kept = range(weight._content.held.shape[0])[rows][start:stop:step]
+    is_plain = kept and step == 1 and dimension % 2 == is_turned and matrix.has_plain_rows
+    return _View(slice(kept.start, kept.stop), is_turned) if is_plain else None
+
+
+def _stored(weight: FrozenWeight) -> Matrix | None:
+    """Its rows, if they are still in their file."""
+    held, rows = weight._content.held, weight._view.rows
+    if not isinstance(held, Matrix):
+        return None
+    return held if rows == slice(None) else held.between(rows.start, rows.stop)
+
+
 def _values_of(value: Any, *, widens: bool) -> Any:
     """An argument, with plain tensors for frozen weights."""
     if isinstance(value, list | tuple):
         return type(value)(map(functools.partial(_values_of, widens=widens), value))
     if not isinstance(value, FrozenWeight):
         return value
-    held = value._content.held
-    if isinstance(held, Matrix):
-        with torch.inference_mode(False), torch.no_grad():
-            held = held.decode()
-    if widens:
-        value._content.held = held
-    return held
+    content, view = value._content, value._view
+    with torch.inference_mode(False), torch.no_grad():
+        if not widens and (matrix := _stored(value)):
+            return view._replace(rows=slice(None)).of(matrix.decode())
+        if isinstance(content.held, Matrix):
+            content.held = content.held.decode()
+        return view.of(content.held)
 
 
 def _on_widened(weight: FrozenWeight, method: str, *args: Any, **kwargs: Any) -> Any:
@@ -206,7 +268,11 @@ def _on_widened(weight: FrozenWeight, method: str, *args: Any, **kwargs: Any) ->
 
 _FUNCTIONS: dict[Any, Callable[..., Any]] = {
     functional.linear: linear,
+    **dict.fromkeys(
+        (torch.mm, torch.matmul, torch.Tensor.matmul, torch.Tensor.__matmul__), _multiply
+    ),
     torch.addmm: _addmm,
+    torch.Tensor.addmm_: _addmm_,
     functional.embedding: _embedding,
     torch.equal: _equal,
 }
