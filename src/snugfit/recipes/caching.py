@@ -121,7 +121,7 @@ class FeatureCache:
         """The loss must be the same by both ways, on the shortest item beside another."""
         indexes = [int(items.tokens.argmin()), len(items) - 1]
         batch, device = items.batch(indexes), self._host.device
-        with self._host.step(), torch.no_grad():
+        with self._model.in_float32(), self._host.step(), torch.no_grad():
             features = self._frozen.features(batch.to(device))
             has_tokens = bool(items.tokens.any()) and features.ndim > 2
             layout = _Layout(tuple(features.shape[1 + has_tokens :]), has_tokens)

@@ -65,6 +65,10 @@ class FrozenWeight(torch.Tensor):
     def precision(self) -> Precision:
         return self._content.precision
 
+    @precision.setter
+    def precision(self, precision: Precision) -> None:
+        self._content.precision = precision
+
     def merge(self, adapter: LowRank) -> None:
         """Adds an adapter's product, and still stays in its file."""
         assert isinstance(self._content.held, Matrix)
@@ -233,7 +237,8 @@ def _view_after(operator: Any, weight: Any = None, *args: Any) -> _View | None:
             first % 2 > second % 2 if operator is _aten.permute.default else (first - second) % 2
         )
         return _View(rows, is_turned != bool(turns))
-    dimension, start, stop, step = [*args, *[0, None, None, 1][len(args) :]]
+    given: list[Any] = [*args, *[0, None, None, 1][len(args) :]]
+    dimension, start, stop, step = given
     kept = range(weight._content.held.shape[0])[rows][start:stop:step]
     is_plain = kept and step == 1 and dimension % 2 == is_turned and matrix.has_plain_rows
     return _View(slice(kept.start, kept.stop), is_turned) if is_plain else None

@@ -3,7 +3,7 @@
 import abc
 import contextlib
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -17,6 +17,7 @@ from torch.nn import functional
 from snugfit.data.records import Examples
 from snugfit.data.tasks import Task
 from snugfit.weights.precision import Precision
+from snugfit.weights.tensor import FrozenWeight
 
 Indexes = Sequence[int]
 
@@ -116,6 +117,16 @@ class Model(abc.ABC):
     def can_pack(self) -> bool:
         """Whether several items can share a row, and not see each other."""
         return False
+
+    @contextlib.contextmanager
+    def in_float32(self) -> Iterator[None]:
+        """For comparing two ways to one result. In int8, even padding changes the rounding."""
+        frozen = [w for w in self.network.parameters() if isinstance(w, FrozenWeight)]
+        with contextlib.ExitStack() as stack:
+            for owner in (self, *frozen) if self.precision else ():
+                stack.callback(setattr, owner, "precision", owner.precision)
+                owner.precision = Precision.FLOAT32
+            yield
 
     def merge(self) -> bool:
         """Folds any adapter into the weights. Returns whether there was one."""
