@@ -121,9 +121,9 @@ class Model(abc.ABC):
     @contextlib.contextmanager
     def in_float32(self) -> Iterator[None]:
         """For comparing two ways to one result. In int8, even padding changes the rounding."""
-        frozen = [w for w in self.network.parameters() if isinstance(w, FrozenWeight)]
+        owners: list[Any] = [w for w in self.network.parameters() if isinstance(w, FrozenWeight)]
         with contextlib.ExitStack() as stack:
-            for owner in (self, *frozen) if self.precision else ():
+            for owner in [*owners, self] if self.precision else ():
                 stack.callback(setattr, owner, "precision", owner.precision)
                 owner.precision = Precision.FLOAT32
             yield
