@@ -60,6 +60,10 @@ using Word = uint32_t;
 // A panel is packed so many values deep at a time. In int8 they share a rotation and a scale.
 constexpr int kBlockDepth = 256;
 
+// An int8 format's `kOffset` is added to its stored weights. This value of it adds nothing, and says
+// that a negative weight's product comes out too low by the weight's magnitude.
+constexpr int kComplemented = -1;
+
 // Packs one block of a panel. `depth` is a multiple of 16, and in int8 a power of two.
 using Pack = void (*)(const float* from, int64_t stride, int depth, Word* to);
 

@@ -36,7 +36,11 @@ template <typename Format>
     const Word *input_header = inputs, *weight_header = weights;
     typename Format::Sums sums[kRows][kVectors] = {};
     if constexpr (kIsScaled) {
-      EACH_SUM sums[row][vector] = splat(input_header[kLanes + row]);
+      EACH_SUM {
+        sums[row][vector] = Format::kOffset == kComplemented
+                                ? load<Ints>(weight_header + vector * stride + kLanes)
+                                : splat(input_header[kLanes + row]);
+      }
       inputs += 2 * kLanes, weights += 2 * kLanes;
     }
     const int64_t steps = std::min<int64_t>(left, kBlockDepth) / Format::kValuesPerWord;

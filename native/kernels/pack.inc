@@ -71,7 +71,7 @@ INLINE Floats rotate_groups(Floats* block) {
 // few huge activations, and the rotation spreads each over its block, where it would otherwise
 // round the rest to zero. The signs keep a block's mean from gathering in one value.
 //
-// The header has the scales, and what to start a sum from if weights are stored with `kOffset`.
+// The header has the scales, and what to start a sum from so as to make up for `kOffset`.
 template <bool kFromRows, bool kIsInput, int kOffset>
 void pack_int8(const float* from, int64_t stride, int depth, Word* to) {
   constexpr int kSigns = 0x7888;
@@ -99,10 +99,12 @@ void pack_int8(const float* from, int64_t stride, int depth, Word* to) {
     UNROLLED for (int step = 0; step < 4; ++step) {
       const Words bits = Words(fma(block[at + step], inverse, rounder));
       words += bits << 8 * step;
-      sums += bits - Words(rounder);
+      const Ints value = Ints(bits - Words(rounder));
+      sums += Words(kIsInput ? value : value < 0 ? value : 0);
     }
-    store(to + (2 + at / 4) * kLanes, kIsInput || !kOffset ? words ^ 0x80808080 : words);
+    store(to + (2 + at / 4) * kLanes, kIsInput || kOffset <= 0 ? words ^ 0x80808080 : words);
   }
   store(to, largest * (1.0f / 127 / float(kIsInput ? depth : 1)));
-  if (kIsInput) store(to + kLanes, sums * Word(-kOffset));
+  if (kIsInput) store(to + kLanes, sums * Word(-std::max(kOffset, 0)));
+  if (!kIsInput && kOffset == kComplemented) store(to + kLanes, -sums);
 }

@@ -29,16 +29,21 @@ INLINE Floats look_up(const float* table, Ints codes) {
 }
 
 // The instruction multiplies unsigned bytes by signed ones, and saturates each pair's sum at 16
-// bits. With the weights' signs moved to the inputs, no factor passes 127, and no pair saturates.
+// bits. With the weights' signs moved to the inputs, no factor passes 128, and no pair saturates.
+// An input is complemented and not negated, since on Zen negating takes a multiplier's turn.
 struct Int8 {
   using Sums = Ints;
-  static constexpr int kValuesPerWord = 4, kOffset = 0;
+  static constexpr int kValuesPerWord = 4, kOffset = kComplemented;
 
   template <int kRow>
   INLINE static Sums add(Sums sums, Words weights, const Word* inputs) {
-    const __m256i flipped = _mm256_sign_epi8(__m256i(splat(inputs[kRow])), __m256i(weights));
-    const __m256i pairs = _mm256_maddubs_epi16(_mm256_abs_epi8(__m256i(weights)), flipped);
-    return sums + Ints(_mm256_madd_epi16(pairs, _mm256_set1_epi16(1)));
+    const __m256i signs = _mm256_cmpgt_epi8(__m256i{}, __m256i(weights));
+    const __m256i magnitudes = _mm256_abs_epi8(__m256i(weights));
+    __m256i product;
+    asm("vpxor %2, %3, %1\n\tvpmaddubsw %1, %4, %1\n\tvpmaddwd %5, %1, %1\n\tvpaddd %1, %0, %0"
+        : "+x"(sums), "=&x"(product)
+        : "x"(signs), "x"(splat(inputs[kRow])), "x"(magnitudes), "x"(_mm256_set1_epi16(1)));
+    return sums;
   }
 };
 
