@@ -22,7 +22,7 @@ ARM_ROOT := build/arm/root-$(ARM_TORCH)
 ARM_PYTEST = -m pytest -v --timeout 1800 $(or $(ARGS),$(shell cat tools/arm/tests.txt))
 
 .PHONY: demo test test-newest cuda versions arm arm-user arm-exchange lint clean
-.PHONY: bench bench-frozen bench-scripts bench-snapshots endurance
+.PHONY: bench bench-every-weight bench-frozen bench-scripts bench-snapshots endurance
 .SECONDARY:
 
 demo: $(VENV)/built
@@ -77,6 +77,9 @@ bench-snapshots: $(VENV)/built
 bench-frozen: $(VENV)/built build/llama
 	$(BIN)/pip install --quiet --upgrade --no-deps --target build/peers bitsandbytes
 	$(BIN)/python -m benchmarks.frozen $(ARGS)
+
+bench-every-weight: $(VENV)/built
+	$(BIN)/python -m benchmarks.every_weight $(ARGS)
 
 bench-scripts: build/scripts/built
 	build/scripts/bin/python -m benchmarks.scripts $(ARGS)

@@ -19,19 +19,19 @@ ANSWER = "Ticket filed under: {}."
 
 
 def text(banking77: Path, work: Path) -> dict:
-    return _train(work / "run", MINILM, banking77, "--memory", "700MiB")
+    return _train(work / "run", MINILM, banking77, "--memory", "700MiB", "--optimizer", "adamw")
 
 
 def lora(banking77: Path, work: Path) -> dict:
     """Each query is answered with its intent, in a fixed phrase."""
     with (work / "chats.jsonl").open("w") as file:
-        for query, intent in _sample(banking77 / "train.csv", 500):
+        for query, intent in sample_rows(banking77 / "train.csv", 500):
             turns = ("user", query), ("assistant", ANSWER.format(intent.replace("_", " ")))
             messages = [{"role": role, "content": content} for role, content in turns]
             print(json.dumps({"messages": messages}), file=file)
     budget = "--memory", "900MiB", "--write-limit", 0
     record = _train(work / "run", SMOLLM, work / "chats.jsonl", "--epochs", 1, *budget)
-    for query, _ in _sample(banking77 / "test.csv", 2):
+    for query, _ in sample_rows(banking77 / "test.csv", 2):
         for name, model in (("before", SMOLLM), ("after", work / "run")):
             asked = "--model", model, "--prompt", query, "--max-new-tokens", 20
             answer = _snugfit("generate", *asked, *budget)
@@ -41,7 +41,7 @@ def lora(banking77: Path, work: Path) -> dict:
 
 def frozen(_: Path, work: Path) -> dict:
     """An epoch's time has its evaluation in it, and is read from the clock between two of them."""
-    _write_photos(photos := work / "photos", 320)
+    write_photos(photos := work / "photos", 320)
     ways = {
         "cached": ("--memory", "600MiB"),
         "not cached": ("--memory", "600MiB", "--no-cache"),
@@ -54,7 +54,7 @@ def frozen(_: Path, work: Path) -> dict:
 
 
 def images(_: Path, work: Path) -> dict:
-    _write_photos(photos := work / "photos", 180)
+    write_photos(photos := work / "photos", 180)
     return _train(work / "run", RESNET, photos, "--epochs", 2, "--memory", "1100MiB")
 
 
@@ -91,12 +91,12 @@ def _snugfit(*arguments: object, evaluated_at: list[float] | None = None) -> dic
     return fields
 
 
-def _sample(path: Path, count: int) -> list[list[str]]:
+def sample_rows(path: Path, count: int) -> list[list[str]]:
     with path.open(newline="", encoding="utf-8") as file:
         return random.Random(0).sample(list(csv.reader(file))[1:], count)
 
 
-def _write_photos(folder: Path, count: int) -> None:
+def write_photos(folder: Path, count: int) -> None:
     """JPEGs of ImageNet's usual size."""
     from PIL import Image
     from sklearn.datasets import load_sample_images

@@ -27,7 +27,7 @@ settings.load_profile("seeded")
 pytest.register_assert_rewrite("support")
 pytest_plugins = ["support.opencl", "support.cards", "support.tiny_models", "support.llama_cpp"]
 
-_FORKED = "memory", "snapshots", "compute", "gpu", "recipes", "weights"
+_FORKED = "memory", "snapshots", "compute", "gpu", "recipes", "weights", "optim"
 
 
 def pytest_addoption(parser):

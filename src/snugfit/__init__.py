@@ -13,6 +13,7 @@ from snugfit.errors import (
 )
 
 if TYPE_CHECKING:
+    from snugfit import optim
     from snugfit.integrations.frameworks.attaching import attach
     from snugfit.integrations.frameworks.unpacking import unpack
     from snugfit.recipes.library import load, load_tokenizer
@@ -31,6 +32,7 @@ __all__ = [
     "attach",
     "load",
     "load_tokenizer",
+    "optim",
     "unpack",
 ]
 
@@ -46,6 +48,8 @@ _LATE = {
 
 
 def __getattr__(name: str) -> Any:
+    if name == "optim":
+        return importlib.import_module("snugfit.optim")
     if name in _LATE:
         return getattr(importlib.import_module(_LATE[name]), name)
     raise AttributeError(f"module 'snugfit' has no attribute {name!r}")

@@ -192,6 +192,7 @@ class Runtime:
         options = Options(
             ample_bytes=manager.budget.total_for(manager.reviewer.whole_bytes, 0),
             no_write_bytes=self._alerts.no_write_bytes,
+            no_write_change=self._alerts.no_write_change,
             machine_bytes=self._machine_bytes,
             is_tiled_inexactly=not manager.tiler.exact,
             has_idle_cuda=has_idle_cuda(),

@@ -26,6 +26,8 @@ def test_the_budgets_that_it_names_really_run(snugfit, tiny_model, colours, tmp_
 def test_the_table(snugfit, tiny_model, colours):
     job = "--model", tiny_model, "--data", colours, "--image-size", 32
     lines = snugfit("plan", *job, "--memory", "2GiB").stdout.splitlines()
-    assert lines[0].startswith("smallest budget")
+    assert lines[0].split() == ["optimizer", "adamw"]
+    assert lines[1].startswith("auto takes           adamw from ")
+    assert lines[2].startswith("smallest budget")
     assert lines[-1].split()[:2] == ["2048", "MiB"]
     assert lines[-1].endswith("--memory")

@@ -98,3 +98,9 @@ def test_the_package_pytorch_lightning_works_too(call, tmp_path):
 def test_the_example(call, tmp_path):
     arguments = "--out", tmp_path, "--memory", "4GiB", "--width", 8
     assert "steps    56\n" in call("example", "lightning_trainer.py", *arguments)
+
+
+def test_updates_inside_backward(call):
+    assert call("fit_with_adamw", True) == call("fit_with_adamw", False)
+    with pytest.raises(pytest.fail.Exception, match="cannot be accumulated"):
+        call("fit_with_adamw", True, accumulate_grad_batches=2)

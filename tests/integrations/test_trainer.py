@@ -201,3 +201,18 @@ def test_the_example(call, tiny, tmp_path):
     arguments = "--model", tiny / "bert", "--out", tmp_path, "--memory", "4GiB"
     assert "steps    12\n" in call("example", "hugging_face_trainer.py", *arguments)
     assert call("load", tiny / "bert", tmp_path / "model")
+
+
+def test_updates_inside_backward(call, tiny, tmp_path):
+    def train(name, out, **options):
+        return call("train_with", name, tiny / "gpt2", tmp_path / out, **options)
+
+    expected = train("torch.optim.AdamW", "plain", max_grad_norm=0)
+    assert train("snugfit.optim.AdamW", "ours", max_grad_norm=0, **AMPLE) == expected
+    with pytest.raises(pytest.fail.Exception, match="max_grad_norm=0"):
+        train("snugfit.optim.AdamW", "clipped")
+
+    options = {"max_grad_norm": 0, "is_compact": True} | AMPLE
+    expected = train("snugfit.optim.Adafactor", "compact", **options)
+    resume = str(tmp_path / "compact/checkpoint-3")
+    assert train("snugfit.optim.Adafactor", "resumed", resume=resume, **options) == expected

@@ -17,11 +17,11 @@ from support.ranks import KILLED, on_ranks
 from support.training import MODELS
 
 
-def train(rank, step, name, folder=None, killed_at=None, **options):
+def train(rank, step, name, folder=None, killed_at=None, kind=torch.optim.SGD, **options):
     torch.manual_seed(rank)  # so each has its own data and dropout
     build, make_batch = MODELS[name]
     model = nn.parallel.DistributedDataParallel(build(), **options)
-    optimizer = torch.optim.SGD(model.parameters(), 0.01, momentum=0.9)
+    optimizer = kind(model.parameters(), 0.01, momentum=0.9)
     state = {"model": model, "optimizer": optimizer, "losses": []}
     snapshots = folder and snugfit.Snapshots(folder / str(rank), group=distributed.group.WORLD)
     for done in range((snapshots and (snapshots.restore(state) or 0)) or 0, 3):
@@ -46,6 +46,15 @@ def train_in_budget(rank, rooms_mib, write_limit, *args, **kwargs):
     assert stats.exact
     assert stats.swap_written_bytes or stats.recomputed_ops
     return result
+
+
+def test_an_update_inside_backward_waits_for_the_other_ranks_gradients():
+    def train_with_ours(*arguments):
+        with pytest.warns(snugfit.SnugfitWarning, match="updates wait for step"):
+            return train(*arguments, kind=snugfit.optim.SGD)
+
+    job = contextlib.nullcontext, "transformer"
+    assert on_ranks(train_with_ours, *job) == on_ranks(train, *job)
 
 
 def test_gradients_that_do_not_fit():

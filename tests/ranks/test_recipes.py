@@ -1,6 +1,5 @@
 """`snugfit train` on several ranks. Each has a folder of its own, as on separate boards."""
 
-import os
 import signal
 
 import pytest
@@ -8,11 +7,12 @@ import torch
 from torch import distributed
 
 from snugfit.errors import OptionError
+from snugfit.optim import compact
 from snugfit.ranks import LostRankError, Ranks
 from snugfit.recipes.host import Host
-from snugfit.recipes.job import Observer, Stopped
+from snugfit.recipes.job import Optimizer, Stopped
 from support.budgets import kernel_peak_bytes, runtime_with_room
-from support.jobs import assert_same_weights, run
+from support.jobs import Stopper, assert_same_weights, run
 from support.processes import in_child
 from support.ranks import KILLED, on_ranks
 from support.tiny_models import write_table
@@ -23,20 +23,14 @@ def run_rank(rank, model, data, out, observer=None, runtime=None, **settings):
     return run(model, data, out / str(rank), observer, host, **settings)
 
 
-class Signalling(Observer):
-    def __init__(self, number, step):
-        self.number, self.step = number, step
-
-    def stepped(self, progress):
-        if progress.step == self.step:
-            os.kill(os.getpid(), self.number)
-
-
-@pytest.mark.parametrize("trained_blocks", [None, 1])
-def test_two_ranks_equal_accumulating_two_batches(tiny, colours, tmp_path, trained_blocks):
+@pytest.mark.parametrize(
+    "options", [{}, {"trained_blocks": 1}, {"optimizer": Optimizer.ADAFACTOR_BFLOAT16}], ids=str
+)
+def test_two_ranks_equal_accumulating_two_batches(tiny, colours, tmp_path, options, monkeypatch):
     """An epoch has an odd number of batches, so its last step has none for the second rank."""
     job = {"model": tiny / "vit", "data": colours, "epochs": 2, "batch_size": 7, "image_pixels": 32}
-    job["trained_blocks"] = trained_blocks
+    job |= options
+    monkeypatch.setattr(compact, "_MIN_VALUES", 1000)
 
     def alone():
         torch.set_num_threads(1)
@@ -60,11 +54,11 @@ def test_a_kill_and_a_signal_change_no_bit(tiny, tmp_path):
 
     def killed(rank):
         with pytest.raises(LostRankError, match="Rank 0 has lost touch"):
-            run_rank(rank, observer=Signalling(signal.SIGKILL, 3) if rank else None, **job)
+            run_rank(rank, observer=Stopper(3, signal.SIGKILL) if rank else None, **job)
 
     def stopped(rank):
         with pytest.raises(Stopped) as stop:
-            run_rank(rank, observer=Signalling(signal.SIGTERM, 5) if rank else None, **job)
+            run_rank(rank, observer=Stopper(5, signal.SIGTERM) if rank else None, **job)
         return stop.value.step
 
     def finish(rank):

@@ -2,9 +2,7 @@
 
 import csv
 import json
-import os
 import shutil
-import signal
 
 import pytest
 import torch
@@ -13,17 +11,8 @@ from snugfit.errors import DataError, OptionError, SnugfitError
 from snugfit.recipes import best
 from snugfit.recipes.cards import read_card
 from snugfit.recipes.job import Observer, Stopped
-from support.jobs import assert_same_weights, run, score, weights
+from support.jobs import Stopper, assert_same_weights, run, score, weights
 from support.tiny_models import CHATML, tokenizer, write_chats, write_table
-
-
-class Stopper(Observer):
-    def __init__(self, step):
-        self.step = step
-
-    def stepped(self, progress):
-        if progress.step == self.step:
-            os.kill(os.getpid(), signal.SIGTERM)
 
 
 def curves(out):

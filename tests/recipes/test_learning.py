@@ -16,6 +16,7 @@ from snugfit.recipes.job import Augmentation, Lora, Source
 from snugfit.recipes.models import adapters, language
 from snugfit.recipes.models.images import augment
 from snugfit.recipes.models.sequences import Sequences
+from snugfit.weights import loss as weights_loss
 from snugfit.weights import matrix
 from snugfit.weights.loss import Finish
 from snugfit.weights.precision import Precision
@@ -24,9 +25,9 @@ from support.tiny_models import write_chats, write_table
 
 
 @pytest.mark.parametrize("name", ["llama", "gpt2", "gemma2"])
-@pytest.mark.parametrize("way", ["whole", "in parts", "frozen"])
+@pytest.mark.parametrize("way", ["whole", "in parts", "late", "late with a bias", "frozen"])
 def test_the_loss_and_gradients_are_those_of_transformers(tiny, tmp_path, name, way):
-    language._LOGITS_BYTES, matrix._MAX_WHOLE_ROWS, matrix._SLAB_ROWS = 3 * 4 * 300, 200, 64
+    language._LOGITS_BYTES, matrix._MAX_WHOLE_ROWS, matrix.SLAB_ROWS = 3 * 4 * 300, 200, 64
     source = Source(str(tiny / name))
     model, plain = (language.LanguageModel(source, None, None) for _ in range(2))
     if way == "frozen":
@@ -36,7 +37,13 @@ def test_the_loss_and_gradients_are_those_of_transformers(tiny, tmp_path, name, 
         for key, weight in plain.network.named_parameters():
             if weight.requires_grad:
                 model.network.get_parameter(key).data.copy_(weight.data.normal_(std=0.1))
+    if "bias" in way:
+        for network in (model.network, plain.network):
+            network.lm_head.bias = torch.nn.Parameter(torch.linspace(-1, 1, 300))
     items = model.index(open_dataset(write_chats(tmp_path / "a.jsonl"), None, Columns()).train)
+    if "late" in way:
+        weights_loss.SLAB_ROWS = 64
+        assert model.give_gradients_once()
     batch, count = items.batch(range(5)), int(items.targets[:5].sum())
     assert model._probe.finish == Finish(cap=0.5 if name == "gemma2" else None)
     if way == "whole":

@@ -2,7 +2,6 @@
 
 import csv
 import json
-import os
 import signal
 
 import numpy as np
@@ -12,21 +11,12 @@ from hypothesis import strategies as st
 
 from snugfit.errors import OptionError, SnapshotError
 from snugfit.recipes.cards import read_card
-from snugfit.recipes.job import Lora, Observer, Stopped
+from snugfit.recipes.job import Lora, Stopped
 from snugfit.recipes.passes import Passes
 from snugfit.weights import kernels
 from snugfit.weights.precision import Precision
-from support.jobs import assert_same_weights, run, score, weights
+from support.jobs import Stopper, assert_same_weights, run, score, weights
 from support.tiny_models import write_chats, write_table
-
-
-class Stopper(Observer):
-    def __init__(self, step):
-        self.step = step
-
-    def stepped(self, progress):
-        if progress.step == self.step:
-            os.kill(os.getpid(), signal.SIGINT)
 
 
 def rates(out):
@@ -39,7 +29,13 @@ def test_a_stopped_run_leaves_an_adapter_and_keeps_its_choices(tiny, tmp_path):
     settings = {"max_steps": 6, "lora": Lora(alpha=4, dropout=0.1)}
     run(*job, tmp_path / "unbroken", precision=Precision.BFLOAT16, **settings)
     with pytest.raises(Stopped) as stop:
-        run(*job, out := tmp_path / "run", Stopper(2), precision=Precision.BFLOAT16, **settings)
+        run(
+            *job,
+            out := tmp_path / "run",
+            Stopper(2, signal.SIGINT),
+            precision=Precision.BFLOAT16,
+            **settings,
+        )
     assert stop.value.result.validation is None
     assert read_card(out / "model").step == 2
     assert score(out, job[1]).overall.loss > 0

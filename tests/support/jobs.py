@@ -1,5 +1,8 @@
 """Runs recipes in plain PyTorch."""
 
+import os
+import signal
+
 import peft  # noqa: F401 (once, and not in each fork)
 import torch
 from safetensors.torch import load_file
@@ -14,6 +17,17 @@ from snugfit.recipes.training import train
 def run(model, data, out, observer=None, host=None, **settings):
     job = Job(model=Source(str(model)), data=data, out=out, resumable=True, **settings)
     return train(job, host or Host(), observer or Observer())
+
+
+class Stopper(Observer):
+    """Sends this process a signal after that step."""
+
+    def __init__(self, step, number=signal.SIGTERM):
+        self.step, self.number = step, number
+
+    def stepped(self, progress):
+        if progress.step == self.step:
+            os.kill(os.getpid(), self.number)
 
 
 def weights(out):

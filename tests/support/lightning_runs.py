@@ -196,3 +196,23 @@ def use_the_older_package(out):
     trainer.fit(type("Module", (Recipe, package.LightningModule), {})(), *loaders())
     trainer.save_checkpoint(kept.last_model_path)
     return runtime.stats().steps, Path(kept.last_model_path)
+
+
+def fit_with_adamw(of_snugfit, **options):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.network = nn.Sequential(nn.Linear(4, 8), nn.Tanh(), nn.Linear(8, 1))
+
+        def training_step(self, batch):
+            return self.network(batch).square().mean()
+
+        def configure_optimizers(self):
+            optimizer = (snugfit.optim if of_snugfit else torch.optim).AdamW(self.parameters())
+            return [optimizer], [torch.optim.lr_scheduler.StepLR(optimizer, 1)]
+
+    torch.manual_seed(0)
+    quiet = {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=2, **quiet, **options)
+    trainer.fit(module := Module(), DataLoader(torch.randn(12, 4), 4))
+    return digest(*module.parameters())

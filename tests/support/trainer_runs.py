@@ -228,3 +228,20 @@ def train_unusually(source, out, oddity):
     with pytest.warns(match="plain files.*slice") if kind is Trainer else contextlib.nullcontext():
         trainer.train()
     assert load(source, out / "checkpoint-2") == weights_of(trainer.model)
+
+
+def train_with(name, source, out, *, room_mib=None, resume=None, is_compact=False, **arguments):
+    """`name` is that of an optimizer, in torch or in snugfit. Also returns the logged norms."""
+    trainer = make(source, out, gradient_accumulation_steps=1, logging_steps=1, **arguments)
+    if is_compact:
+        snugfit.optim.compact._MIN_VALUES = 1000
+        snugfit.optim.store_in_bfloat16(trainer.model.parameters())
+    package, kind = name.split(".optim.")
+    optimizers = snugfit.optim if package == "snugfit" else torch.optim
+    trainer.optimizer = getattr(optimizers, kind)(trainer.model.parameters(), 1e-3)
+    if room_mib:
+        snugfit.attach(trainer, budget_with(room_mib), snapshots=True)
+    trainer.train(resume)
+    return weights_of(trainer.model), [
+        entry.get("grad_norm") for entry in trainer.state.log_history
+    ]

@@ -53,7 +53,7 @@ def assert_alike(network, expected):
 @pytest.mark.parametrize("name", ["llama", "gemma2", "gpt2"])
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_outputs_and_gradients_from_shards_and_slabs(tiny, tmp_path, name, dtype):
-    matrix._MAX_SLAB_BYTES, matrix._MAX_WHOLE_ROWS, matrix._SLAB_ROWS = 3000, 200, 128
+    matrix._MAX_SLAB_BYTES, matrix._MAX_WHOLE_ROWS, matrix.SLAB_ROWS = 3000, 200, 128
     plain(tiny / name).to(dtype).save_pretrained(tmp_path, max_shard_size="20KB")
     ours, theirs = (
         with_lora(snugfit.load(tmp_path, precision="float32")),

@@ -38,7 +38,9 @@ def hosting(
     pulse.begin("starting")
     device = choose_device(budget)
     runtime = make_runtime(budget, device)  # a bad size is refused before the slow import
-    runtime._tuning = dataclasses.replace(runtime._tuning, spares_drive=spares_drive)
+    runtime._tuning = dataclasses.replace(
+        runtime._tuning, spares_drive=spares_drive, advises_optimizer=False
+    )
     # A budget that cannot hold the libraries is then refused at entry, and not overrun by them.
     importlib.import_module("transformers.modeling_utils")
     from snugfit.recipes.host import Host

@@ -17,7 +17,7 @@ from snugfit.cli.options import (
     positive,
 )
 from snugfit.data.tasks import Task
-from snugfit.recipes.job import Augmentation, Job, Lora
+from snugfit.recipes.job import Augmentation, Job, Lora, Optimizer
 from snugfit.weights.precision import Precision
 
 
@@ -49,6 +49,9 @@ class JobOptions:
     batch_size: BatchSize = None
     accumulate: Annotated[int, _count("Batches in a step.")] = 1
     lr: Annotated[float | None, _number("The peak learning rate. [default: by the model]")] = None
+    optimizer: Annotated[
+        Optimizer, Option(help="auto takes the first of these that needs no writes in the budget.")
+    ] = Optimizer.AUTO
     seed: Seed = 0
     freeze: Annotated[bool, Option("--freeze", help="Keep the backbone fixed.")] = False
     train_blocks: Annotated[int | None, _count("Freeze all but the last N blocks.", 0)] = None
@@ -78,7 +81,9 @@ class JobOptions:
     eval_steps: Annotated[
         int | None, _count("Evaluate every so many. [default: each epoch, up to 10 times]")
     ] = None
-    save_minutes: Annotated[float, _number("Save a snapshot this often.")] = 10
+    save_minutes: Annotated[
+        float | None, _number("Save a snapshot this often. [default: 10, if the drive can bear it]")
+    ] = None
     save_steps: Annotated[int | None, _count("Save one every so many too.")] = None
     restart: Annotated[bool, Option("--restart", help="Start over, despite snapshots.")] = False
 
@@ -95,6 +100,7 @@ class JobOptions:
             batch_size=self.batch_size,
             accumulate=self.accumulate,
             learning_rate=self.lr,
+            optimizer=self.optimizer,
             seed=self.seed,
             eval_steps=self.eval_steps,
             image_pixels=self.image_size,
@@ -114,5 +120,5 @@ class JobOptions:
             resumable=True,
             restart=self.restart,
             save_steps=self.save_steps,
-            save_seconds=60 * self.save_minutes,
+            save_seconds=self.save_minutes and 60 * self.save_minutes,
         )

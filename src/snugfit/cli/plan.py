@@ -1,8 +1,9 @@
 """`snugfit plan`."""
 
 import dataclasses
+from collections.abc import Mapping
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
@@ -46,11 +47,22 @@ def plan(
 
         job, runtime = options.job(model, columns, out), make_runtime(budget)
         result = forecast(job, runtime, lambda: say("Timing a few steps, with no training."))
-    show_forecast(result, as_json)
+    budgets = {one.value: size_bytes for one, size_bytes in result.budgets.items()}
+    *better, last = budgets or [""]
+    steps = ", ".join(f"{name} from {format_size(budgets[name])}" for name in better)
+    fields = {"optimizer": result.optimizer.value, "optimizer_budgets": budgets}
+    rows = {"optimizer": result.optimizer.value, "auto takes": last and f"{steps}, else {last}"}
+    show_forecast(result.forecast, as_json, fields, rows)
 
 
-def show_forecast(result: "Forecast", as_json: bool) -> None:
-    show(as_json, dataclasses.asdict(result), _summary(result))
+def show_forecast(
+    result: "Forecast",
+    as_json: bool,
+    fields: Mapping[str, Any] = {},
+    rows: Mapping[str, str] = {},
+) -> None:
+    given = {name: value for name, value in rows.items() if value}
+    show(as_json, {**dataclasses.asdict(result), **fields}, given | _summary(result))
     if not as_json:
         whole_run = f"{'whole run':>10} " if result.steps else ""
         traffic = f"{'read a step':>12} {'swap a day':>11}  drive life"

@@ -16,6 +16,7 @@ _CHECK_SECONDS = 0.25
 class Alerts:
     def __init__(self, manager: Manager, *, has_gpu_budget: bool) -> None:
         self.no_write_bytes = 0  # a budget that needs none, if this one wears the drive
+        self.no_write_change = ""  # of optimizer, that would do as well
         self._manager, self._budget, self._meter = manager, manager.budget, manager.meter
         self._reported_peak_bytes = 0
         self._checked_at = -math.inf
@@ -36,9 +37,8 @@ class Alerts:
     def at_exit(self) -> None:
         self._check_memory()
         self._check_snapshots()
-        manager, limit = self._manager, self._meter.limit
-        if limit.automatic and not self.no_write_bytes and self._wears_drive():
-            self.no_write_bytes = manager.reviewer.no_write_budget_bytes(manager.counters())
+        if self._meter.limit.automatic and not self.no_write_bytes and self._wears_drive():
+            self._find_ways_to_no_writes()
 
     def at_entry(self, usable_bytes: int) -> None:
         budget_bytes = self._budget.total_bytes
@@ -93,6 +93,13 @@ class Alerts:
         bytes_per_day = self._meter.pace.bytes_per_day or 0
         return bytes_per_day > self._meter.limit.drive.sustainable_bytes_per_day
 
+    def _find_ways_to_no_writes(self) -> None:
+        manager = self._manager
+        self.no_write_bytes = manager.reviewer.no_write_budget_bytes(manager.counters())
+        step = manager.plan_cache.reported.step
+        if step and not self._has_gpu_budget and manager.make_room_to_plan(step.recording):
+            self.no_write_change = manager.optimizer_load.remedy(step)
+
     def _report_wear(self) -> None:
         """Once, when steady steps have been measured to write faster than the drive can bear."""
         limit, reviewer = self._meter.limit, self._manager.reviewer
@@ -103,10 +110,11 @@ class Alerts:
         if limit.automatic:
             if not reviewer.verdict.find_budget_bytes:
                 return
-            self.no_write_bytes = reviewer.no_write_budget_bytes(self._manager.counters())
+            self._find_ways_to_no_writes()
             outlook = (
                 "The job will wait once that drive's credit is spent, which `snugfit drive` "
-                f"shows. For no writes, raise memory to {format_size(self.no_write_bytes)}"
+                f"shows. For no writes, {self.no_write_change and f'{self.no_write_change}. Or '}"
+                f"raise memory to {format_size(self.no_write_bytes)}"
             )
         self._reported_writes = True
         warn(

@@ -27,6 +27,7 @@ from snugfit.memory.cpu.gate import Gate
 from snugfit.memory.cpu.lookahead import Lookahead
 from snugfit.memory.cpu.patches import patches
 from snugfit.memory.neighbours import Neighbours
+from snugfit.memory.optimizer_load import OptimizerLoad
 from snugfit.memory.plan_cache import PlanCache
 from snugfit.memory.recompute.saved import problem_with_recomputing
 from snugfit.memory.review import Reviewer, Spill
@@ -69,6 +70,7 @@ class Tuning:
     recompute: bool = True
     cools: bool = True  # whether the libraries' pages and the heap may leave
     spares_drive: bool = False  # the heap is parked only as a last resort
+    advises_optimizer: bool = True  # a command picks its own
     on_recording: Callable[[Recording], None] | None = None  # of every step. Nothing is planned
     dry_run: bool = False  # with that: all but the running operator's tensors are zeroed
 
@@ -99,7 +101,7 @@ class Manager:
         settle_vector_maths()
         self.budget = budget
         self.meter = WriteMeter(write_limit)
-        self.spill = Spill()
+        self.spill, self.optimizer_load = Spill(), OptimizerLoad()
         self.uncompiled = Uncompiled()
         self._tuning = tuning
         self._core = core = load_core()
@@ -291,8 +293,10 @@ class Manager:
             self._backend.is_in_optimizer = True
             self.loop.stand_down()
 
-    def _after_optimizer(self, *_: object) -> None:
+    def _after_optimizer(self, optimizer: torch.optim.Optimizer, *_: object) -> None:
         if self._is_in_planned_step():
+            if self._tuning.advises_optimizer:
+                self.optimizer_load.note(optimizer)
             self._backend.is_in_optimizer = False
             self._backend.wake()
 

@@ -53,7 +53,9 @@ _ROWS = {
     "mv addmv": _pure(),
     "convolution": _pure("convolution"),
     "convolution_backward": Row(tiling="convolution_backward"),
-    "frozen_product": Row(("cpu",), workspace=0),  # snugfit's own
+    # snugfit's own
+    "frozen_product": Row(("cpu",), workspace=0),
+    "adafactor_update": Row(workspace=0),
     # Attention. On the CPU it is tagged as random, but takes no dropout.
     "_scaled_dot_product_flash_attention_for_cpu": _pure("attention"),
     "_scaled_dot_product_flash_attention_for_cpu_backward": Row(tiling="attention"),

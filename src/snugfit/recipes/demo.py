@@ -9,7 +9,7 @@ from concurrent.futures.process import BrokenProcessPool
 from pathlib import Path
 
 from snugfit.errors import SnugfitError
-from snugfit.recipes.job import Augmentation, Job, Observer, Progress, Source
+from snugfit.recipes.job import Augmentation, Job, Observer, Optimizer, Progress, Source
 from snugfit.system.limits import peak_bytes
 
 PRETRAINED = "microsoft/resnet-50"
@@ -69,6 +69,7 @@ def _prepare(out: Path) -> tuple[Job, str | None]:
         max_steps=_STEPS,
         batch_size=_BATCH_SIZE,
         learning_rate=3e-3,
+        optimizer=Optimizer.ADAMW,  # as plain PyTorch has
         image_pixels=64,
         augmentation=Augmentation.NONE,
     )

@@ -6,11 +6,12 @@ times are real and its numbers are not. It needs only the room of its largest op
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 from snugfit.memory.forecaster import Forecast, Forecaster
 from snugfit.plan.forecast import typical
 from snugfit.recipes.host import Host
-from snugfit.recipes.job import Job
+from snugfit.recipes.job import Job, Optimizer
 from snugfit.runtime import Runtime
 from snugfit.trace.records import Trace
 
@@ -18,18 +19,30 @@ from snugfit.trace.records import Trace
 _DRY_STEPS = 3
 
 
-def forecast(job: Job, runtime: Runtime, on_start: Callable[[], None]) -> Forecast:
+class JobForecast(NamedTuple):
+    forecast: Forecast
+    optimizer: Optimizer  # which that is for
+    budgets: dict[Optimizer, int]  # from which `auto` takes each. Empty if it has no choice
+
+
+def forecast(job: Job, runtime: Runtime, on_start: Callable[[], None]) -> JobForecast:
     """`runtime` has the job's budget, swap folder and write limit, and has not been entered."""
-    from snugfit.recipes.training import rehearse
+    from snugfit.recipes.origin import Origin
+    from snugfit.recipes.preparing import Setup, open_data
+    from snugfit.recipes.updating import Updater
 
     traces: list[Trace] = []
     runtime._tuning = dataclasses.replace(
         runtime._tuning, on_recording=lambda step: traces.append(step.to_trace()[0]), dry_run=True
     )
     with runtime:
-        manager = runtime._manager
+        manager, host = runtime._manager, Host(runtime)
         assert manager
-        steps = rehearse(job, Host(runtime), _DRY_STEPS, on_start)
+        setup = Setup(job, open_data(job, host), host, Origin.new(job))
+        on_start()
+        Updater(setup).rehearse(_DRY_STEPS)
+        batches, optimizer, budgets = setup.steps * job.accumulate, setup.optimizer, setup.budgets
         fixed_bytes = manager.counters().max_fixed_bytes
-    trace = typical(traces[1:])
-    return Forecaster(trace, fixed_bytes, manager.budget, manager.meter.limit).forecast(steps)
+        del setup
+    forecaster = Forecaster(typical(traces[1:]), fixed_bytes, manager.budget, manager.meter.limit)
+    return JobForecast(forecaster.forecast(batches), optimizer, budgets)

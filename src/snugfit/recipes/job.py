@@ -19,6 +19,23 @@ class Augmentation(str, enum.Enum):
     FLIP = "flip"  # and crop
 
 
+class Optimizer(str, enum.Enum):
+    """After `AUTO`, from the most faithful to the most compact."""
+
+    AUTO = "auto"
+    ADAMW = "adamw"
+    ADAFACTOR = "adafactor"
+    ADAFACTOR_BFLOAT16 = "adafactor-bfloat16"
+
+    @property
+    def description(self) -> str:
+        return {
+            Optimizer.ADAMW: "AdamW",
+            Optimizer.ADAFACTOR: "Adafactor",
+            Optimizer.ADAFACTOR_BFLOAT16: "Adafactor on bfloat16 weights",
+        }[self]
+
+
 @dataclass(frozen=True)
 class Source:
     """Where a model comes from, and what of it may run."""
@@ -56,6 +73,7 @@ class Job:
     batch_size: int | None = None
     accumulate: int = 1  # batches in a step
     learning_rate: float | None = None
+    optimizer: Optimizer = Optimizer.AUTO
     seed: int = 0
     eval_steps: int | None = None
     image_pixels: int | None = None
@@ -70,7 +88,7 @@ class Job:
     resumable: bool = False
     restart: bool = False
     save_steps: int | None = None
-    save_seconds: float = math.inf
+    save_seconds: float | None = None  # None is as often as the drive's credit allows
 
     @property
     def model_directory(self) -> Path:
@@ -131,6 +149,7 @@ class Result:
     skipped_examples: int
     truncated_examples: int
     trained_parameters: int
+    optimizer: Optimizer
     precision: Precision | None  # of products with frozen weights, if it has such
     tokens_per_second: float | None  # in this process's training steps, with no padding
     train_loss: float  # the mean over the last epoch, or its last thousand steps

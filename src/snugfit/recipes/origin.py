@@ -6,7 +6,7 @@ from typing import Any
 
 from snugfit.errors import SnapshotError
 from snugfit.ranks import Ranks
-from snugfit.recipes.job import Job
+from snugfit.recipes.job import Job, Optimizer
 from snugfit.snapshots import loading
 from snugfit.snapshots.bases import Bases
 from snugfit.snapshots.reader import Snapshot, use_snapshot
@@ -23,6 +23,7 @@ STEPS_NAME = "the number of steps (--epochs, --max-steps)"  # in a run's identit
 class Origin:
     format: int
     precision: Precision | None  # None if frozen weights are float32 tensors, for torch's products
+    optimizer: Optimizer = Optimizer.AUTO
     pass_tokens: int | None = None  # 0 if each batch is a pass of its own
     steps: int = 0  # as last planned
     first_steps: int = 0  # as planned at the start, before any rise of `--epochs`
@@ -33,11 +34,12 @@ class Origin:
     def new(cls, job: Job) -> "Origin":
         return cls(format=RUN_FORMAT, precision=kernels.choose(job.precision))
 
-    def settled(self, steps: int, pass_tokens: int) -> "Origin":
+    def settled(self, steps: int, pass_tokens: int, optimizer: Optimizer) -> "Origin":
         """A run may be made longer. Fewer steps show in its identity, and are refused there."""
         is_longer = steps > self.steps > 0
         return dataclasses.replace(
             self,
+            optimizer=optimizer,
             pass_tokens=pass_tokens,
             steps=steps,
             first_steps=self.first_steps if steps >= self.steps > 0 else steps,
@@ -48,7 +50,10 @@ class Origin:
     def fields(self) -> dict[str, Any]:
         """For a snapshot."""
         precision = self.precision and self.precision.value
-        return dataclasses.asdict(self) | {"precision": precision}
+        return dataclasses.asdict(self) | {
+            "precision": precision,
+            "optimizer": self.optimizer.value,
+        }
 
 
 def find_origin(job: Job, ranks: Ranks) -> Origin:
@@ -59,7 +64,11 @@ def find_origin(job: Job, ranks: Ranks) -> Origin:
         if goes_on and (saved := saved_run(job.snapshot_directory)) is not None:
             steps = saved.get("identity", {}).get(STEPS_NAME, 0)
             unsaid = {"format": 1, "precision": None, "pass_tokens": 0, "rising_from": 0}
-            fields |= unsaid | {"steps": steps, "first_steps": steps}
+            fields |= unsaid | {
+                "optimizer": Optimizer.ADAMW.value,
+                "steps": steps,
+                "first_steps": steps,
+            }
             fields |= {name: saved[name] for name in fields if name in saved}
     fields = ranks.share(fields)[0]
     if fields["format"] not in range(1, RUN_FORMAT + 1):
@@ -67,7 +76,8 @@ def find_origin(job: Job, ranks: Ranks) -> Origin:
             f"{job.out} is a run of format {fields['format']}, and this snugfit reads up to "
             f"{RUN_FORMAT}. Upgrade it, or choose another --out."
         )
-    return Origin(**fields | {"precision": fields["precision"] and Precision(fields["precision"])})
+    precision = fields["precision"] and Precision(fields["precision"])
+    return Origin(**fields | {"precision": precision, "optimizer": Optimizer(fields["optimizer"])})
 
 
 def saved_run(directory: Path) -> dict[str, Any] | None:

@@ -1,5 +1,6 @@
 """From a job to its data and its model, with every choice that it left open made."""
 
+import math
 from typing import Any
 
 import torch
@@ -9,13 +10,16 @@ from snugfit.data.records import Dataset
 from snugfit.data.seen import Role, Seen
 from snugfit.data.tasks import Task
 from snugfit.errors import OptionError
+from snugfit.optim import store_in_bfloat16
+from snugfit.recipes import fitting
 from snugfit.recipes.batching import count_steps
 from snugfit.recipes.cards import read_seen
 from snugfit.recipes.freezing import FrozenPart
 from snugfit.recipes.host import Host
-from snugfit.recipes.job import DEFAULT_TOKENS, Augmentation, Job
+from snugfit.recipes.job import DEFAULT_TOKENS, Augmentation, Job, Optimizer
 from snugfit.recipes.models import hub
 from snugfit.recipes.models.base import Model
+from snugfit.recipes.models.failures import explaining
 from snugfit.recipes.origin import RUN_FORMAT, STEPS_NAME, Origin
 from snugfit.recipes.passes import Passes, choose_pass_tokens
 from snugfit.recipes.resuming import digest_weights
@@ -59,14 +63,21 @@ class Setup:
         self._weights_digest = digest_weights({} if host.is_dry else model.pretrained_weights())
         self.frozen: FrozenPart | None = None
         if job.trained_blocks is not None:
+            model.thaw()
             sample = self.train.batch([int(self.train.tokens.argmin())])
             self.frozen = FrozenPart(model, sample, job.trained_blocks)
         fresh = (pair for pair in model.network.named_parameters() if pair[0] in model.fresh_keys)
         self._frozen_fresh_digest = digest_weights({n: p for n, p in fresh if not p.requires_grad})
-        model.network.to(host.device)
 
         self.batch_size = job.batch_size or model.batch_size
         self.step_batches = job.accumulate * host.ranks.count
+        is_open = job.optimizer is origin.optimizer is Optimizer.AUTO
+        self.budgets = self._find_budgets() if is_open or host.is_dry else {}
+        self.optimizer, self.optimizer_reason = self._choose_optimizer(origin)
+        model.network.to(host.device)
+        if self.optimizer is Optimizer.ADAFACTOR_BFLOAT16:
+            store_in_bfloat16(model.trained_weights())
+        model.thaw()
         self.steps_per_epoch = count_steps(len(self.train), self.batch_size, self.step_batches)
         epochs = job.epochs or (None if job.max_steps else _DEFAULT_EPOCHS)
         self.steps = min(n for n in (epochs and epochs * self.steps_per_epoch, job.max_steps) if n)
@@ -77,7 +88,7 @@ class Setup:
         if pass_tokens is None:
             pass_tokens = host.ranks.share(self._choose_pass_tokens())[0]
         self.passes = Passes(self.train.tokens, pass_tokens, bool(pass_tokens) and model.can_pack())
-        self.origin = origin.settled(self.steps, pass_tokens)
+        self.origin = origin.settled(self.steps, pass_tokens, self.optimizer)
 
     @property
     def has_fixed_inputs(self) -> bool:
@@ -102,6 +113,7 @@ class Setup:
         """All that the result depends on."""
         return {
             "--lr": self.learning_rate,
+            **({} if self.optimizer is Optimizer.ADAMW else {"--optimizer": self.optimizer.value}),
             "--seed": self.job.seed,
             "--accumulate": self.job.accumulate,
             "the number of ranks": self.host.ranks.count,
@@ -117,11 +129,35 @@ class Setup:
             "Planned steps": f"{self.steps:,}, or {self.steps / self.steps_per_epoch:.3g} epochs",
             "--batch-size": self.batch_size,
             "--accumulate": self.job.accumulate,
+            "--optimizer": self.optimizer.value,
             "--lr": f"{self.learning_rate:.3g}",
             "--seed": self.job.seed,
             **self.model.settings,
             "--precision": precision and precision.value,
         }
+
+    def _find_budgets(self) -> fitting.Budgets:
+        """An adapter's state is small as it is, and a GPU has a budget of another kind."""
+        is_on_cpu = self.host.device.type == "cpu" and self.host.budget_bytes < math.inf
+        if self.model.has_adapter or not is_on_cpu:
+            return {}
+        sample = self.train.batch([int(self.train.tokens.argmax())])
+        rows = min(self.batch_size, len(self.train))
+        sizes = fitting.measure(self.model, sample, rows, self.model.trained_weights())
+        return fitting.budgets_for(sizes, keeps_gradients=self.step_batches > 1)
+
+    def _choose_optimizer(self, origin: Origin) -> fitting.Choice:
+        """Ranks take the most compact that any of them needs."""
+        host, asked = self.host, self.job.optimizer
+        if asked is Optimizer.ADAFACTOR_BFLOAT16 and self.model.has_adapter:
+            raise OptionError(f"--optimizer {asked.value} is for --full. An adapter stays float32.")
+        choice = fitting.Choice(origin.optimizer if asked is Optimizer.AUTO else asked)
+        if choice.optimizer is Optimizer.AUTO:
+            choice = fitting.choose(self.budgets, host.budget_bytes)
+        order = [one.value for one in Optimizer]
+        choices = host.ranks.share([order.index(choice.optimizer.value), choice.reason])
+        place, reason = max(choices)
+        return fitting.Choice(Optimizer(order[place]), reason)
 
     def _choose_pass_tokens(self) -> int:
         if self.job.accumulate == 1 or not self.model.precision or self.frozen:
@@ -161,9 +197,14 @@ def _load_model(job: Job, dataset: Dataset, host: Host, origin: Origin) -> Model
         from snugfit.recipes.models.texts import TextClassifier
 
         return TextClassifier(job.model, dataset.classes, job.max_tokens)
+    from snugfit.recipes.models import adapters
     from snugfit.recipes.models.language import LanguageModel
 
-    precision = None if job.full else host.precision(origin.precision)
+    # With --full, weights wait in their file until it is known in which type they are to be.
+    with explaining(job.model, "a language model"):
+        is_waiting = job.full and not adapters.base_of(job.model)
+    wanted = Precision.FLOAT32 if is_waiting else None if job.full else origin.precision
+    precision = host.precision(wanted)
     model = LanguageModel(job.model, job.max_tokens, precision, is_dry=host.is_dry)
     if job.full:
         model.merge()

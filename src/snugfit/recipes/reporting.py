@@ -28,7 +28,7 @@ def describe(result: Result, *, is_stopped: bool = False) -> dict[str, str]:
         f"{result.best_step}"
         + (f" (loss {before:.3f} before training)" if before is not None else ""),
         "trained": f"{result.steps} steps on {counted(result.train_examples, noun)}{classes}, "
-        f"{result.trained_parameters:,} weights",
+        f"{result.trained_parameters:,} weights, by {result.optimizer.description}",
     }
     if result.precision:
         rows["precision"] = f"{result.precision.value} products with the frozen weights"

@@ -15,7 +15,7 @@ import xxhash
 
 from snugfit.errors import OptionError, SnapshotError, warn
 from snugfit.ranks import Ranks
-from snugfit.recipes.job import Job, Stopped
+from snugfit.recipes.job import Job, Optimizer, Stopped
 from snugfit.recipes.origin import STEPS_NAME, Origin, saved_run
 from snugfit.snapshots import access
 from snugfit.snapshots.arrays import View, describe_array
@@ -76,11 +76,11 @@ class Checkpoints:
             warn(f"{changes}, so the last bits may differ from those of an unbroken run.")
         return done
 
-    def after_step(self, step: int) -> None:
+    def after_step(self, step: int, seconds_between: float) -> None:
         """Saves if that is due. Raises `Stopped` if a signal has asked for that."""
         job = self._job
         by_steps = job.save_steps and step % job.save_steps == 0
-        is_due = self._confer(by_steps or time.monotonic() > self._saved_at + job.save_seconds)
+        is_due = self._confer(by_steps or time.monotonic() > self._saved_at + seconds_between)
         if self._signal:
             self.finish(step)
         elif is_due:
@@ -121,7 +121,8 @@ class Checkpoints:
         directory, identity = self._job.snapshot_directory, self._run["identity"]
         if (saved := saved_run(directory)) is None:
             return
-        was = saved.get("identity", {})
+        unsaid = {"--optimizer": Optimizer.ADAMW.value}
+        was, identity = unsaid | saved.get("identity", {}), unsaid | identity
         if (asked := self._job.precision) is not Precision.AUTO:
             kept = self._origin.precision or Precision.FLOAT32
             was, identity = (

@@ -22,7 +22,7 @@ from snugfit.recipes.concluding import conclude
 from snugfit.recipes.evaluating import Evaluation
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Job, Observer, Progress, Result, Stopped
-from snugfit.recipes.origin import Origin, find_origin
+from snugfit.recipes.origin import find_origin
 from snugfit.recipes.outputs import prepare_out, require_apart_from_inputs
 from snugfit.recipes.pacing import Pacing
 from snugfit.recipes.preparing import Setup, open_data
@@ -65,6 +65,8 @@ def train(job: Job, host: Host, observer: Observer) -> Result:
     setup = Setup(job, dataset, host, origin)
     if precision := setup.model.precision:
         observer.say(f"Frozen weights stay in their file, and are multiplied in {precision.value}.")
+    if setup.optimizer_reason:
+        observer.say(setup.optimizer_reason)
     result = _fit(setup, observer, deadline)
     if host.ranks.is_first and (dataset.test or dataset.task is Task.LANGUAGE):
         seen, model = setup.seen, setup.model if setup.model.reload(job.model_directory) else None
@@ -73,14 +75,6 @@ def train(job: Job, host: Host, observer: Observer) -> Result:
         result = conclude(job, dataset, seen, model, result, host, observer)
     host.ranks.meet()  # the test may outlast the timeout of any other message
     return result
-
-
-def rehearse(job: Job, host: Host, count: int, on_start: Callable[[], None]) -> int:
-    """Makes a few steps on the largest batch, and keeps nothing. Returns the job's batches."""
-    setup = Setup(job, open_data(job, host), host, Origin.new(job))
-    on_start()
-    Updater(setup).rehearse(count)
-    return setup.steps * job.accumulate
 
 
 def _fit(setup: Setup, observer: Observer, deadline: float) -> Result:
@@ -134,7 +128,7 @@ class _Run:
             metrics = stack.enter_context(Metrics(self._job.metrics_path, self._resumed_step))
             self._record, self._checkpoints.before_saving = metrics.append, metrics.flush
         self._best.begin(digest_identity(identity), restart=self._job.restart)
-        self._pacing = Pacing(setup.host.throttle, self._job.accumulate)
+        self._pacing = Pacing(setup.host.throttle, self._job.accumulate, self._job.out)
         self._cache: FeatureCache | None = None
         self._notes = list(setup.dataset.notes)
         self._train_seconds = self._cache_seconds = 0.0
@@ -198,13 +192,21 @@ class _Run:
                     self._record(row)
                 if is_last or self._is_out_of_patience(done):
                     break
-                self._checkpoints.after_step(done)
+                self._checkpoints.after_step(done, self._seconds_between_saves(done))
                 self._pacing.after_step(setup.steps - done, deadline - time.monotonic())
                 with self._checkpoints.heeding_signals(done) as heed:
                     self._pacing.pause(heed, swap_only=False)
                 self._observer.begin(f"in step {done + 1} of {setup.steps}")
                 started = time.monotonic()
         return done
+
+    def _seconds_between_saves(self, done: int) -> float:
+        return self._job.save_seconds or self._pacing.seconds_between_saves(
+            self._updater.snapshot_bytes, self._seconds_left(done)
+        )
+
+    def _seconds_left(self, done: int) -> float:
+        return statistics.median_low(self._recent_seconds) * (self._setup.steps - done)
 
     def _is_out_of_patience(self, done: int) -> bool:
         best, patience = self._best.card, self._job.patience
@@ -233,7 +235,7 @@ class _Run:
             examples_per_second=update.examples / seconds,
             examples=examples,
             tokens_per_second=update.tokens / seconds,
-            seconds_left=statistics.median_low(self._recent_seconds) * (self._setup.steps - done),
+            seconds_left=self._seconds_left(done),
         )
         self._observer.stepped(progress)
 
@@ -332,6 +334,7 @@ class _Run:
             skipped_examples=dataset.skipped_count,
             truncated_examples=setup.train.truncated + setup.validation.truncated,
             trained_parameters=sum(weight.numel() for weight in self._updater.weights.values()),
+            optimizer=setup.optimizer,
             precision=setup.model.precision,
             tokens_per_second=self._tokens / self._train_seconds if self._tokens else None,
             train_loss=statistics.fmean(self._losses),

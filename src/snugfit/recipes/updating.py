@@ -11,19 +11,19 @@ import torch
 from torch import nn
 
 from snugfit.errors import OptionError
+from snugfit.optim import Adafactor
+from snugfit.optim.compact import stored_values
 from snugfit.recipes.batching import Prefetcher, Step, longest_first, training_steps
 from snugfit.recipes.determinism import Determinism
+from snugfit.recipes.fitting import MAX_FUSED_BYTES, sparse_embeddings
+from snugfit.recipes.job import Optimizer
 from snugfit.recipes.models.base import Batch
 from snugfit.recipes.passes import Rows
 from snugfit.recipes.preparing import Setup
 from snugfit.recipes.replicas import add_gradients
-from snugfit.units import MIB
 
 _WARM_UP_SHARE = 0.1
 _MAX_GRADIENT_NORM = 1.0
-
-# A fused update is several times as fast, but cannot be tiled. So it leaves out larger weights.
-_MAX_FUSED_BYTES = 16 * MIB
 
 # In a run of fewer steps, batch norm's running statistics trail far behind the weights.
 _MIN_STEPS_TO_SETTLE, _MAX_SETTLING_BATCHES = 100, 4
@@ -45,8 +45,10 @@ class _Order(NamedTuple):
 class Updater:
     def __init__(self, setup: Setup) -> None:
         self._setup, self._network = setup, setup.model.network
-        self.weights = {n: p for n, p in self._network.named_parameters() if p.requires_grad}
-        self.optimizer = torch.optim.AdamW(_groups(self.weights), setup.learning_rate)
+        trained = {n: p for n, p in self._network.named_parameters() if p.requires_grad}
+        self.weights = {name: stored_values(weight) for name, weight in trained.items()}
+        self._trained = list(trained.values())
+        self.optimizer = _make_optimizer(setup, self._trained)
         self._prefetcher = Prefetcher(self._prepare)
         self._determinism = Determinism(setup.host.device)
 
@@ -59,6 +61,13 @@ class Updater:
     def changing(self) -> dict[str, torch.Tensor]:
         """What a snapshot needs of the model. Frozen weights come from its own files again."""
         return self.buffers | self.weights
+
+    @functools.cached_property
+    def snapshot_bytes(self) -> int:
+        """After a step, and before any coding."""
+        state = (value for one in self.optimizer.state.values() for value in one.values())
+        tensors = (value for value in state if isinstance(value, torch.Tensor))
+        return sum(tensor.nbytes for tensor in (*self.changing.values(), *tensors))
 
     @property
     def data_seconds(self) -> float:
@@ -158,13 +167,14 @@ class Updater:
 
     def _step(self, batch: Batch | None, scale: float, rate: float | None) -> float:
         host = self._setup.host
+        for group in self.optimizer.param_groups if rate is not None else ():
+            group["lr"] = rate
         with _explaining_batch_norm(), host.step():
             loss = self._setup.model.run(batch.to(host.device), scale).loss if batch else 0.0
             if rate is not None:
-                add_gradients(host.ranks, list(self.weights.values()))
-                for group in self.optimizer.param_groups:
-                    group["lr"] = rate
-                nn.utils.clip_grad_norm_(self.weights.values(), _MAX_GRADIENT_NORM)
+                add_gradients(host.ranks, self._trained)
+                if self._setup.optimizer is Optimizer.ADAMW:  # Adafactor limits its own updates
+                    nn.utils.clip_grad_norm_(self._trained, _MAX_GRADIENT_NORM)
                 self.optimizer.step()
                 self.optimizer.zero_grad()
         return loss
@@ -183,8 +193,19 @@ def _explaining_batch_norm() -> Iterator[None]:
         ) from error
 
 
-def _groups(weights: dict[str, nn.Parameter]) -> list[dict[str, Any]]:
+def _make_optimizer(setup: Setup, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
+    if setup.optimizer is Optimizer.ADAMW:
+        return torch.optim.AdamW(_groups(weights), setup.learning_rate)
+    for table in sparse_embeddings(setup.model.network) if setup.host.ranks.count == 1 else ():
+        table.sparse = True
+    # On a GPU a step may have to start again, with other kernels.
+    is_whole = setup.model.give_gradients_once() and setup.step_batches == 1
+    in_backward = is_whole and setup.host.device.type == "cpu"
+    return Adafactor(weights, setup.learning_rate, in_backward=in_backward)
+
+
+def _groups(weights: list[nn.Parameter]) -> list[dict[str, Any]]:
     groups: dict[bool, list[nn.Parameter]] = {}
-    for weight in weights.values():
-        groups.setdefault(weight.is_cuda or weight.nbytes <= _MAX_FUSED_BYTES, []).append(weight)
+    for weight in weights:
+        groups.setdefault(weight.is_cuda or weight.nbytes <= MAX_FUSED_BYTES, []).append(weight)
     return [{"params": group, "fused": is_fused} for is_fused, group in groups.items()]

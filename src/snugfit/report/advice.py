@@ -25,6 +25,7 @@ class Options(NamedTuple):
     machine_bytes: int
     is_tiled_inexactly: bool
     has_idle_cuda: bool
+    no_write_change: str = ""  # of optimizer, that would need none in this budget
 
 
 def advise(stats: Stats, options: Options) -> str:
@@ -32,6 +33,8 @@ def advise(stats: Stats, options: Options) -> str:
     lost_seconds = stats.recompute_seconds + stats.stall_seconds
     if stats.overrun_bytes:
         goal, size_bytes = "keep to the budget", stats.job_peak_bytes * 17 // 16
+    elif options.no_write_change and not stats.yielded_bytes:
+        return f"To stop the writes, {options.no_write_change}."
     elif options.no_write_bytes:
         goal, size_bytes = "stop the writes", options.no_write_bytes
     elif options.is_tiled_inexactly:

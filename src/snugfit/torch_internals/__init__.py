@@ -6,6 +6,7 @@ from snugfit.torch_internals.requirements import problem_with, require, unsuppor
 require("memory")  # the other modules look names up as they are imported
 
 from snugfit.torch_internals.autograd import (
+    clipping_norm,
     in_backward,
     is_built_in,
     references,
@@ -30,7 +31,11 @@ from snugfit.torch_internals.dispatch import (
 )
 from snugfit.torch_internals.gating import gating, in_transform, takes_lists
 from snugfit.torch_internals.overrides import gives_channels_last, overriding
-from snugfit.torch_internals.own_operators import define_operator, parallel_for_address
+from snugfit.torch_internals.own_operators import (
+    define_operator,
+    define_update,
+    parallel_for_address,
+)
 from snugfit.torch_internals.rehearsal import rehearse
 from snugfit.torch_internals.switches import read_switches, switched
 from snugfit.torch_internals.tensors import (
@@ -76,8 +81,10 @@ __all__ = [
     "OperatorInfo",
     "argument_roles",
     "bare_kernels",
+    "clipping_norm",
     "current_raw_stream",
     "define_operator",
+    "define_update",
     "existing_tensors",
     "expands_segments",
     "gating",

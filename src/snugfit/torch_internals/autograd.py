@@ -2,6 +2,7 @@
 
 import functools
 import sys
+import traceback
 import weakref
 from collections.abc import Iterator
 from typing import Any
@@ -13,6 +14,14 @@ _C: Any = torch._C
 
 def in_backward() -> bool:
     return bool(_C._current_graph_task_id() != -1)
+
+
+def clipping_norm() -> float | None:
+    """The `max_norm` of the `clip_grad_norm_` that the caller is inside, if any."""
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_globals.get("__name__") == "torch.nn.utils.clip_grad":
+            return float(frame.f_locals.get("max_norm", 0))
+    return None
 
 
 def saved_tensors(node: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor | None]]:

@@ -19,13 +19,7 @@ def define_operator(
     dispatch before the arguments. `register_autograd` would take longer than a small product.
     """
     library, name = _library(), schema.partition("(")[0]
-    # The key is only ever on once there is an interceptor, and making one takes time.
-    entry = functools.cache(lambda: interceptor().entry(f"{OWN_NAMESPACE}::{name}"))
-    library.define(schema)
-    library.impl(name, kernel, "CPU")
-    library.impl(name, outline, "Meta")
-    library.m.impl(name, KEY_NAME, lambda *args: entry()(*args), False)
-    operator: Callable[..., torch.Tensor] = getattr(getattr(torch.ops, OWN_NAMESPACE), name).default
+    operator = _define(schema, kernel, "CPU", outline)
 
     def below_autograd(*args: Any) -> torch.Tensor:
         with torch._C._AutoDispatchBelowAutograd():
@@ -39,9 +33,30 @@ def define_operator(
     return operator
 
 
+def define_update(
+    schema: str, kernel: Callable[..., Any], outline: Callable[..., Any]
+) -> Callable[..., torch.Tensor]:
+    """An operator with no gradient, whose kernel is torch's own operators on any device."""
+    return _define(schema, kernel, "CompositeExplicitAutograd", outline)
+
+
 def parallel_for_address() -> int | None:
     """Of the C function that runs a callback on torch's threads."""
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
+
+
+def _define(
+    schema: str, kernel: Callable[..., Any], backend: str, outline: Callable[..., Any]
+) -> Callable[..., torch.Tensor]:
+    library, name = _library(), schema.partition("(")[0]
+    # The key is only ever on once there is an interceptor, and making one takes time.
+    entry = functools.cache(lambda: interceptor().entry(f"{OWN_NAMESPACE}::{name}"))
+    library.define(schema)
+    library.impl(name, kernel, backend)
+    library.impl(name, outline, "Meta")
+    library.m.impl(name, KEY_NAME, lambda *args: entry()(*args), False)
+    operator: Callable[..., torch.Tensor] = getattr(getattr(torch.ops, OWN_NAMESPACE), name).default
+    return operator
 
 
 @functools.cache

@@ -54,13 +54,14 @@ def without_memory(like: torch.Tensor, device: torch.device) -> torch.Tensor:
 
 
 def wrapper_tensor(
-    kind: type[torch.Tensor], shape: Sequence[int], strides: Sequence[int] | None
+    kind: type[torch.Tensor],
+    shape: Sequence[int],
+    strides: Sequence[int] | None,
+    dtype: torch.dtype = torch.float32,
+    device: Any = "cpu",
 ) -> Any:
-    """A float32 tensor of a subclass, with no memory. Its `__torch_dispatch__` does all."""
-    cpu = torch.device("cpu")
-    return torch.Tensor._make_wrapper_subclass(
-        kind, shape, strides, dtype=torch.float32, device=cpu
-    )
+    """A tensor of a subclass, with no memory. Its `__torch_dispatch__` does all."""
+    return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
 
 
 def argument_roles(operator: Any) -> Iterator[tuple[str, bool, bool]]:

@@ -17,7 +17,7 @@ from snugfit.weights.precision import Precision
 
 # A layer's matrix is mostly one slab, since joining the results of several takes time. A vocabulary
 # is cut finely, since the loss has the logits of a whole slab at once.
-_MAX_SLAB_BYTES, _MAX_WHOLE_ROWS, _SLAB_ROWS = 48 * MIB, 30_000, 2048
+_MAX_SLAB_BYTES, _MAX_WHOLE_ROWS, SLAB_ROWS = 48 * MIB, 30_000, 2048
 
 _MAX_PARTS = 256
 
@@ -69,7 +69,7 @@ class Matrix:
     @functools.cached_property
     def slabs(self) -> list[Slab]:
         is_whole = self.rows <= _MAX_WHOLE_ROWS and self.extent.size_bytes <= _MAX_SLAB_BYTES
-        count = self.rows if is_whole else _SLAB_ROWS
+        count = self.rows if is_whole else SLAB_ROWS
         if not is_whole and self.rows <= _MAX_WHOLE_ROWS:
             count = -(-self.rows // -(-self.extent.size_bytes // _MAX_SLAB_BYTES))
         with torch.inference_mode(False):

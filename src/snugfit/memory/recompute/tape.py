@@ -24,7 +24,7 @@ import torch
 from snugfit.memory.backend import Backend, Taping
 from snugfit.memory.recompute.calls import Call, Value
 from snugfit.memory.tiling.overlap import is_dense
-from snugfit.torch_internals import OperatorInfo, bare_kernels, storage_bytes
+from snugfit.torch_internals import OperatorInfo, bare_kernels, in_backward, storage_bytes
 
 # What a call and its values take, besides their copies of small operands.
 _CALL_BYTES = 2000
@@ -84,6 +84,8 @@ class Tape:
                     return None
                 values[id(tensor)] = value
             call = self._backend.record(info, args, kwargs, values, next(self._order))
+            for used in call.inputs:
+                used.users.append(weakref.ref(call))
             if taping is Taping.PLANNED and not self.keep_inputs(call):
                 return None
             return call
@@ -104,10 +106,6 @@ class Tape:
                     value.home = weakref.ref(storage, functools.partial(self._homes.pop, block))
                     call.outputs.append((index, weakref.ref(value)))
                     value.strides = tensors[index].stride()
-            reference = weakref.ref(call)
-            for value in call.inputs:
-                if value.call:
-                    value.users.append(reference)
             self.clock = call.order
             self.own_bytes += call.copied_bytes + _CALL_BYTES
             self.recorded_seconds += call.seconds
@@ -264,15 +262,23 @@ class Tape:
         return root
 
     def _give_up(self, root: Value) -> None:
-        """A root is about to be written. If it is held, the tape takes a copy or starts over."""
-        if root.held is None:
-            root.home = None
-            self._roots.pop(root.block, None)
-        elif self.in_use or self._dropped():
-            with bare_kernels():
-                self._copy_root(root)
-        else:
-            self._clear()
+        """A root is about to be written. If a dropped value comes from it, the tape takes a copy.
+
+        An update inside backward writes a weight when all that came from it has been used.
+        """
+        if root.held is not None:
+            if not (self.in_use or in_backward() or self._dropped()):
+                self._clear()
+                return
+            calls = _calls_from(root)
+            if self.in_use or any(value.dropped for call in calls for value in _outputs(call)):
+                with bare_kernels():
+                    self._copy_root(root)
+                return
+            for call in calls:
+                call.has_inputs = False
+        root.home = root.held = None
+        self._roots.pop(root.block, None)
 
     def _copy_root(self, root: Value) -> None:
         assert root.held is not None
@@ -357,6 +363,23 @@ def _missing_outputs(call: Call) -> dict[Value, int]:
         for index, reference in call.outputs
         if (value := reference()) and value.storage() is None
     }
+
+
+def _outputs(call: Call) -> list[Value]:
+    """Without those that have become roots."""
+    return [value for _, output in call.outputs if (value := output()) and value.call]
+
+
+def _calls_from(root: Value) -> set[Call]:
+    """Those that could not be made again without it."""
+    calls: set[Call] = set()
+    pending = [root]
+    while pending:
+        for user in pending.pop().users:
+            if (call := user()) and call.has_inputs is not False and call not in calls:
+                calls.add(call)
+                pending += _outputs(call)
+    return calls
 
 
 def _calls_for(wanted: Iterable[Value]) -> list[Call]:

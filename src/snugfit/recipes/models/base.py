@@ -142,6 +142,23 @@ class Model(abc.ABC):
             logits: torch.Tensor = self.network(**batch.inputs).logits
         return logits
 
+    def run_body(self, batch: Batch) -> None:
+        """A forward pass, without what the loss takes in parts."""
+        self.logits(batch)
+
+    def trained_weights(self) -> list[torch.nn.Parameter]:
+        return [weight for weight in self.network.parameters() if weight.requires_grad]
+
+    def thaw(self) -> None:
+        """Brings into memory any trained weights that are still in their file."""
+        if self.precision and not self.has_adapter:
+            self.precision = None
+            self.network.requires_grad_()
+
+    def give_gradients_once(self) -> bool:
+        """Asks that `run` give each weight its whole gradient at once. False if it cannot."""
+        return True
+
     def pretrained_weights(self) -> dict[str, torch.Tensor]:
         return {k: v for k, v in self.network.state_dict().items() if k not in self.fresh_keys}
 

@@ -47,6 +47,7 @@ class LanguageModel(Model):
         self.encoder = Encoder(tokenizer, tokens.token_limit(max_tokens, network.config, tokenizer))
         self._source, self._is_dry = source, is_dry
         self._probe: Probe | None = None
+        self._gives_head_gradient_last = False
         if self.has_adapter:
             adapters.fuse(network)
 
@@ -65,6 +66,21 @@ class LanguageModel(Model):
         if had_adapter:
             self.network = adapters.merge(self.network).requires_grad_(not self.precision)
         return had_adapter
+
+    def trained_weights(self) -> list[torch.nn.Parameter]:
+        return super().trained_weights() or list(self.network.parameters())
+
+    def give_gradients_once(self) -> bool:
+        """Otherwise a head in memory has a backward pass for each part of the logits."""
+        assert self._probe
+        head = self.network.get_output_embeddings()
+        learns = any(weight.requires_grad for weight in head.parameters())
+        self._gives_head_gradient_last = learns and type(head) is torch.nn.Linear
+        return self._gives_head_gradient_last or not learns or not self._probe.finish
+
+    def run_body(self, batch: Batch) -> None:
+        with feeding_head(self.network, batch.targets.new_empty(0)):
+            self.logits(batch)
 
     def reload(self, folder: Path) -> bool:
         if self.has_adapter:
@@ -131,26 +147,29 @@ class LanguageModel(Model):
             with feeding_head(self.network, places):
                 return cross_entropies(self.logits(batch)[0], targets, scale)
 
+        head = self.network.get_output_embeddings()
+        late = loss.LateGradient(head) if self._gives_head_gradient_last else None
         with feeding_head(self.network, places[:0]) as inputs:
             self.logits(batch)
         hidden = inputs.pop().flatten(0, 1).index_select(0, places)
-        learns, head = (
-            scale is not None and hidden.requires_grad,
-            self.network.get_output_embeddings(),
-        )
-        if type(head) is torch.nn.Linear and (matrix := matrix_of(head.weight)):
-            assert self.precision
-            losses, gradient = loss.cross_entropies(
-                hidden, targets, matrix, head.bias, finish, self.precision, with_gradient=learns
-            )
+        learns = scale is not None and hidden.requires_grad
+        matrix = matrix_of(head.weight) if type(head) is torch.nn.Linear else None
+        if rows := loss.Table(head.weight.detach()) if late else matrix:
+            arguments = hidden.detach(), targets, rows, head.bias, finish
+            precision = self.precision or Precision.FLOAT32
+            losses, gradient = loss.cross_entropies(*arguments, precision, with_gradient=learns)
             gradient = gradient if gradient is None or scale is None else gradient.mul_(scale)
         else:
             loose, count = hidden.detach().requires_grad_(learns), self._count_parts(len(targets))
             parts = zip(loose.tensor_split(count), targets.tensor_split(count), strict=True)
             each = [cross_entropies(finish(head(part)), wanted, scale) for part, wanted in parts]
             losses, gradient = torch.cat(each), loose.grad
-        if learns:
-            hidden.backward(gradient)
+        roots = {hidden: gradient} if learns else {}
+        if late and scale is not None:
+            late.compute = lambda: loss.head_gradients(*arguments, losses, scale)
+            roots[late.root] = None
+        if roots:
+            torch.autograd.backward([*roots], [*roots.values()])
         return losses
 
     def _count_parts(self, rows: int) -> int:
