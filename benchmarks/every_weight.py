@@ -43,8 +43,8 @@ RACES = {
 
 # The model, its data, the score, and options.
 QUALITIES = {
-    "text": (MINILM, "banking77", "test_accuracy", "--epochs", 1),
-    "images": (RESNET, "digits", "test_accuracy", "--epochs", 2, "--image-size", 32),
+    "text": (MINILM, "banking77", "test_accuracy"),
+    "images": (RESNET, "digits", "test_accuracy", "--image-size", 64),
     "language": (SMOLLM, "short-passages", "test_loss", "--max-steps", 60, "--batch-size", 2),
 }
 _TOKENS = {"passages": 256, "short-passages": 64}
