@@ -12,7 +12,7 @@ NEWEST_TORCH := 2.14.1
 # What leans most on torch's internals, and the stored formats.
 NEWEST_TESTS := $(addprefix tests/memory/test_,$(addsuffix .py,\
 	other_torches autograd dropped_tensors generators sizes exactness tiling_rules)) \
-	tests/snapshots/test_formats.py
+	tests/snapshots/test_formats.py tests/optim/test_in_backward.py tests/optim/test_compact.py
 
 CUDA_TESTS := tests/gpu tests/snapshots/test_cuda.py -k cuda
 
