@@ -18,6 +18,7 @@ from benchmarks.frozen import inputs
 from benchmarks.recipes import MINILM, RESNET, SMOLLM, sample_rows, write_photos
 from benchmarks.scripts.running import TUNED_MALLOC
 from benchmarks.tables import header, row
+from snugfit.recipes.demo import write_digits
 from snugfit.units import MIB
 
 OPTIMIZERS = "adamw", "adafactor", "adafactor-bfloat16"
@@ -71,15 +72,10 @@ def _data(name: str, banking77: Path, out: Path) -> Path:
 
 def _write_digits(folder: Path) -> None:
     """Two in five are for the test, so that one mistake is 0.14 points."""
-    from PIL import Image
-    from sklearn.datasets import load_digits
-
-    digits = load_digits()
-    for index, (ink, digit) in enumerate(zip(digits.images, digits.target, strict=True)):
-        (place := folder / ("test" if index % 5 < 2 else "train") / str(digit)).mkdir(
-            parents=True, exist_ok=True
-        )
-        Image.fromarray((ink * (255 / 16)).round().astype("uint8")).save(place / f"{index}.png")
+    write_digits(folder / "train")
+    for path in [*folder.glob("train/*/*.png")]:
+        if int(path.stem) % 5 < 2:
+            os.renames(path, folder / "test" / path.parent.name / path.name)
 
 
 def _train(model: str, data: Path, *options: object, **environment: str) -> dict:
@@ -149,15 +145,12 @@ def _race(name: str, data: Path) -> dict:
     }
 
 
-def _quality(name: str, data: Path, out: Path) -> dict:
-    """Each run is kept, since all of them take long."""
+def _quality(name: str, data: Path) -> dict:
     model, _, score, *options = QUALITIES[name]
 
     def measure(seed: int, optimizer: str) -> float:
-        if not (path := out / f"{name}.{optimizer}.{seed}.score").exists():
-            chosen = *options, "--optimizer", optimizer, "--seed", seed
-            path.write_text(str(_train(model, data, *chosen, OMP_NUM_THREADS="1")[score]))
-        return float(path.read_text())
+        chosen = *options, "--optimizer", optimizer, "--seed", seed
+        return _train(model, data, *chosen, OMP_NUM_THREADS="1")[score]
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # nothing here is timed
         runs = {key: pool.submit(measure, *key) for key in itertools.product(range(3), OPTIMIZERS)}
@@ -180,7 +173,7 @@ def main() -> None:
     for name in options.only:
         print(f"running {name}", flush=True)
         data = _data((RACES | QUALITIES)[name][1], options.banking77, options.out)
-        record = _race(name, data) if name in RACES else _quality(name, data, options.out)
+        record = _race(name, data) if name in RACES else _quality(name, data)
         (options.out / f"{name}.json").write_text(json.dumps(record))
     for names in (RACES, QUALITIES):
         paths = {name: options.out / f"{name}.json" for name in names}

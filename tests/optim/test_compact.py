@@ -1,8 +1,5 @@
 """Weights in bfloat16, against float32 ones with the same values."""
 
-import copy
-import io
-
 import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use
@@ -11,6 +8,7 @@ from torch import nn
 import snugfit
 from snugfit import optim
 from support.budgets import digest
+from support.copies import copy_by
 
 
 class Mixed(nn.Module):
@@ -67,19 +65,7 @@ def test_a_copy_goes_on_with_the_same_bits(way, tmp_path):
 
     model, optimizer = start()
     first_loss, _ = learn(model, optimizer, 1)
-    other = start()
-    if way == "state_dict":
-        other[0].load_state_dict(model.state_dict())
-        other[1].load_state_dict(optimizer.state_dict())
-    elif way == "deepcopy":
-        other = copy.deepcopy((model, optimizer))
-    elif way == "pickle":
-        torch.save((model, optimizer), file := io.BytesIO())
-        other = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    else:
-        with snugfit.Snapshots(tmp_path) as snapshots:
-            snapshots.save(1, {"all": [model, optimizer]})
-            snapshots.restore({"all": [*other]})
+    other = copy_by(way, model, optimizer, start, tmp_path)
     assert (result := learn(*other, 3)) == learn(model, optimizer, 3)
     assert result[0] < first_loss
 

@@ -2,7 +2,6 @@
 
 import copy
 import gc
-import io
 import weakref
 
 import pytest
@@ -16,6 +15,7 @@ from torch.utils.checkpoint import checkpoint
 import snugfit
 from snugfit import optim
 from support.budgets import digest
+from support.copies import copy_by
 
 
 class Network(nn.Module):
@@ -126,15 +126,7 @@ def test_state_goes_to_torchs_optimizer_and_back():
 def test_a_copy_goes_on_alike(kind, way, tmp_path):
     model, optimizer = start(kind)
     learn(model, optimizer, range(3))
-    if way == "deepcopy":
-        other = copy.deepcopy((model, optimizer))
-    elif way == "pickle":
-        torch.save((model, optimizer), file := io.BytesIO())
-        other = torch.load(io.BytesIO(file.getvalue()), weights_only=False)
-    else:
-        with snugfit.Snapshots(tmp_path) as snapshots:
-            snapshots.save(3, {"all": [model, optimizer]})
-            snapshots.restore({"all": [*(other := start(kind))]})
+    other = copy_by(way, model, optimizer, lambda: start(kind), tmp_path)
     before = digest(*other[0].parameters())
     other[0](3).backward()
     assert digest(*other[0].parameters()) != before

@@ -13,7 +13,7 @@ from snugfit.units import MIB
 _TILING_ROOM_BYTES = 64 * MIB
 _TILING_SHARE = 1 / 8
 
-_UPDATE_COPIES = 2  # of a weight's size, that Adam makes
+UPDATE_COPIES = 2  # of a weight's size, that Adam makes
 
 
 def typical(traces: Sequence[Trace]) -> Trace:
@@ -66,7 +66,7 @@ def updated_in_backward(trace: Trace) -> Trace | None:
             storages[gradient].size_bytes,
         )
         storages[gradient] = dataclasses.replace(storages[gradient], last_index=at)
-        workspace_bytes = max(operators[at].workspace_bytes, _UPDATE_COPIES * size_bytes)
+        workspace_bytes = max(operators[at].workspace_bytes, UPDATE_COPIES * size_bytes)
         operators[at] = dataclasses.replace(operators[at], workspace_bytes=workspace_bytes)
     return Trace(tuple(operators), tuple(storages))
 

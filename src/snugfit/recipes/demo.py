@@ -61,7 +61,7 @@ def _fresh_process() -> ProcessPoolExecutor:
 
 
 def _prepare(out: Path) -> tuple[Job, str | None]:
-    _write_digits(out / "digits")
+    write_digits(out / "digits")
     job = Job(
         model=Source(PRETRAINED),
         data=out / "digits",
@@ -87,7 +87,7 @@ def _prepare(out: Path) -> tuple[Job, str | None]:
     return small, failure
 
 
-def _write_digits(folder: Path) -> None:
+def write_digits(folder: Path) -> None:
     from PIL import Image
     from sklearn.datasets import load_digits
 

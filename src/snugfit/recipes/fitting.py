@@ -13,6 +13,7 @@ from torch import nn
 
 from snugfit.memory.operands import tensors_in
 from snugfit.optim.compact import is_worth_halving
+from snugfit.plan.forecast import UPDATE_COPIES
 from snugfit.recipes.job import Optimizer
 from snugfit.recipes.models.base import Batch, Model
 from snugfit.torch_internals import BelowAutograd, OperatorInfo
@@ -52,9 +53,9 @@ class Choice(NamedTuple):
     reason: str = ""  # for the user, if there was anything to choose
 
 
-def measure(model: Model, sample: Batch, rows: int, weights: list[nn.Parameter]) -> Sizes:
+def measure(model: Model, sample: Batch, rows: int) -> Sizes:
     """`sample` has the longest item, and a batch has so many `rows`."""
-    results = _result_sizes(model, sample)
+    results, weights = _result_sizes(model, sample), model.trained_weights()
     held_bytes = max(_LARGEST_HELD * max(results), _SHARE_HELD * sum(results))
     by_rows = {table.weight for table in sparse_embeddings(model.network, alone=True)}
     return Sizes(
@@ -68,7 +69,8 @@ def measure(model: Model, sample: Batch, rows: int, weights: list[nn.Parameter])
 
 def budgets_for(sizes: Sizes, *, keeps_gradients: bool) -> Budgets:
     weight_bytes, activation_bytes = sizes.weight_bytes, sizes.activation_bytes
-    unfused_bytes = 2 * sizes.largest_bytes if sizes.largest_bytes > MAX_FUSED_BYTES else 0
+    is_fused = sizes.largest_bytes <= MAX_FUSED_BYTES
+    unfused_bytes = 0 if is_fused else UPDATE_COPIES * sizes.largest_bytes
     # The largest gradient comes last, when the activations have gone.
     passing_bytes = max(activation_bytes, sizes.largest_dense_bytes + _BESIDE_GRADIENT_BYTES)
     factored_bytes = weight_bytes * (1 + keeps_gradients) + passing_bytes

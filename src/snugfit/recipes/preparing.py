@@ -143,7 +143,7 @@ class Setup:
             return {}
         sample = self.train.batch([int(self.train.tokens.argmax())])
         rows = min(self.batch_size, len(self.train))
-        sizes = fitting.measure(self.model, sample, rows, self.model.trained_weights())
+        sizes = fitting.measure(self.model, sample, rows)
         return fitting.budgets_for(sizes, keeps_gradients=self.step_batches > 1)
 
     def _choose_optimizer(self, origin: Origin) -> fitting.Choice:
