@@ -1,6 +1,7 @@
 """Training every weight through `snugfit train`: its speed in a budget, and its quality."""
 
 import argparse
+import contextlib
 import csv
 import itertools
 import json
@@ -10,11 +11,13 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks.frozen import inputs
+from benchmarks.race import Taker
 from benchmarks.recipes import MINILM, RESNET, SMOLLM, sample_rows, write_photos
 from benchmarks.scripts.running import TUNED_MALLOC
 from benchmarks.tables import header, row
@@ -37,9 +40,9 @@ class Race(NamedTuple):
 RACES = {
     "MiniLM": Race(MINILM, "queries", 400, 32, 80, 30),
     "DistilBERT": Race("distilbert/distilbert-base-uncased", "queries", 650, 32, 40, 20),
-    "ResNet-50": Race(RESNET, "photos", 600, 16, 5, 2),
-    "SmolLM2-135M": Race(SMOLLM, "passages", 1024, 4, 5, 2),
-    "SmolLM2-360M": Race(inputs.QUALITY, "passages", 1400, 2, 5, 2),
+    "ResNet-50": Race(RESNET, "photos", 600, 16, 8, 3),
+    "SmolLM2-135M": Race(SMOLLM, "passages", 1024, 4, 7, 3),
+    "SmolLM2-360M": Race(inputs.QUALITY, "passages", 1400, 2, 7, 3),
 }
 
 # The model, its data, the score, and options.
@@ -57,7 +60,8 @@ def _data(name: str, banking77: Path, out: Path) -> Path:
     if name in _TOKENS:
         return inputs.write_data(folder, _TOKENS[name], 2 if name == "passages" else 40)
     if name == "photos":
-        write_photos(folder, 100)
+        for split, count in {"train": 128, "val": 8, "test": 8}.items():  # whole batches
+            write_photos(folder / split, count)
     elif name == "digits":
         _write_digits(folder)
     else:  # all of the training queries, and little to evaluate
@@ -78,20 +82,37 @@ def _write_digits(folder: Path) -> None:
             os.renames(path, folder / "test" / path.parent.name / path.name)
 
 
-def _train(model: str, data: Path, *options: object, **environment: str) -> dict:
-    is_language = data.name in _TOKENS
-    options += ("--full", "--max-length", _TOKENS[data.name]) if is_language else ()
+def _options(model: str, data: Path, out: str) -> tuple[object, ...]:
+    language = ("--full", "--max-length", _TOKENS[data.name]) if data.name in _TOKENS else ()
+    return "--model", model, "--data", data, "--out", out, "--device", "cpu", "--json", *language
+
+
+def _train(model: str, data: Path, *options: object) -> dict:
     with tempfile.TemporaryDirectory(dir=_RUNS) as out:
-        job = "--model", model, "--data", data, "--out", out, "--device", "cpu", *options
-        record = _call("snugfit", "train", *job, "--json", **environment)
-        with Path(out, "metrics.csv").open() as file:
-            return record | {"metrics": list(csv.DictReader(file))}
+        arguments = "-m", "snugfit", "train", *_options(model, data, out), *options
+        command, environment = [sys.executable, *map(str, arguments)], {"OMP_NUM_THREADS": "1"}
+        return json.loads(subprocess.check_output(command, env=os.environ | environment))
 
 
-def _call(*arguments: object, **environment: str) -> dict:
-    command = [sys.executable, "-m", *map(str, arguments)]
-    done = subprocess.run(command, env=os.environ | environment, check=True, stdout=subprocess.PIPE)
-    return json.loads(done.stdout)
+def _in_turns(steps: Iterable) -> Iterator:
+    """A step's time runs from the end of the one before, so all that is between them counts."""
+    sys.stdin.readline()
+    started = time.perf_counter()
+    for step in steps:
+        print(json.dumps({"seconds": time.perf_counter() - started}), flush=True)
+        sys.stdin.readline()
+        started = time.perf_counter()
+        yield step
+
+
+def ours(*options: str) -> None:
+    from snugfit import cli
+    from snugfit.recipes.updating import Updater
+
+    updates = Updater.updates
+    Updater.updates = lambda *arguments: _in_turns(updates(*arguments))
+    sys.argv[1:] = "train", *options
+    cli.main()
 
 
 def plain(name: str, data: str) -> None:
@@ -109,39 +130,51 @@ def plain(name: str, data: str) -> None:
     settings = {"batch_size": race.batch_size, "max_tokens": tokens, "full": bool(tokens)}
     job = Job(model=Source(race.model), data=Path(data), out=Path(), **settings)
     setup = Setup(job, open_data(job, host), host, Origin.new(job))
-    network, seconds = setup.model.network.train(), []
+    network = setup.model.network.train()
     optimizer = torch.optim.AdamW(network.parameters(), setup.learning_rate, fused=True)
-    steps = training_steps(setup.train.tokens, race.batch_size, 1, job.seed)
-    for step in itertools.islice(steps, race.steps):
-        batch, started = setup.train.batch(step.batches[0], "0"), time.perf_counter()
+
+    def train(step) -> None:
+        batch = setup.train.batch(step.batches[0], "0")
         more = {"labels": batch.inputs["input_ids"], "use_cache": False} if tokens else {}
         network(**batch.inputs, **{"labels": batch.targets} | more).loss.backward()
         optimizer.step()
         optimizer.zero_grad()
-        seconds.append(time.perf_counter() - started)
-    print(json.dumps({"seconds": seconds, "peak_bytes": peak_bytes()}))
+
+    steps = training_steps(setup.train.tokens, race.batch_size, 1, job.seed)
+    for _ in _in_turns(map(train, itertools.islice(steps, race.steps))):
+        pass
+    print(json.dumps({"peak_bytes": peak_bytes()}))
 
 
 def _race(name: str, data: Path) -> dict:
     race = RACES[name]
     options = "--memory", f"{race.budget_mib}MiB", "--batch-size", race.batch_size
-    ours = _train(race.model, data, *options, "--max-steps", race.steps)
-    theirs = _call("benchmarks.every_weight", "plain", name, data, **TUNED_MALLOC)
-    steady = ours["metrics"][race.learning_steps - 1 :]
-    seconds = [float(b["seconds"]) - float(a["seconds"]) for a, b in itertools.pairwise(steady)]
-    plain_seconds = theirs["seconds"][race.learning_steps :]
+    with tempfile.TemporaryDirectory(dir=_RUNS) as out, contextlib.ExitStack() as stack:
+        options += *_options(race.model, data, out), "--max-steps", race.steps
+        takers = (
+            Taker("snugfit", __spec__.name, "ours", *options),
+            Taker("plain", __spec__.name, "plain", name, data, **TUNED_MALLOC),
+        )
+        for taker in takers:
+            stack.callback(taker.process.kill)
+        for _, taker in itertools.product(range(race.steps), takers):
+            taker.take_step()
+        result, theirs = (taker.last_words() for taker in takers)
+        with Path(out, "metrics.csv").open() as file:
+            written = [int(step["written_bytes"]) for step in csv.DictReader(file)]
+    seconds, plain_seconds = ([s["seconds"] for s in t.steps[race.learning_steps :]] for t in takers)
     ratios = [a / b for a, b in zip(seconds, plain_seconds, strict=True)]
-    first, *_, last = (int(step["written_bytes"]) for step in steady[:-1])  # the last saves
     return {
-        "Optimizer": ours["optimizer"],
+        "Optimizer": result["optimizer"],
         "Budget (MiB)": race.budget_mib,
-        "Peak (MiB)": ours["peak_bytes"] // MIB,
+        "Peak (MiB)": result["peak_bytes"] // MIB,
         "Plain's peak (MiB)": theirs["peak_bytes"] // MIB,
         "Step (s)": f"{statistics.fmean(seconds):.3g}",
         "Against tuned plain": f"{sum(seconds) / sum(plain_seconds):.2f} "
         f"({min(ratios):.2f}-{max(ratios):.2f})",
-        "Swapped, whole run (MiB)": ours["swap_written_bytes"] // MIB,
-        "In steady steps (MiB)": (last - first) // MIB,
+        "Swapped, whole run (MiB)": result["swap_written_bytes"] // MIB,
+        # The last step saves.
+        "In steady steps (MiB)": (written[-2] - written[race.learning_steps - 1]) // MIB,
     }
 
 
@@ -150,7 +183,7 @@ def _quality(name: str, data: Path) -> dict:
 
     def measure(seed: int, optimizer: str) -> float:
         chosen = *options, "--optimizer", optimizer, "--seed", seed
-        return _train(model, data, *chosen, OMP_NUM_THREADS="1")[score]
+        return _train(model, data, *chosen)[score]
 
     with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:  # nothing here is timed
         runs = {key: pool.submit(measure, *key) for key in itertools.product(range(3), OPTIMIZERS)}
@@ -184,4 +217,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    plain(*sys.argv[2:]) if sys.argv[1:2] == ["plain"] else main()
+    role = {"plain": plain, "ours": ours}.get("".join(sys.argv[1:2]))
+    role(*sys.argv[2:]) if role else main()

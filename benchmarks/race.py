@@ -47,14 +47,15 @@ def race(
         return [runner.finish(warm_up_steps) for runner in runners]
 
 
-class _Runner:
-    def __init__(self, workload: str, contender: Contender, growth: float) -> None:
-        self._contender = contender
+class Taker:
+    """A process that takes a step for each line that it reads, and answers with a line of JSON."""
+
+    def __init__(self, label: str, *arguments: object, **environment: str) -> None:
+        self._label = label
         self.steps: list[dict] = []
-        fields = json.dumps(dataclasses.asdict(contender))
         self.process = subprocess.Popen(
-            [sys.executable, "-m", "benchmarks.contender", workload, fields, str(growth)],
-            env=os.environ | _QUIET,
+            [sys.executable, "-m", *map(str, arguments)],
+            env=os.environ | _QUIET | environment,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,
             text=True,
@@ -63,16 +64,31 @@ class _Runner:
 
     def take_step(self) -> None:
         self.process.send_signal(signal.SIGCONT)
-        with contextlib.suppress(BrokenPipeError):  # `_receive` says how it has ended
+        with contextlib.suppress(BrokenPipeError):  # `_parse` says how it has ended
             self.process.stdin.write("\n")
-        self.steps.append(self._receive())
+        self.steps.append(self._parse(self.process.stdout.readline()))
         self.process.send_signal(signal.SIGSTOP)
 
-    def finish(self, warm_up_steps: int) -> dict:
+    def last_words(self) -> dict:
         self.process.send_signal(signal.SIGCONT)
         self.process.stdin.close()
-        record = dataclasses.asdict(self._contender) | self._receive()
+        record = self._parse(self.process.stdout.read())
         self.process.wait()
+        return record
+
+    def _parse(self, text: str) -> dict:
+        if not text:
+            raise ContenderFailedError(f"{self._label} ended with status {self.process.wait()}")
+        return json.loads(text)
+
+
+class _Runner(Taker):
+    def __init__(self, workload: str, contender: Contender, growth: float) -> None:
+        self._contender, fields = contender, json.dumps(dataclasses.asdict(contender))
+        super().__init__(contender.label, "benchmarks.contender", workload, fields, growth)
+
+    def finish(self, warm_up_steps: int) -> dict:
+        record = dataclasses.asdict(self._contender) | self.last_words()
         counted, before = self.steps[warm_up_steps:], self.steps[warm_up_steps - 1 : -1]
         record["seconds"] = [step["seconds"] for step in counted]
         record["warm_up_seconds"] = [step["seconds"] for step in self.steps[:warm_up_steps]]
@@ -81,10 +97,3 @@ class _Runner:
             pairs = zip(counted, before, strict=True)
             record[key] = [now["totals"][key] - then["totals"][key] for now, then in pairs]
         return record
-
-    def _receive(self) -> dict:
-        if line := self.process.stdout.readline():
-            return json.loads(line)
-        raise ContenderFailedError(
-            f"{self._contender.label} ended with status {self.process.wait()}"
-        )

@@ -166,6 +166,31 @@ def test_what_only_the_set_up_or_an_evaluation_reads_leaves_again():
     assert facts.growth_mib < 30
 
 
+def test_plans_leave_room_for_the_pages_that_each_step_reads_again():
+    facts = facts_of("""
+        from snugfit.memory.step_loop import StepLoop
+
+        def learn(loop, machine, learn=StepLoop.learn, **options):
+            rooms.append(machine.room_bytes >> 20)
+            return learn(loop, machine, **options)
+
+        def read(blocks):
+            return sum(block.count(b"x") for block in blocks)
+
+        StepLoop.learn, rooms = learn, []
+        each_step, evaluation = ([bytearray(b"x" * 100_000) for _ in range(600)] for _ in "ab")
+        with runtime_with_room(30, write_limit="unlimited") as runtime:
+            fill(80)
+            for step in range(7):
+                with runtime.step():
+                    read(each_step)
+                    read(evaluation if step == 4 else [])
+                    fill(400)
+        say(rooms=rooms[1:])
+    """)
+    assert max(facts.rooms) - facts.rooms[-1] < 15, facts.rooms
+
+
 def test_other_threads_signals_and_system_calls_lose_nothing():
     """Each round parks a heap that threads are writing, also by system calls and with no GIL."""
     facts = facts_of("""

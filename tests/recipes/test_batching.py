@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from snugfit.recipes.batching import count_steps, training_steps
+from support.processes import run_script
 
 
 @settings(max_examples=60)
@@ -34,3 +35,22 @@ def test_texts_are_batched_by_length_and_still_shuffled():
     assert widths[1] == tokens.max()
     assert abs(np.corrcoef(widths[:-1], widths[1:])[0, 1]) < 0.2
     assert not set(map(frozenset, batches[:200])) & set(map(frozenset, batches[200:]))
+
+
+def test_preparing_batches_starts_no_second_team_of_threads():
+    result = run_script("""
+        import os, torch
+        from concurrent.futures import ThreadPoolExecutor
+        from snugfit.recipes.batching import Prefetcher
+
+        def threads_after_work(_):
+            torch.ones(2**20).add_(1)
+            return len(os.listdir("/proc/self/task"))
+
+        torch.set_num_threads(2)
+        before = threads_after_work(0)
+        [(_, during)] = Prefetcher(threads_after_work)([0])
+        later = ThreadPoolExecutor(1).submit(torch.get_num_threads).result()
+        print(during - before, torch.get_num_threads(), later)
+    """)
+    assert result.stdout.split() == ["1", "2", "2"], result.stderr

@@ -214,7 +214,6 @@ class Manager:
         finally:
             pinner.thread = home_thread
 
-        self.cooler.after_step()
         if not self._tuning.on_recording:
             self.reviewer.review(before, after, self.spill, is_ample=was_ample or self._ample)
         elif recording := self.loop.recording:
@@ -283,6 +282,8 @@ class Manager:
         self._collectives.end_step()
         self.loop.end(has_finished=has_finished)
         core.end_step()
+        if has_finished:
+            self.cooler.after_step()
         after = core.counters()
         self._ample = after.evicted_bytes == before.evicted_bytes and self._fits_easily(after)
         self._set_slack(traced=False)

@@ -140,8 +140,10 @@ class Reviewer:
         def speed(size_bytes: int, seconds: float) -> float:
             return size_bytes / seconds if size_bytes and seconds else _UNTIMED_BYTES_PER_SECOND
 
+        # Pages that have left in mid-step are back in the next, and a plan must leave them room.
+        settled_bytes = counters.fixed_bytes + self._budget.returning_bytes()
         return machine_for(
-            self._budget.room_bytes(counters.max_fixed_bytes, traced=True),
+            self._budget.room_bytes(max(counters.max_fixed_bytes, settled_bytes), traced=True),
             speed(counters.written_bytes, counters.write_seconds),
             speed(counters.read_bytes + counters.reread_bytes, counters.read_seconds),
             self.meter.allowed_bytes_per_second,

@@ -10,6 +10,8 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from snugfit.torch_internals import work_alone
+
 # Items are sorted by length within pools of this many batches: little padding, and still shuffled.
 _POOL_BATCHES = 50
 
@@ -81,7 +83,7 @@ class Prefetcher(Generic[Order, Product]):
         self._prepare = prepare
 
     def __call__(self, orders: Iterable[Order]) -> Generator[tuple[Order, Product], None, None]:
-        with ThreadPoolExecutor(1) as thread:
+        with ThreadPoolExecutor(1, initializer=work_alone) as thread:
             ready = None
             for order in orders:
                 upcoming = thread.submit(self._timed, order)

@@ -65,6 +65,7 @@ from snugfit.torch_internals.tensors import (
     without_overrides,
     wrapper_tensor,
 )
+from snugfit.torch_internals.threads import work_alone
 from snugfit.torch_internals.vector_maths import settle_vector_maths
 
 __all__ = [
@@ -126,5 +127,6 @@ __all__ = [
     "unsupported",
     "without_memory",
     "without_overrides",
+    "work_alone",
     "wrapper_tensor",
 ]

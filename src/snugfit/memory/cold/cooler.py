@@ -28,6 +28,9 @@ _MAX_PARKED_BYTES = GIB
 # About so much comes back in the first step after a round, and at Python's shutdown.
 _RETURNING_BYTES, _SHUTDOWN_BYTES = 128 * MIB, 112 * MIB
 
+# Pages that steps do not use, such as the planner's, leave again once there are so many.
+_RETURNED_BYTES = 12 * MIB
+
 # Beside the heap, this holds the libraries' pages that are in use and the operands of a token.
 _UNPARKED_ROOM_BYTES = 160 * MIB
 
@@ -55,6 +58,7 @@ class Cooler:
         self._data_growth_bytes = _DATA_GROWTH_BYTES
         self._modules = self._left_bytes = 0  # after the last round
         self._settled_bytes = 0  # not tensors, as expected after a step. 0 once one has run
+        self._is_step_whole = False  # nothing has left since it began
         self._used_bytes = 0  # of the libraries and the parked heap, by a steady step
         self._has_dropped = False  # those, since that was measured
         self._retry_at = math.inf
@@ -96,14 +100,20 @@ class Cooler:
         if self._round_steps < _SETTLING_STEPS:
             self.drop_returned_pages()
         self._round_steps += 1
+        self._is_step_whole = True
 
     def after_step(self) -> None:
-        if self._round_steps:
-            self._settled_bytes = 0
-        if self.warm_fixed_bytes and self._round_steps >= _SETTLING_STEPS and self._has_dropped:
+        """The core counts returned pages only as it finds that they cannot go, so it tries now."""
+        if not self._is_step_whole:
+            return
+        self._settled_bytes = 0
+        if not self._has_dropped:
+            return
+        self._core.minimize_fixed_bytes()
+        if self._round_steps >= _SETTLING_STEPS:
             counters, self._has_dropped = self._core.counters(), False
             self._used_bytes = max(self._used_bytes, counters.fixed_bytes - counters.heap_bytes)
-            self._core.cool_above_mapped(self._used_bytes + _GROWTH_BYTES)
+            self._core.cool_above_mapped(self._used_bytes + _RETURNED_BYTES)
 
     def returning_bytes(self) -> int:
         """Of what has left, about so much is yet to come back for a step."""
@@ -139,8 +149,10 @@ class Cooler:
             ):
                 self._data_growth_bytes *= 2
                 self._run_round(before.fixed_bytes, has_imported=False)
-            elif self._used_bytes and not self._has_dropped and returned_bytes > _GROWTH_BYTES // 2:
+            elif self._used_bytes and not self._has_dropped and returned_bytes > _RETURNED_BYTES:
                 self._drop_returned_pages()  # such as those of an evaluation or a save
+                self._settled_bytes = before.heap_bytes + self._used_bytes
+                self._is_step_whole = False
         finally:
             core.cool_above(max(core.counters().heap_bytes, 0) + _GROWTH_BYTES)
 
@@ -167,6 +179,7 @@ class Cooler:
             self._retry_at = time.monotonic() + _FORK_RETRY_SECONDS if is_shared else math.inf
         after = core.counters()
         self._left_bytes, self._round_steps, self._used_bytes = after.heap_bytes, 0, 0
+        self._is_step_whole = False
         core.cool_above_mapped(0)
         freed_bytes = max(self.warm_fixed_bytes - after.fixed_bytes, 0)
         self._settled_bytes = after.fixed_bytes + min(freed_bytes // 3, _RETURNING_BYTES)
