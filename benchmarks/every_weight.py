@@ -21,6 +21,8 @@ from benchmarks.race import Taker
 from benchmarks.recipes import MINILM, RESNET, SMOLLM, sample_rows, write_photos
 from benchmarks.scripts.running import TUNED_MALLOC
 from benchmarks.tables import header, row
+from snugfit import cli
+from snugfit.cli.output import prepare_recipes
 from snugfit.recipes.demo import write_digits
 from snugfit.units import MIB
 
@@ -106,7 +108,7 @@ def _in_turns(steps: Iterable) -> Iterator:
 
 
 def ours(*options: str) -> None:
-    from snugfit import cli
+    prepare_recipes()  # before torch is imported, as the command does
     from snugfit.recipes.updating import Updater
 
     updates = Updater.updates
@@ -162,7 +164,9 @@ def _race(name: str, data: Path) -> dict:
         result, theirs = (taker.last_words() for taker in takers)
         with Path(out, "metrics.csv").open() as file:
             written = [int(step["written_bytes"]) for step in csv.DictReader(file)]
-    seconds, plain_seconds = ([s["seconds"] for s in t.steps[race.learning_steps :]] for t in takers)
+    seconds, plain_seconds = (
+        [s["seconds"] for s in t.steps[race.learning_steps :]] for t in takers
+    )
     ratios = [a / b for a, b in zip(seconds, plain_seconds, strict=True)]
     return {
         "Optimizer": result["optimizer"],

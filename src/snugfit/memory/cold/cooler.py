@@ -17,7 +17,7 @@ from snugfit.memory.cpu.core import Core
 from snugfit.units import GIB, MIB
 
 # The growth of the heap that is worth another round, if so many new modules are its cause.
-_GROWTH_BYTES, _IMPORTED_MODULES = 32 * MIB, 100
+_GROWTH_BYTES, _IMPORTED_MODULES = 32 * MIB, 50
 
 # Other growth may be pages that are in use and have come back. So this doubles with each round.
 _DATA_GROWTH_BYTES = 192 * MIB
