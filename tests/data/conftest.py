@@ -1,7 +1,7 @@
 import pytest
 
 from snugfit.data.opening import open_dataset
-from snugfit.data.tasks import Columns
+from snugfit.data.tasks import Hints
 
 
 @pytest.fixture
@@ -18,6 +18,6 @@ def write(tmp_path):
 @pytest.fixture(scope="session")
 def read():
     def read(path, task=None, passage_characters=2000, **columns):
-        return open_dataset(path, task, Columns(**columns), passage_characters=passage_characters)
+        return open_dataset(path, task, Hints(**columns), passage_characters=passage_characters)
 
     return read

@@ -5,6 +5,7 @@ import subprocess
 import sys
 
 import numpy as np
+import pillow_heif
 import pytest
 from PIL import Image
 
@@ -42,8 +43,8 @@ def test_memory_does_not_follow_the_data(write, name):
         ]
     small = write("small/" + name, "".join(rows[:100]) + "]" * (name == "a.json"))
     program = """
-from snugfit.data.opening import Columns, open_dataset
-small, large = (lambda p=p: open_dataset(Path(p), None, Columns()) for p in sys.argv[1:])
+from snugfit.data.opening import Hints, open_dataset
+small, large = (lambda p=p: open_dataset(Path(p), None, Hints()) for p in sys.argv[1:])
 small()
 print(json.dumps([peak_growth(large), sorted({"torch", "PIL", "pandas"} & set(sys.modules))]))
 """
@@ -65,20 +66,27 @@ def test_a_decode_stays_within_the_room_that_it_asks_for(tmp_path):
         "lossy.webp": (grey.convert("RGB"), {"method": 0, "exif": exif}),
         "lossless.webp": (grey.convert("RGB"), {"method": 0, "quality": 0, "lossless": True}),
     }
+    pillow_heif.from_pillow(grey.convert("RGB")).save(
+        tmp_path / "phone.heic", enc_params={"preset": "ultrafast"}
+    )
     for name, (image, options) in files.items():
         image.save(tmp_path / name, **options)
     program = """
 from PIL import Image
 from snugfit.data.images import SMALL_BYTES, load_image
+from snugfit.data.records import Picture
+import pillow_heif
 Image.init()
 results = []
 for path in sys.argv[1:]:
     needs = [SMALL_BYTES]
     room = lambda need_bytes: contextlib.nullcontext(needs.append(need_bytes))
-    results.append([peak_growth(lambda: load_image(Path(path), 224, room)), max(needs)])
+    picture = Picture(Path(path), None)
+    results.append([peak_growth(lambda: load_image(picture, 224, room)), max(needs)])
 print(json.dumps(results))
 """
-    results = run(program, *(tmp_path / name for name in files))
-    for name, (growth_bytes, need_bytes) in zip(files, results, strict=True):
-        assert growth_bytes <= need_bytes < 6.5 * size[0] * size[1] + 2**23, name
-    assert dict(zip(files, results, strict=True))["lossy.webp"][1] < 2**23
+    names = [*files, "phone.heic"]
+    results = run(program, *(tmp_path / name for name in names))
+    for name, (growth_bytes, need_bytes) in zip(names, results, strict=True):
+        pixel_bytes = 18 if name.endswith(("webp", "heic")) else 6.5
+        assert growth_bytes <= need_bytes < pixel_bytes * size[0] * size[1] + 2**23, name

@@ -8,7 +8,7 @@ import pytest
 from PIL import Image
 
 from snugfit.data.opening import open_for_evaluation, open_inputs
-from snugfit.data.tasks import Columns, Task
+from snugfit.data.tasks import Hints, Task
 from snugfit.errors import DataError, SnugfitWarning
 
 
@@ -146,17 +146,17 @@ def test_a_table_beside_class_folders(tmp_path, read, write):
 
 def test_evaluating_one_class_and_predicting(tmp_path, write):
     make(tmp_path, dog=2, **{"dog/deep": 1})
-    data = open_for_evaluation(tmp_path, Task.IMAGES, Columns(), ("cat", "dog"))
+    data = open_for_evaluation(tmp_path, Task.IMAGES, Hints(), ("cat", "dog"))
     assert ([picture.label for picture in data.test], len(data.train)) == ([1, 1, 1], 0)
-    assert len(open_inputs(tmp_path / "dog/0.png", Task.IMAGES, Columns())) == 1
+    assert len(open_inputs(tmp_path / "dog/0.png", Task.IMAGES, Hints())) == 1
     names = write("list.txt", "dog/0.png\ndog/1.png")
     with warnings.catch_warnings():
         warnings.simplefilter("error")  # the only column is no guess
-        assert len(open_inputs(names, Task.IMAGES, Columns())) == 2
+        assert len(open_inputs(names, Task.IMAGES, Hints())) == 2
     names.unlink()
     write("broken.png", "no")
     with pytest.warns(SnugfitWarning, match="broken.png"):
-        inputs = open_inputs(tmp_path, Task.IMAGES, Columns())
+        inputs = open_inputs(tmp_path, Task.IMAGES, Hints())
     assert [picture.label for picture in inputs] == [None] * 3
 
 

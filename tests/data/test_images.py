@@ -8,9 +8,13 @@ import numpy as np
 import pytest
 from PIL import Image, ImageOps
 
-from snugfit.data import webp
-from snugfit.data.images import load_image
+from snugfit.data import images
+from snugfit.data.records import Picture
 from snugfit.errors import BudgetError, DataError
+
+
+def load_image(path, *settings):
+    return images.load_image(Picture(path, None), *settings)
 
 
 def gradient(width, height):
@@ -62,14 +66,11 @@ def test_tiles_leave_no_seams(tmp_path):
     assert distance(load_image(tmp_path / "image.png", 100), image.reduce(5)) == 0
 
 
-def test_webp_without_the_library_or_animated(tmp_path, monkeypatch):
+def test_an_animation_gives_its_first_frame(tmp_path):
     image = gradient(128, 64)
-    image.save(tmp_path / "still.webp", lossless=True)
     more = {"save_all": True, "append_images": [image.rotate(180)]}
     image.save(tmp_path / "moving.webp", lossless=True, **more)
     assert distance(load_image(tmp_path / "moving.webp", 16), image.reduce(4)) == 0
-    monkeypatch.setattr(webp, "_library", lambda: None)
-    assert distance(load_image(tmp_path / "still.webp", 16), image.reduce(4)) == 0
 
 
 @pytest.mark.parametrize("side", [11_000, 100_000])

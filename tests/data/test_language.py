@@ -8,7 +8,7 @@ from snugfit.data import json_records, passages
 from snugfit.data.findings import Findings
 from snugfit.data.opening import open_for_evaluation
 from snugfit.data.records import Completion, Conversation, Passage, Turn
-from snugfit.data.tasks import Columns, Task
+from snugfit.data.tasks import Hints, Task
 from snugfit.data.text_files import open_text, unix_line_ends
 from snugfit.errors import DataError
 
@@ -17,7 +17,7 @@ CHAT = Conversation((Turn("user", "Q"), Turn("assistant", "A")))
 
 
 def everything(path, **options):
-    return open_for_evaluation(path, None, Columns(), (), **options)
+    return open_for_evaluation(path, None, Hints(), (), **options)
 
 
 @pytest.mark.parametrize(
@@ -48,8 +48,8 @@ def test_shapes(write, name, row, expected):
 
 
 def test_rows_with_nothing_to_learn_are_skipped(write):
-    call = {"role": "assistant", "content": None, "tool_calls": [{}]}
-    lines = (json.dumps({"messages": turns}) for turns in ([ASK], [ASK, ANSWER], [], [ASK, call]))
+    silent = {"role": "assistant", "content": None}
+    lines = (json.dumps({"messages": turns}) for turns in ([ASK], [ASK, ANSWER], [], [ASK, silent]))
     data = everything(write("a.jsonl", "\n".join(lines)))
     assert (list(data.test), len(data.skipped)) == ([CHAT], 3)
 
@@ -60,6 +60,7 @@ def test_rows_with_nothing_to_learn_are_skipped(write):
         ([{"role": "narrator", "content": "x"}], "unknown role 'narrator'"),
         (["Hi"], "not a list like"),
         ([{"role": "user"}], "neither"),
+        ([{"role": "assistant", "tool_calls": [{}]}], "tool call that is not like"),
     ],
 )
 def test_malformed_turns(write, messages, cause):
@@ -77,10 +78,10 @@ def test_passages_add_up_to_the_file(write, monkeypatch, text, line_end, encodin
     monkeypatch.setattr(passages, "CHUNK_CHARACTERS", 7)
 
     def cut(data):
-        file = open_text(write("a.txt", data), Findings())
+        file = open_text(write("a.txt", data), Hints(), Findings())
         spans = list(passages.cut_passages(file, most))
-        for span in spans:
-            assert data[span.offset_bytes :].startswith(span.text.encode(file.encoding))
+        for span in spans if file.is_plain else ():
+            assert data[span.offset_bytes :].startswith(span.text.encode())
         return [unix_line_ends(span.text) for span in spans]
 
     pieces = cut(text.encode())
@@ -101,7 +102,9 @@ def test_an_array_streams_wherever_it_is_cut(
     monkeypatch.setattr(json_records, "CHUNK_CHARACTERS", chunk)
     rows = [{"text": text, "more": [True, None, {}]} for text in texts]
     data = json.dumps(rows, indent=indent, ensure_ascii=ensure_ascii).replace("\n", "\r\n").encode()
-    found = list(json_records.JsonTable(open_text(write("a.json", data), Findings())).rows())
+    found = list(
+        json_records.JsonTable(open_text(write("a.json", data), Hints(), Findings())).rows()
+    )
     assert [fields for _, fields in found] == rows
     for span, _ in found:
         assert data[span.offset_bytes :].startswith(span.text.encode())
@@ -138,11 +141,6 @@ def test_folders_of_texts(tmp_path, read, write):
 def test_too_little_text(read, write):
     with pytest.raises(DataError, match="only one example"):
         read(write("a.txt", "Short."))
-
-
-def test_columns_that_are_not_learned_are_pointed_out(write):
-    data = everything(write("a.jsonl", json.dumps({"question": "Q", "answers": ["A"]})))
-    assert "read from the column 'question'" in " ".join(data.notes)
 
 
 def test_a_table_does_not_hide_a_folder_of_texts(tmp_path, write, read):

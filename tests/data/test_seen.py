@@ -12,11 +12,11 @@ from snugfit.data.fingerprints import hash_text, tiling_shingles
 from snugfit.data.opening import open_for_evaluation
 from snugfit.data.records import Completion, Text
 from snugfit.data.seen import Role, Seen
-from snugfit.data.tasks import Columns
+from snugfit.data.tasks import Hints
 
 
 def roles(seen, path, classes=(), **options):
-    data = open_for_evaluation(path, None, Columns(), classes, **options)
+    data = open_for_evaluation(path, None, Hints(), classes, **options)
     return list(seen.roles(data.test, data.task))
 
 
@@ -42,7 +42,7 @@ def test_rows_in_another_order_form_case_and_label(read, write):
 def test_a_dialogue_in_another_shape(read, write):
     rows = (json.dumps({"instruction": f"Q{n}", "output": f"A{n}"}) for n in range(20))
     data = read(write("a.jsonl", "\n".join(rows)))
-    (_, question), (_, answer) = data.train[0].turns
+    question, answer = (turn.content for turn in data.train[0].turns)
     rows = (json.dumps({"question": question, "answer": each}) for each in (answer, "No"))
     path = write("b.jsonl", "\n".join(rows))
     assert roles(Seen().after(data), path) == [Role.TRAINED, Role.TEST]
@@ -69,7 +69,7 @@ def test_plain_text_that_is_cut_elsewhere(tmp_path_factory, read, characters):
     @given(st.integers(400, 900), st.integers(characters // 2, 2 * characters))
     def check(words, cut):
         (path := folder / "merged.md").write_text(f"{prose(3, words)} {book}")
-        data = open_for_evaluation(path, None, Columns(), (), passage_characters=cut)
+        data = open_for_evaluation(path, None, Hints(), (), passage_characters=cut)
         start, border = 0, len(prose(3, words))
         for passage, role in zip(data.test, seen.roles(data.test, data.task), strict=True):
             if start + len(passage.text) <= border:

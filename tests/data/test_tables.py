@@ -1,5 +1,6 @@
 import codecs
 import csv
+import gzip
 import io
 import json
 import os
@@ -11,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from snugfit.data.opening import open_for_evaluation, open_inputs
-from snugfit.data.tasks import Columns, Task
+from snugfit.data.records import Text
+from snugfit.data.tasks import Hints, Task
 from snugfit.data.text_files import MAX_RECORD_CHARACTERS
 from snugfit.errors import DataError, SnugfitWarning
 
@@ -33,7 +35,8 @@ def table(rows=ROWS, header=("text", "label"), **dialect):
 
 def pairs(data):
     return sorted(
-        (text, data.classes[label]) for text, label in [*data.train, *data.validation, *data.test]
+        (text, data.classes[label])
+        for text, label, _ in [*data.train, *data.validation, *data.test]
     )
 
 
@@ -69,15 +72,6 @@ def test_files_as_people_have_them(read, write, name):
     data = read(write(name, SAME[name]))
     assert (data.task, pairs(data), data.skipped) == (Task.TEXT, sorted(ROWS), ())
     assert data.digest == read(write("clean.csv", CLEAN)).digest
-
-
-@pytest.mark.parametrize(
-    ("text", "encoding"),
-    [("Где моя карта", "cp1251"), ("Πού είναι η κάρτα", "cp1253"), ("我的卡在哪里", "gbk")],
-)
-def test_other_scripts_are_not_read_as_western(read, write, text, encoding):
-    with pytest.raises(DataError, match=r"line 3 is neither UTF-8 nor Western.*as UTF-8"):
-        read(write("a.csv", table([("a", "x"), (text, "y"), ("b", "x")]).encode(encoding)))
 
 
 @pytest.mark.parametrize("text", ["créée, não é", "Größe", "€€€€", "“É”, disse à irmã, até amanhã"])
@@ -153,7 +147,8 @@ REFUSED = {
     "mixed.csv": (CLEAN.encode() + b"caf\xe9,NA\n", "line 9 is not valid UTF-8"),
     "cut16.csv": (CLEAN.encode("utf-16")[:-1], "cut short"),
     "binary.csv": (bytes(range(256)), "zero byte"),
-    "book.xlsx": (b"PK\x03\x04" + bytes(30), "Save it as CSV"),
+    "book.xls": (b"\xd0\xcf\x11\xe0" + bytes(30), "Save it as .xlsx"),
+    "all.tar.gz": (gzip.compress(bytes(257) + b"ustar\0"), "tar archive"),
     "empty.csv": ("\n", "is empty"),
     "header.csv": ("text,label\n", "has no rows"),
     "twins.csv": ("text,label,Label\na,b,c\n", "two columns called 'label'"),
@@ -162,8 +157,8 @@ REFUSED = {
     "source.jsonl": ('{"text": "a", "source": "web"}\n' * 4, "--task"),
     "unknown.dat": ("Some words.\n", "--task"),
     "one_class.csv": ("text,label\na,x\nb,x\n", "two classes"),
-    "many.csv": (table([(i, i) for i in range(25_001)]), "line 25002 passes the limit"),
-    "lists.jsonl": ('{"text": "a", "label": [1, 2]}', "line 1 has a list as its label"),
+    "many.csv": (table([(i, f"c{i}") for i in range(25_001)]), "line 25002 passes the limit"),
+    "lists.jsonl": ('{"text": "a", "label": [[1], 2]}', "line 1 has a list as its label"),
     "broken.jsonl": ('{"text": "a"}\r\n\r\n{"text": "b"\r\n{"text": "c"}', "line 3 is not valid"),
     "deep.jsonl": ('{"text": ' + "[" * 200_000, "line 1 is nested too deeply"),
     "long.jsonl": (f'\n{{"text": "{LONG}"}}', "line 2 begins a record longer"),
@@ -202,12 +197,16 @@ def test_a_folder_of_splits(tmp_path, read, write):
     assert "no labels" in " ".join(read(tmp_path / "a").notes)
     write("a/test.csv", "kind,said\nNA,Send it back\n")
     data = read(tmp_path / "a")
-    assert (len(data.train), len(data.validation), list(data.test)) == (4, 2, [("Send it back", 0)])
+    assert (len(data.train), len(data.validation), list(data.test)) == (
+        4,
+        2,
+        [Text("Send it back", 0)],
+    )
     assert data.test.place(0).endswith("test.csv, line 2")
     assert read(shutil.copytree(tmp_path / "a", tmp_path / "b")).digest == data.digest
     write("a/dev.jsonl", '{"text": "new", "label": "None"}')
     data = read(tmp_path / "a")
-    assert (list(data.validation), len(data.test)) == ([("new", 1)], 1)
+    assert (list(data.validation), len(data.test)) == ([Text("new", 1)], 1)
     write("a/dev.jsonl", '{"text": "new", "label": "none"}')
     with pytest.raises(DataError, match=r"dev\.jsonl, line 1 has the label 'none'.*Is it 'None'"):
         read(tmp_path / "a")
@@ -228,7 +227,7 @@ def test_a_file_that_changes(read, write, changed):
 
 def test_evaluation_numbers_labels_as_the_model_does(tmp_path, write):
     def labels(path, classes):
-        data = open_for_evaluation(path, Task.TEXT, Columns(), classes)
+        data = open_for_evaluation(path, Task.TEXT, Hints(), classes)
         return [text.label for text in data.test]
 
     assert labels(write("train.csv", CLEAN), ["None", "x", "NA"]) == [0, 2] * 3
@@ -253,17 +252,17 @@ def test_evaluation_numbers_labels_as_the_model_does(tmp_path, write):
     ],
 )
 def test_inputs_to_predict(write, name, content):
-    inputs = open_inputs(write(name, content), Task.TEXT, Columns())
-    assert list(inputs) == [("One, two", None), ('"Three"!', None)]
+    inputs = open_inputs(write(name, content), Task.TEXT, Hints())
+    assert list(inputs) == [Text("One, two", None), Text('"Three"!', None)]
 
 
 def test_what_was_guessed_of_inputs_is_said(write):
     path = write("a.csv", "7,où est ma carte\n8,ma carte est perdue\n".encode("cp1252"))
     with pytest.warns(SnugfitWarning) as caught:
-        open_inputs(path, Task.TEXT, Columns())
+        open_inputs(path, Task.TEXT, Hints())
     said = " ".join(str(warning.message) for warning in caught)
     assert "line 1 is taken for the names" in said
-    assert "Windows-1252" in said
+    assert "cp1252" in said
 
 
 def test_rows_beyond_the_list_are_counted(write, read, monkeypatch):

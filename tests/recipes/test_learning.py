@@ -10,7 +10,7 @@ import transformers
 from PIL import Image
 
 from snugfit.data.opening import open_dataset
-from snugfit.data.tasks import Columns
+from snugfit.data.tasks import Hints
 from snugfit.errors import DataError, SnugfitError, SnugfitWarning
 from snugfit.recipes.job import Augmentation, Lora, Source
 from snugfit.recipes.models import adapters, language
@@ -40,7 +40,7 @@ def test_the_loss_and_gradients_are_those_of_transformers(tiny, tmp_path, name, 
     if "bias" in way:
         for network in (model.network, plain.network):
             network.lm_head.bias = torch.nn.Parameter(torch.linspace(-1, 1, 300))
-    items = model.index(open_dataset(write_chats(tmp_path / "a.jsonl"), None, Columns()).train)
+    items = model.index(open_dataset(write_chats(tmp_path / "a.jsonl"), None, Hints()).train)
     if "late" in way:
         weights_loss.SLAB_ROWS = 64
         assert model.give_gradients_once()

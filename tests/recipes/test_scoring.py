@@ -10,7 +10,7 @@ import torch
 import transformers
 
 from snugfit.data.opening import open_dataset
-from snugfit.data.tasks import Columns
+from snugfit.data.tasks import Hints
 from snugfit.recipes import exporting, reporting
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Source
@@ -49,7 +49,7 @@ def test_the_test_labels_change_no_bit_of_the_model(tiny, tmp_path, name, suffix
     first = run(tiny / name, data, tmp_path / "first", **STEPS)
     run(tiny / name, data, tmp_path / "second", max_seconds=1e-9, **STEPS)
 
-    tested = [example[0].strip() for example in open_dataset(data, None, Columns()).test]
+    tested = [example[0].strip() for example in open_dataset(data, None, Hints()).test]
     labels = dict.fromkeys(tested, "fruit") | {tested[0]: "! new"}
     for split in ("train", *given):
         changed = [(text, labels.get(text.strip(), label)) for text, label in splits[split]]
@@ -65,7 +65,7 @@ def test_the_test_labels_change_no_bit_of_the_model(tiny, tmp_path, name, suffix
 def test_moving_test_images_to_other_classes_changes_no_bit(tiny, colours, tmp_path):
     data, settings = shutil.copytree(colours, tmp_path / "data"), STEPS | {"image_pixels": 32}
     run(tiny / "resnet", data, tmp_path / "first", **settings)
-    pictures = list(open_dataset(data, None, Columns()).test)
+    pictures = list(open_dataset(data, None, Hints()).test)
     (data / "amber").mkdir()
     for number, picture in enumerate(pictures):
         picture.path.rename(data / f"amber/{number}.png")

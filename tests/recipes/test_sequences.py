@@ -5,10 +5,11 @@ import itertools
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from tokenizers.processors import TemplateProcessing
 
 from snugfit.data.records import Completion, Conversation, Passage, Turn
-from snugfit.recipes.models.chat import PLAIN_TEMPLATE, ChatError
 from snugfit.recipes.models.sequences import Encoder
+from snugfit.recipes.models.templates import PLAIN_TEMPLATE, ChatError
 from support.tiny_models import CHATML, tokenizer
 
 # The system's words move into the first question, and turns are trimmed.
@@ -16,10 +17,6 @@ MERGING = (
     "{% for m in messages if m.role != 'system' %}{% if m.role == 'user' %}[INST] "
     "{{ messages[0].content if loop.first and messages[0].role == 'system' else '' }}"
     "{{ m.content | trim }} [/INST]{% else %}{{ m.content | trim }}<|end|>{% endif %}{% endfor %}"
-)
-# Only the last turn keeps its reasoning.
-REASONING = CHATML.replace(
-    "{{ m.content }}", "{{ m.content if loop.last else m.content.split('</think>')[-1] }}"
 )
 CLOSING = CHATML + "{% if not add_generation_prompt %}<|start|>done{% endif %}"
 
@@ -52,23 +49,35 @@ def test_every_answer_and_its_ending(template):
         assert [text.lstrip(" ") for text in learned(encoder, encoded)] == [
             f"{answer}<|end|>" for answer in contents[1::2]
         ]
-        messages = [turn._asdict() for turn in turns]
+        messages = [{"role": turn.role, "content": turn.content} for turn in turns]
         whole = encoder._tokenizer.apply_chat_template(messages, return_dict=False)
         assert encoded.ids == whole[: len(encoded.ids)]
 
     check()
 
 
-def test_a_template_that_drops_earlier_reasoning():
-    encoder = Encoder(tokenizer(REASONING), 4096)
-    encoded = encoder.encode(chat("fig", "<think>hm</think>fig", "why", "<think>so</think>axe"))
-    assert learned(encoder, encoded) == ["fig<|end|>", "<think>so</think>axe<|end|>"]
-
-
 def test_a_template_that_refuses():
     encoder = Encoder(tokenizer("{{ raise_exception('roles must alternate') }}"), 64)
     with pytest.raises(ChatError, match="roles must alternate"):
         encoder.encode(chat("a", "b"))
+
+
+@pytest.mark.parametrize("start", ["", "<|start|>"])
+@pytest.mark.parametrize("end", ["", "<|end|>"])
+def test_one_start_and_one_end(start, end):
+    starting = tokenizer(PLAIN_TEMPLATE)
+    starting.bos_token = "<|start|>"
+    starting.backend_tokenizer.post_processor = TemplateProcessing(
+        "<|start|> $A", special_tokens=[("<|start|>", 0)]
+    )
+    question, answer = f"{start}fig", f" axe{end}"
+    for example in (
+        Passage(question + answer),
+        Completion(question, answer),
+        chat(question, answer),
+    ):
+        ids = Encoder(starting, 64).encode(example).ids
+        assert (ids[0], ids.count(0), ids[-1], ids.count(1)) == (0, 1, 1, 1)
 
 
 def test_a_prompt_keeps_its_own_tokens():

@@ -2,12 +2,14 @@
 
 import json
 import shutil
+import types
 
 import pytest
 import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
+from snugfit.data.tasks import Labelling
 from snugfit.errors import DataError
 from snugfit.recipes import exporting, using
 from snugfit.recipes.host import Host
@@ -35,11 +37,16 @@ def edit_weights(folder, key, change):
     save_file(state, path, {"format": "pt"})
 
 
+THREE_CLASSES = types.SimpleNamespace(
+    labelling=Labelling.CLASSES, classes=("a", "b", "c"), has_pairs=False, pixel_range=None
+)
+
+
 def load(folder, name="llama", **source):
     if name == "resnet":
-        return ImageClassifier(Source(str(folder)), ("a", "b", "c"), Host().make_room)
+        return ImageClassifier(Source(str(folder)), THREE_CLASSES, Host().make_room)
     if name == "bert":
-        return TextClassifier(Source(str(folder)), ("a", "b", "c"))
+        return TextClassifier(Source(str(folder)), THREE_CLASSES)
     return LanguageModel(Source(str(folder), **source), None, Precision.FLOAT32)
 
 
@@ -121,7 +128,9 @@ def test_half_precision_masks_and_an_empty_quantization_load(tiny, tmp_path):
 
 def test_a_timm_model_gets_the_classes():
     stored = {"architecture": "resnet18", "num_classes": 1000}
-    config = transformers.TimmWrapperConfig.from_dict(stored, **head_settings(["a", "b", "c"]))
+    config = transformers.TimmWrapperConfig.from_dict(
+        stored, **head_settings(["a", "b", "c"], "single_label_classification")
+    )
     assert config.id2label == {0: "a", 1: "b", 2: "c"}
 
 

@@ -7,7 +7,7 @@ import peft  # noqa: F401 (once, and not in each fork)
 import torch
 from safetensors.torch import load_file
 
-from snugfit.data.tasks import Columns
+from snugfit.data.tasks import Hints
 from snugfit.recipes import using
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Job, Observer, Source
@@ -42,4 +42,4 @@ def assert_same_weights(first, second, tolerance=0):
 def score(model, data, batch_size=None):
     source = Source(str(model))
     trained = using.load_trained(source, Host())
-    return using.score_on(trained, source, data, Columns(), batch_size, Host())
+    return using.score_on(trained, source, data, Hints(), batch_size, Host())

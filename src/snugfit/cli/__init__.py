@@ -7,6 +7,7 @@ import typer
 
 from snugfit.cli import snapshots
 from snugfit.cli.bench import bench
+from snugfit.cli.data import data
 from snugfit.cli.demo import demo
 from snugfit.cli.doctor import doctor
 from snugfit.cli.drive import drive
@@ -40,7 +41,7 @@ app = typer.Typer(
     rich_markup_mode=None,
 )
 _ON_MODELS = train, plan, evaluate, predict, generate, chat, export, unpack
-for command in (*_ON_MODELS, demo, doctor, drive, bench):
+for command in (data, *_ON_MODELS, demo, doctor, drive, bench):
     app.command("eval" if command is evaluate else None)(command)
 # Whatever follows the script's name is the script's.
 _SCRIPT_SETTINGS = {"allow_interspersed_args": False}

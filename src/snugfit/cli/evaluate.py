@@ -21,7 +21,7 @@ _MAX_MISTAKES = 3
 def evaluate(
     model: options.ModelOptions,
     data: Annotated[Path, typer.Option(metavar="PATH", help="Laid out as for train.")],
-    columns: options.ColumnOptions,
+    files: options.FileOptions,
     budget: options.BudgetOptions,
     batch_size: options.ForwardBatchSize = None,
     max_length: options.MaxLength = None,
@@ -44,16 +44,20 @@ def evaluate(
 
             source = model.source
             trained = using.load_trained(source, host, max_tokens=max_length, precision=precision)
-            scores = using.score_on(trained, source, data, columns.columns, batch_size, host)
+            scores = using.score_on(trained, source, data, files.hints, batch_size, host)
     classes, stats = (*getattr(trained, "classes", ()), reporting.OTHER_LABEL), runtime.stats()
     confusion = [
         {"label": classes[true], "predicted": classes[said], "count": count}
         for true, said, count in scores.overall.confusion
     ]
+    by_label = [
+        {"label": classes[number], "found": found, "missed": missed, "wrongly_given": extra}
+        for number, found, missed, extra in scores.overall.tallies
+    ]
     fields = (
         dataclasses.asdict(stats)
         | _fields(scores)
-        | {"confusion": confusion, "precision": trained.precision}
+        | {"confusion": confusion, "by_label": by_label, "precision": trained.precision}
     )
     rows = reporting.describe_scores(scores, trained.task)
     if mistakes := _commonest_mistakes(scores.test or scores.overall, classes):

@@ -9,14 +9,14 @@ from typer import BadParameter, Option
 
 from snugfit.cli.options import (
     BatchSize,
-    ColumnOptions,
+    FileOptions,
     MaxLength,
+    MeaningOptions,
     ModelOptions,
     Products,
     Seed,
     positive,
 )
-from snugfit.data.tasks import Task
 from snugfit.recipes.job import Augmentation, Job, Lora, Optimizer
 from snugfit.weights.precision import Precision
 
@@ -38,9 +38,8 @@ def _share(value: float) -> float:
 @dataclass(frozen=True)
 class JobOptions:
     data: Annotated[
-        Path, Option(metavar="PATH", help="Class folders, a table, JSON Lines or plain text.")
+        Path, Option(metavar="PATH", help="Class folders, tables, chats or plain text.")
     ]
-    task: Annotated[Task | None, Option(help="[default: detected from the data]")] = None
     epochs: Annotated[int | None, _count("[default: 3, or as --max-steps needs]")] = None
     max_steps: Annotated[int | None, _count("Stop after this many.")] = None
     max_minutes: Annotated[
@@ -87,13 +86,15 @@ class JobOptions:
     save_steps: Annotated[int | None, _count("Save one every so many too.")] = None
     restart: Annotated[bool, Option("--restart", help="Start over, despite snapshots.")] = False
 
-    def job(self, model: ModelOptions, columns: ColumnOptions, out: Path) -> Job:
+    def job(
+        self, model: ModelOptions, files: FileOptions, meaning: MeaningOptions, out: Path
+    ) -> Job:
         return Job(
             model=model.source,
             data=self.data,
             out=out,
-            task=self.task,
-            columns=columns.columns,
+            task=meaning.task,
+            hints=meaning.add_to(files.hints),
             epochs=self.epochs,
             max_steps=self.max_steps,
             max_seconds=60 * (self.max_minutes or math.inf),

@@ -1,5 +1,6 @@
 """Groups of options that several commands share, and the decorator that spreads them out."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -13,7 +14,7 @@ import typer
 from typer import Option
 
 from snugfit.cli.output import SwapDirOption
-from snugfit.data.tasks import Columns
+from snugfit.data.tasks import Hints, Labelling, PixelRange, Task
 from snugfit.recipes.job import Source
 from snugfit.weights.precision import Precision
 
@@ -73,6 +74,9 @@ MaxLength = Annotated[
 Products = Annotated[
     Precision, Option(help="Of the products with a language model's frozen weights.")
 ]
+Trust = Annotated[
+    bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
+]
 Seed = Annotated[int, Option(min=0, max=2**32 - 1, metavar="N", help="For all that is random.")]
 
 
@@ -81,9 +85,7 @@ class ModelOptions:
     model: Annotated[
         str, Option(metavar="NAME_OR_PATH", help="A Hugging Face model, a folder or a GGUF file.")
     ]
-    trust_remote_code: Annotated[
-        bool, Option("--trust-remote-code", help="Run Python code that comes with the model.")
-    ] = False
+    trust_remote_code: Trust = False
     allow_pickle: Annotated[
         bool, Option("--allow-pickle", help="Load weights that are not safetensors.")
     ] = False
@@ -97,14 +99,62 @@ _Column = Annotated[str | None, Option(metavar="NAME", help="[default: detected]
 
 
 @dataclass(frozen=True)
-class ColumnOptions:
+class FileOptions:
     text_column: _Column = None
-    label_column: _Column = None
+    pair_column: Annotated[str | None, Option(metavar="NAME", help="A second text.")] = None
+    label_column: Annotated[
+        str | None, Option(metavar="NAME", help="Or a column for each class, as a,b,c.")
+    ] = None
     image_column: _Column = None
+    ignore_columns: Annotated[
+        str, Option(metavar="NAMES", help="Fields to go without, as a,b,c.", show_default=False)
+    ] = ""
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="Of text, such as gbk. [default: detected]")
+    ] = None
+    sheet: Annotated[str | None, Option(metavar="NAME", help="Of a workbook.")] = None
+    class_depth: Annotated[
+        int | None, Option(min=1, max=9, metavar="N", help="How many folders down the classes are.")
+    ] = None
 
     @property
-    def columns(self) -> Columns:
-        return Columns(text=self.text_column, label=self.label_column, image=self.image_column)
+    def hints(self) -> Hints:
+        return Hints(
+            text=self.text_column,
+            pair=self.pair_column,
+            label=self.label_column,
+            image=self.image_column,
+            ignored=tuple(filter(None, self.ignore_columns.split(","))),
+            encoding=self.encoding,
+            sheet=self.sheet,
+            class_depth=self.class_depth,
+        )
+
+
+def _pixel_range(text: str) -> PixelRange:
+    with contextlib.suppress(ValueError):
+        low, high = map(float, text.split(","))
+        if -math.inf < low < high < math.inf:
+            return low, high
+    raise typer.BadParameter("--pixel-range takes a lower and a higher number, such as 0,4095")
+
+
+@dataclass(frozen=True)
+class MeaningOptions:
+    """What a trained model knows already."""
+
+    task: Annotated[Task | None, Option(help="[default: detected from the data]")] = None
+    labels: Annotated[
+        Labelling | None, Option(help="A class each, several, or a number. [default: detected]")
+    ] = None
+    pixel_range: Annotated[
+        str | None,
+        Option(metavar="LOW,HIGH", help="Of images with over 8 bits. [default: that of the data]"),
+    ] = None
+
+    def add_to(self, hints: Hints) -> Hints:
+        ends = _pixel_range(self.pixel_range) if self.pixel_range else None
+        return dataclasses.replace(hints, labelling=self.labels, pixel_range=ends)
 
 
 class Device(str, enum.Enum):

@@ -74,7 +74,7 @@ def exit_status(error: SnugfitError) -> int:
 
 def prepare_recipes(*more_modules: str) -> None:
     """Checks for the `recipes` extra, and quiets its libraries unless told otherwise."""
-    for module in ("transformers", "PIL", *more_modules):
+    for module in ("transformers", "PIL", "chardet", *more_modules):
         if importlib.util.find_spec(module) is None:
             raise SnugfitError(f"This needs {module}. Install snugfit with its `recipes` extra.")
     # OpenMP's threads otherwise spin for milliseconds at each operator's end. Beside another busy

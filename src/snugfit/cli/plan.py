@@ -9,7 +9,14 @@ import typer
 
 from snugfit.cli.hosting import make_runtime
 from snugfit.cli.job_options import JobOptions
-from snugfit.cli.options import BudgetOptions, ColumnOptions, Device, ModelOptions, grouped
+from snugfit.cli.options import (
+    BudgetOptions,
+    Device,
+    FileOptions,
+    MeaningOptions,
+    ModelOptions,
+    grouped,
+)
 from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, say, show
 from snugfit.cli.pulse import pulse
 from snugfit.errors import OptionError
@@ -23,7 +30,8 @@ if TYPE_CHECKING:
 def plan(
     model: ModelOptions,
     options: JobOptions,
-    columns: ColumnOptions,
+    meaning: MeaningOptions,
+    files: FileOptions,
     budget: BudgetOptions,
     out: Annotated[Path, typer.Option(metavar="DIR", help="Ignored.", show_default=False)] = Path(),
     as_json: JsonFlag = False,
@@ -45,7 +53,7 @@ def plan(
         pulse.begin("planning")
         from snugfit.recipes.forecasting import forecast
 
-        job, runtime = options.job(model, columns, out), make_runtime(budget)
+        job, runtime = options.job(model, files, meaning, out), make_runtime(budget)
         result = forecast(job, runtime, lambda: say("Timing a few steps, with no training."))
     budgets = {one.value: size_bytes for one, size_bytes in result.budgets.items()}
     *better, last = budgets or [""]

@@ -25,13 +25,13 @@ if TYPE_CHECKING:
     from snugfit.recipes.predicting import Prediction
 
 # A spreadsheet runs a cell that starts so, unless it is a plain number.
-_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?\Z)\s*[-+=@]")
+_FORMULA = re.compile(r"(?![-+]?\d+(\.\d+)?(e[-+]\d+)?\Z)\s*[-+=@]")
 
 
 @options.grouped
 def predict(
     model: options.ModelOptions,
-    columns: options.ColumnOptions,
+    files: options.FileOptions,
     budget: options.BudgetOptions,
     inputs: Annotated[
         list[Path] | None,
@@ -39,6 +39,7 @@ def predict(
     ] = None,
     data: Annotated[list[Path] | None, typer.Option(metavar="PATH", help="The same.")] = None,
     text: Annotated[list[str] | None, typer.Option(help="A text to classify.")] = None,
+    pair: Annotated[list[str] | None, typer.Option(help="The second text of a pair.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="A new CSV file.")] = None,
     top: Annotated[int, typer.Option(min=1, metavar="N", help="Labels for each input.")] = 1,
     batch_size: options.ForwardBatchSize = None,
@@ -64,11 +65,11 @@ def predict(
         prepare_recipes()
         with hosting(budget) as (runtime, host):
             from snugfit.recipes import predicting, using
-            from snugfit.recipes.models.base import Classifier
+            from snugfit.recipes.models.classifier import Classifier
 
             trained = using.load_trained(model.source, host, Task.IMAGES, Task.TEXT)
             assert isinstance(trained, Classifier)
-            opened = predicting.open_all(trained, paths, text or (), columns.columns, host)
+            opened = predicting.open_all(trained, paths, text or (), pair or (), files.hints, host)
             predictions = itertools.chain.from_iterable(
                 predicting.predict(trained, examples, top, batch_size, host) for examples in opened
             )
@@ -85,16 +86,24 @@ def predict(
 
 
 def _as_fields(prediction: "Prediction") -> dict[str, Any]:
-    best, *others = ({"label": name, "probability": p} for name, p in prediction.ranking)
-    return {"input": prediction.input, **best, "others": others}
+    inputs, ranking, labels, score = prediction
+    if score is not None:
+        return {**inputs, "score": score}
+    best, *others = ({"label": name, "probability": p} for name, p in ranking)
+    return {**inputs, **({} if labels is None else {"labels": labels}), **best, "others": others}
 
 
 def _csv_lines(predictions: Iterable["Prediction"]) -> Iterator[str]:
-    for number, (shown, ranking) in enumerate(predictions):
-        if not number:
-            ranks = ["", *(f"_{rank}" for rank in range(2, len(ranking) + 1))]
-            yield _line(["input", *(n + rank for rank in ranks for n in ("label", "probability"))])
-        yield _line([shown, *(cell for name, p in ranking for cell in (name, f"{p:.4f}"))])
+    names: list[str] = []
+    for inputs, ranking, labels, score in predictions:
+        cells = inputs | ({} if labels is None else {"labels": "|".join(labels)})
+        cells |= {} if score is None else {"score": f"{score:.6g}"}
+        for rank, (name, probability) in enumerate(ranking, start=1):
+            ending = f"_{rank}" if rank > 1 else ""
+            cells |= {f"label{ending}": name, f"probability{ending}": f"{probability:.4f}"}
+        if not names:
+            yield _line(names := list(cells))
+        yield _line([cells.get(name, "") for name in names])
 
 
 def _line(cells: list[str]) -> str:

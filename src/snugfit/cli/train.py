@@ -8,7 +8,7 @@ import typer
 
 from snugfit.cli.hosting import hosting, memory_rows
 from snugfit.cli.job_options import JobOptions
-from snugfit.cli.options import BudgetOptions, ColumnOptions, ModelOptions, grouped
+from snugfit.cli.options import BudgetOptions, FileOptions, MeaningOptions, ModelOptions, grouped
 from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, say, show
 from snugfit.cli.progress import progress_display
 from snugfit.errors import BudgetError
@@ -26,7 +26,8 @@ def train(
     model: ModelOptions,
     out: Annotated[Path, typer.Option(metavar="DIR", help="For the model and the report.")],
     options: JobOptions,
-    columns: ColumnOptions,
+    meaning: MeaningOptions,
+    files: FileOptions,
     budget: BudgetOptions,
     as_json: JsonFlag = False,
 ) -> None:
@@ -47,7 +48,7 @@ def train(
     with reporting_problems(as_json and is_first):
         prepare_recipes()
         try:
-            fields, rows = run_job(options.job(model, columns, out), budget)
+            fields, rows = run_job(options.job(model, files, meaning, out), budget)
         except Stopped as stop:
             command = "the command without --restart" if options.restart else "the same command"
             when = f"after step {stop.step}, which is saved" if stop.step else "before any step"

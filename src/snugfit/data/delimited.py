@@ -1,24 +1,20 @@
-"""CSV and TSV: finding the delimiter and the header, then reading the rows."""
+"""CSV and TSV: finding the delimiter, then reading the rows."""
 
 import csv
 import dataclasses
 import itertools
-from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
 
-from snugfit.data.files import is_image, shown
+from snugfit.data.files import shown
 from snugfit.data.findings import Findings
-from snugfit.data.rows import Fields, column_key
+from snugfit.data.headers import SAMPLE_ROWS, Expected, filled, find_header
+from snugfit.data.rows import Fields, Rows, TextTable
 from snugfit.data.text_files import CHUNK_CHARACTERS, MAX_RECORD_CHARACTERS, Span, TextFile
 from snugfit.errors import DataError
 
 _DELIMITERS = "\t,;|"
 _ONE_COLUMN = "\x1f"  # a delimiter that texts do not hold
-_MAX_COLUMNS = 2000
-_HEADER_ROWS = 30  # how far down the header may be
-_SAMPLE_ROWS = 200
 _SAMPLE_CHARACTERS = 1 << 18
 _QUOTING = 'Put a text with delimiters, line breaks or quotes in "quotes", and double its own.'
 
@@ -27,19 +23,18 @@ csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
 
 
 @dataclass(frozen=True)
-class DelimitedTable:
-    file: TextFile
+class DelimitedTable(TextTable):
     delimiter: str
     names: tuple[str, ...]
     first_line: int  # of the header, or of the first row where there is none
     header: list[str] | None  # as it is written
     has_quoting: bool = True
 
-    def rows(self) -> Iterator[tuple[Span, Fields]]:
+    def rows(self) -> Rows:
         for span, cells in self.records():
             if self.header and (span.line == self.first_line or self._is_header(cells)):
                 continue
-            if len(cells) > len(self.names) and _filled(cells[len(self.names) :]):
+            if len(cells) > len(self.names) and filled(cells[len(self.names) :]):
                 raise DataError(
                     f"{self.file.place(span.line)} has {len(cells)} fields, but the table has "
                     f"{len(self.names)} columns. {_QUOTING}"
@@ -91,86 +86,31 @@ class DelimitedTable:
         return [cells[0].lstrip("\ufeff").strip('"'), *cells[1:]] == self.header
 
 
-def open_delimited(file: TextFile, known: Collection[str], findings: Findings) -> DelimitedTable:
-    """`known` are column names that tell the header from a title above it."""
+def open_delimited(file: TextFile, expected: Expected, findings: Findings) -> DelimitedTable:
     lines, characters = [], 0
-    for span in itertools.islice(file.lines(), _SAMPLE_ROWS):
+    for span in itertools.islice(file.lines(), SAMPLE_ROWS):
         lines.append(span.text)
         if (characters := characters + len(span.text)) > _SAMPLE_CHARACTERS and len(lines) > 2:
             break
-    guesses = [guess for mark in _DELIMITERS if (guess := _guess(lines, mark, known))]
+    # Line by line, so that a stray quote in a title cannot swallow the header.
+    guesses = {
+        mark: header
+        for mark in _DELIMITERS
+        if (header := find_header((_cells(line, mark) for line in lines), expected))
+    }
     if not guesses:
         raise DataError(f"{shown(file.path)} is empty.")
-    best = max(guesses, key=lambda guess: guess.score)
-    if any(_filled(_cells(line, best.delimiter)) for line in lines[: best.line - 1]):
-        findings.note(f"The table begins at {file.place(best.line)}. What is above is not read.")
-    if best.header and not best.score[0]:
-        findings.note(f"{file.place(best.line)} is taken for the names of the columns.")
-    delimiter = best.delimiter if len(best.names) > 1 else _ONE_COLUMN
-    table = DelimitedTable(file, delimiter, best.names, best.line, best.header)
+    delimiter, best = max(guesses.items(), key=lambda guess: guess[1].score)
+    best.note(file.place, findings)
+    delimiter = delimiter if len(best.names) > 1 else _ONE_COLUMN
+    table = DelimitedTable(file, delimiter, best.names, best.line, best.cells)
     if delimiter in ("\t", _ONE_COLUMN) and _has_literal_quotes(table):
         return dataclasses.replace(table, has_quoting=False)
     return table
 
 
-class _Guess(NamedTuple):
-    score: tuple[int, bool, float]  # known names, several columns, share of rows of that width
-    delimiter: str
-    line: int
-    names: tuple[str, ...]
-    header: list[str] | None
-
-
-def _guess(lines: list[str], delimiter: str, known: Collection[str]) -> _Guess | None:
-    # Line by line, so that a stray quote in a title cannot swallow the header.
-    split = ((number, _cells(line, delimiter)) for number, line in enumerate(lines, 1))
-    rows = [(number, cells) for number, cells in split if 0 < _filled(cells) <= _MAX_COLUMNS]
-    if not rows:
-        return None
-    widths = Counter(len(cells) for _, cells in rows)
-    width = max(widths, key=lambda each: (each > 1 and widths[each] * 3 > len(rows), widths[each]))
-
-    def is_data(cells: list[str]) -> bool:
-        """A label recurs down its column, and a name does not."""
-        others = [other for _, other in rows if other != cells]
-        return any(is_image(cell.strip()) for cell in cells) or any(
-            cell.strip() and other[column : column + 1] == [cell]
-            for column, cell in enumerate(cells)
-            for other in others
-        )
-
-    def known_names(cells: list[str]) -> int:
-        count = len({column_key(cell) for cell in cells if len(cell) < 200} & set(known))
-        return 0 if count == 1 and len(cells) > 1 and is_data(cells) else count
-
-    line, cells = max(
-        rows[:_HEADER_ROWS],
-        key=lambda row: (
-            known_names(row[1]),
-            len(row[1]) == width and _filled(row[1]) >= min(width, 2),
-        ),
-    )
-    matches = known_names(cells)
-    score = (matches, len(cells) > 1, widths[len(cells)] / len(rows))
-    if matches or (len(cells) > 1 and not is_data(cells)):
-        return _Guess(score, delimiter, line, _names(cells), cells)
-    return _Guess(score, delimiter, line, tuple(map(str, range(1, len(cells) + 1))), None)
-
-
 def _cells(line: str, delimiter: str) -> list[str]:
     return next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])
-
-
-def _filled(cells: list[str]) -> int:
-    return sum(bool(cell.strip()) for cell in cells)
-
-
-def _names(header: list[str]) -> tuple[str, ...]:
-    names: dict[str, None] = {}
-    for number, cell in enumerate(header, 1):
-        name = column_key(cell[:200]) or f"unnamed_{number}"
-        names[f"{name}.{number}" if name in names else name] = None
-    return tuple(names)
 
 
 def _has_literal_quotes(table: DelimitedTable) -> bool:

@@ -6,7 +6,6 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.data.classes import class_numbers, classes_of
 from snugfit.data.files import shown
 from snugfit.data.fingerprints import Hashes
 from snugfit.data.index import Positions
@@ -48,7 +47,7 @@ def _with_test(reader: Reader, given: Splits) -> Splits:
     if not is_test.any():  # a language model's examples may all ask the same
         is_test = choose_test(fingerprints[given.train])
     rest = given.train[~is_test]
-    if not len(rest) or (reader.index.labels and len(classes_of(reader, rest)) < 2):
+    if not len(rest) or (reader.labelled and not reader.labelled.can_teach(rest)):
         return given
     if not len(given.validation) and not _tenth(reader, rest, fingerprints).any():
         return given
@@ -64,7 +63,8 @@ def _with_validation(reader: Reader, splits: Splits, hashes: Hashes, path: Path)
             "The examples are copies of one another, so those for validation are also trained on."
         )
         return Splits(train[~is_chosen], train[is_chosen], test)
-    lack = "has no class with two examples" if reader.index.labels else "gives only one example"
+    has_classes = reader.labelled and reader.labelled.has_classes
+    lack = "has no class with two examples" if has_classes else "gives only one example"
     if not len(test):
         message = f"{shown(path)} {lack}, so none can be held out. Add more data."
         raise DataError(reader.findings.explain(message))
@@ -73,7 +73,6 @@ def _with_validation(reader: Reader, splits: Splits, hashes: Hashes, path: Path)
 
 
 def _tenth(reader: Reader, positions: Positions, hashes: Hashes) -> NDArray[np.bool_]:
-    labels = np.zeros(len(positions), np.uint32)
-    if reader.index.labels:
-        labels = class_numbers(reader, classes_of(reader, positions))[positions]
-    return choose_validation(hashes[positions], labels)
+    labelled = reader.labelled
+    strata = labelled.strata(positions) if labelled else np.zeros(len(positions), np.uint32)
+    return choose_validation(hashes[positions], strata)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from snugfit.errors import DataError
+from snugfit.units import MIB
 
 IMAGE_SUFFIXES = (
     *(".avif", ".bmp", ".gif", ".heic", ".heif", ".jfif", ".jpe", ".jpeg", ".jpg"),
@@ -15,7 +16,13 @@ IMAGE_SUFFIXES = (
 )
 DELIMITED_SUFFIXES = (".csv", ".tsv", ".tab")
 JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+WORKBOOK_SUFFIXES = (".xlsx", ".xlsm", ".xls", ".xlsb", ".ods")  # the last three get advice
+COLUMNAR_SUFFIXES = (".parquet", ".arrow", ".feather")
+TABLE_SUFFIXES = DELIMITED_SUFFIXES + JSON_SUFFIXES + WORKBOOK_SUFFIXES + COLUMNAR_SUFFIXES
 TEXT_SUFFIXES = (".txt", ".text", ".md", ".markdown", ".rst")
+
+# A packed file may expand to so many bytes, and so many times its own.
+_FREE_BYTES, _MAX_EXPANSION = 256 * MIB, 200
 
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin"}
 _SIDECAR_STEMS = {"readme", "license", "licence", "copying", "citation"}
@@ -27,16 +34,35 @@ def is_image(name: Path | str) -> bool:
 
 
 def is_table(path: Path) -> bool:
-    return path.suffix.lower() in DELIMITED_SUFFIXES + JSON_SUFFIXES and not is_sidecar(path)
+    return suffix_of(path) in TABLE_SUFFIXES and not is_sidecar(path)
 
 
 def is_text(path: Path) -> bool:
-    return path.suffix.lower() in TEXT_SUFFIXES and not is_sidecar(path)
+    return suffix_of(path) in TEXT_SUFFIXES and not is_sidecar(path)
 
 
 def is_sidecar(path: Path) -> bool:
     """Whether it describes the data instead of holding it."""
-    return path.stem.lower() in _SIDECAR_STEMS
+    if path.name == "state.json":
+        return os.path.exists(path.with_name("dataset_info.json"))
+    return stem_of(path) in _SIDECAR_STEMS
+
+
+def suffix_of(path: Path) -> str:
+    """In lower case, and before any `.gz`."""
+    return os.path.splitext(path.name.lower().removesuffix(".gz"))[1]
+
+
+def stem_of(path: Path) -> str:
+    return os.path.splitext(path.name.lower().removesuffix(".gz"))[0]
+
+
+def require_modest(path: Path, packed_bytes: int, unpacked_bytes: int) -> None:
+    if unpacked_bytes > _FREE_BYTES + _MAX_EXPANSION * packed_bytes:
+        raise DataError(
+            f"{shown(path)} expands past the limit of {_FREE_BYTES // MIB} MiB and "
+            f"{_MAX_EXPANSION} times its size. If it is sound, save it as plain CSV or JSON Lines."
+        )
 
 
 def shown(path: Path | str) -> str:

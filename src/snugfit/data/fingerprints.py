@@ -1,12 +1,13 @@
 """Hashes by which an example is recognised in any file. Models store them, so none may change."""
 
+import json
 from typing import NamedTuple
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from snugfit.data.records import Completion, Conversation, Written
+from snugfit.data.records import Completion, Conversation, Text, Written
 
 Hashes = NDArray[np.uint64]
 
@@ -27,10 +28,14 @@ class TextHashes(NamedTuple):
 
 def hash_text(record: Written) -> TextHashes:
     if isinstance(record, Conversation):
-        parts = [part for turn in record.turns for part in turn]
+        parts = [part for turn in record.turns for part in turn[:2]]
+        parts += (json.dumps(turn[2:]) for turn in record.turns if any(turn[2:]))
+        parts += [record.tools] if record.tools else []
         asked = [turn.content for turn in record.turns if turn.role != "assistant"]
     elif isinstance(record, Completion):
         parts, asked = list(record), [record.prompt]
+    elif isinstance(record, Text) and record.pair:
+        parts = asked = [record.text, record.pair]
     else:
         parts = asked = [record.text]
     fingerprint = _hash(list(map(_plain, parts)))

@@ -5,17 +5,13 @@ from typing import Any
 
 from PIL import ExifTags, Image
 
-from snugfit.data import webp
-
 _SLACK_BYTES = 3 << 19  # tables, read buffers and rounding to pages
 _ROW_BYTES_PER_PIXEL = 128  # decoders keep a few rows of their own
 
 
 def opening_bytes(head: bytes, file_bytes: int) -> int:
-    """Pillow reads a WebP or AVIF file whole to open it, and the decoder copies that."""
-    if header := webp.read_header(head):
-        return 2 * file_bytes + 8 * header.size[0] * header.size[1]  # and two blank canvases
-    return 2 * file_bytes if head[4:8] == b"ftyp" else 0
+    """A WebP, AVIF or HEIC file is read whole to open it, and the decoder copies that."""
+    return 2 * file_bytes if head[8:12] == b"WEBP" or head[4:8] == b"ftyp" else 0
 
 
 def decoder_bytes(image: Image.Image, full_size: tuple[int, int], file_bytes: int) -> int:
@@ -28,7 +24,7 @@ def decoder_bytes(image: Image.Image, full_size: tuple[int, int], file_bytes: in
         extra_bytes = _coefficient_bytes(image, full_size)
     elif image.format == "TIFF":
         extra_bytes = _tiff_bytes(image, copy_bytes, file_bytes)
-    elif image.format in ("WEBP", "AVIF"):
+    elif image.format in ("WEBP", "AVIF", "HEIF"):
         # Two canvases in the decoder, and the frame once more as a Python string.
         extra_bytes = 13 * pixels + 2 * file_bytes
     elif image.format == "GIF" or getattr(image, "is_animated", False):
@@ -37,17 +33,6 @@ def decoder_bytes(image: Image.Image, full_size: tuple[int, int], file_bytes: in
         extra_bytes = 3 * copy_bytes  # decoded in Python, into a buffer that is then copied
     rows_bytes = _ROW_BYTES_PER_PIXEL * full_size[0]
     return int((copy_bytes + extra_bytes) * 1.01) + rows_bytes + _SLACK_BYTES
-
-
-def scaled_webp_bytes(
-    header: webp.Header, is_opaque_lossy: bool, file_bytes: int, size: tuple[int, int]
-) -> int:
-    """Lossy colour is decoded a few rows at a time. Alpha and lossless data are decoded whole."""
-    width, height = header.size
-    whole_bytes = 0 if is_opaque_lossy else 6 * width * height
-    small_bytes = 3 * 4 * size[0] * size[1]
-    rows_bytes = 2 * _ROW_BYTES_PER_PIXEL * width
-    return whole_bytes + small_bytes + file_bytes + rows_bytes + 3 * _SLACK_BYTES
 
 
 def trim_heap() -> None:

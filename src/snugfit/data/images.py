@@ -1,31 +1,33 @@
 """Decoding an image file into what a model expects: upright 8-bit RGB."""
 
 import contextlib
+import functools
 import importlib.util
-import os
+import io
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
-import numpy as np
-from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from snugfit.data import webp
+from snugfit.data.deep_pixels import Box, DeepPixels, has_deep_colour, turn_to_low_bytes
 from snugfit.data.files import open_file, shown
-from snugfit.data.image_memory import decoder_bytes, opening_bytes, scaled_webp_bytes, trim_heap
-from snugfit.data.records import MakeRoom, no_room_needed
+from snugfit.data.image_memory import decoder_bytes, opening_bytes, trim_heap
+from snugfit.data.records import MakeRoom, Picture, no_room_needed
+from snugfit.data.tasks import PixelRange
 from snugfit.errors import BudgetError, DataError
 
 MAX_PIXELS = 120_000_000
 SMALL_BYTES = 4 << 20  # a decode that needs no more asks for no room
 _TRIM_BYTES = 16 << 20
+_CHECK_PIXELS = 32
 
 # Named, since Pillow would otherwise go by the content, and hand PostScript to Ghostscript.
 _FORMATS = ["JPEG", "PNG", "BMP", "GIF", "PPM", "WEBP", "TIFF"]
 _FORMATS += ["AVIF"] if importlib.util.find_spec("PIL.AvifImagePlugin") else []
+_HEIF_BRANDS = b"heic", b"heix", b"heim", b"heis", b"hevc", b"hevx", b"mif1", b"msf1"
 _TILE_PIXELS = 256  # on a side
-_TILE_BYTES_PER_PIXEL = 32  # all the copies that converting a tile makes
+_TILE_BYTES_PER_PIXEL = 64  # all the copies that converting a tile makes
 _UPRIGHT = {
     2: Image.Transpose.FLIP_LEFT_RIGHT,
     3: Image.Transpose.ROTATE_180,
@@ -41,47 +43,65 @@ warnings.filterwarnings("ignore", category=Image.DecompressionBombWarning)
 warnings.filterwarnings("ignore", category=UserWarning, module=r"PIL\.TiffImagePlugin")
 
 
-def load_image(path: Path, wanted_pixels: int, make_room: MakeRoom = no_room_needed) -> Image.Image:
+def load_image(
+    picture: Picture,
+    wanted_pixels: int,
+    make_room: MakeRoom = no_room_needed,
+    pixel_range: PixelRange | None = None,
+) -> Image.Image:
     """A photo far larger than `wanted_pixels` on its shorter side is shrunk, to spare memory.
 
     Pillow's memory is not the allocator's, so a large decode runs inside `make_room(bytes)`.
     """
-    with open_file(path) as file:
-        file_bytes = os.fstat(file.fileno()).st_size
+    return _decode(picture, wanted_pixels, make_room, pixel_range)[0]
+
+
+def check_image(picture: Picture, make_room: MakeRoom) -> PixelRange | None:
+    """Returns its darkest and brightest values, if it has more than 8 bits."""
+    return _decode(picture, _CHECK_PIXELS, make_room, None)[1]
+
+
+def _decode(
+    picture: Picture, wanted_pixels: int, make_room: MakeRoom, pixel_range: PixelRange | None
+) -> tuple[Image.Image, PixelRange | None]:
+    path, _, data = picture
+    with contextlib.ExitStack() as files:
+
+        def opened() -> tuple[Image.Image, int]:
+            file = files.enter_context(io.BytesIO(data) if data else open_file(path))
+            with _blame(path):
+                head, file_bytes = file.read(32), file.seek(0, io.SEEK_END)
+            with _room(make_room, opening_bytes(head, file_bytes), path), _blame(path, head):
+                image = Image.open(file, formats=_formats(head[8:12] in _HEIF_BRANDS))
+            files.callback(image.close)
+            return image, file_bytes
+
+        image, file_bytes = opened()
+        low_bytes = opened()[0] if has_deep_colour(image) else None
         with _blame(path):
-            head = file.read(32)
-            header = webp.read_header(head)
-            if header:
-                _check_size(header.size)
-        if header and (factor := min(header.size) // wanted_pixels) > 1 and webp.can_scale(header):
-            size = _reduced(header.size, factor)
-            with _blame(path):
-                need_bytes = scaled_webp_bytes(header, webp.is_opaque_lossy(file), file_bytes, size)
-            with _room(make_room, need_bytes, path), _blame(path):
-                file.seek(0)
-                return _finish(webp.decode_scaled(file.read(file_bytes), size), 1)
-        with _room(make_room, opening_bytes(head, file_bytes), path), _blame(path):
-            image = Image.open(file, formats=_FORMATS)
-        with contextlib.closing(image):
-            with _blame(path):
-                full_size = image.size
-                _check_size(full_size)
-                image.draft("RGB", (wanted_pixels, wanted_pixels))
-                factor = max(min(image.size) // wanted_pixels, 1)
-                need_bytes = decoder_bytes(image, full_size, file_bytes)
-                need_bytes += _shrinking_bytes(image, factor)
-            with _room(make_room, need_bytes, path), _blame(path):
-                return _finish(image, factor)
+            _check_size(full_size := image.size)
+            image.draft("RGB", (wanted_pixels, wanted_pixels))
+            factor = max(min(image.size) // wanted_pixels, 1)
+            need_bytes = decoder_bytes(image, full_size, file_bytes) * (2 if low_bytes else 1)
+            need_bytes += _shrinking_bytes(image, factor)
+        with _room(make_room, need_bytes, path), _blame(path), files:  # all is freed in the room
+            files.callback(vars(image).pop, "_decoder", None)  # WebP's and AVIF's own canvases
+            if low_bytes:
+                turn_to_low_bytes(low_bytes)
+            image.load()
+            small, extremes = _shrink(image, low_bytes, factor, pixel_range)
+            turn = _upright(image)
+    return small if turn is None else small.transpose(turn), extremes
 
 
-def _finish(image: Image.Image, factor: int) -> Image.Image:
-    try:
-        image.load()
-        small, turn = _shrink(image, factor), _upright(image)
-    finally:  # the memory must be back before the room is
-        image.close()
-        vars(image).pop("_decoder", None)  # WebP's and AVIF's own canvases
-    return small if turn is None else small.transpose(turn)
+@functools.cache
+def _formats(is_heif: bool) -> list[str]:
+    if not is_heif:
+        return _FORMATS
+    import pillow_heif
+
+    pillow_heif.register_heif_opener(decode_threads=1)
+    return ["HEIF", *_FORMATS]
 
 
 def _check_size(size: tuple[int, int]) -> None:
@@ -110,13 +130,16 @@ def _room(make_room: MakeRoom, need_bytes: int, path: Path) -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def _blame(path: Path) -> Iterator[None]:
+def _blame(path: Path, head: bytes = b"") -> Iterator[None]:
     try:
         yield
     except UnidentifiedImageError as error:
-        if path.suffix.lower() in (".heic", ".heif"):
-            raise DataError(f"{shown(path)} is a HEIC image. Convert it to JPEG.") from error
-        raise DataError(f"{shown(path)} is not an image, or its header is damaged.") from error
+        cause = "is not an image, or its header is damaged"
+        if head[8:12] in _HEIF_BRANDS:
+            cause = "is a HEIC image that is cut short or damaged. Convert it to JPEG, if it opens"
+        elif head.startswith((b"II*\0", b"MM\0*")):
+            cause = "is a damaged TIFF image, or one with several channels of floats or over four"
+        raise DataError(f"{shown(path)} {cause}.") from error
     except Image.DecompressionBombError as error:
         raise DataError(
             f"{shown(path)} has more than the limit of {MAX_PIXELS // 10**6} megapixels."
@@ -150,40 +173,37 @@ def _is_plain(image: Image.Image) -> bool:
 
 
 def _shrinking_bytes(image: Image.Image, factor: int) -> int:
-    side = 0 if _is_plain(image) else _tile_side(factor)
+    side = 0 if _is_plain(image) and not has_deep_colour(image) else _tile_side(factor)
     tile_bytes = min(side, image.width) * min(side, image.height) * _TILE_BYTES_PER_PIXEL
     columns, rows = _reduced(image.size, factor)
     return tile_bytes + 2 * (4 * rows * columns + 8 * max(rows, columns))  # and turned upright
 
 
-def _shrink(image: Image.Image, factor: int) -> Image.Image:
-    if _is_plain(image):
-        return image.reduce(factor)
+def _shrink(
+    image: Image.Image, low_bytes: Image.Image | None, factor: int, pixel_range: PixelRange | None
+) -> tuple[Image.Image, PixelRange | None]:
+    if _is_plain(image) and not low_bytes:
+        return image.reduce(factor), None
     # A tile at a time, so that no conversion makes a second full-size copy.
     side = _tile_side(factor)
-    boxes = [
+    boxes: list[Box] = [
         (left, top, min(left + side, image.width), min(top + side, image.height))
         for top in range(0, image.height, side)
         for left in range(0, image.width, side)
     ]
-    white = 65535.0
-    if image.mode in ("I", "F") and not (image.mode == "I" and image.format in ("PNG", "PPM")):
-        white = max(1.0, *(float(_values(image.crop(box)).max()) for box in boxes))
+    tiles, extremes = map(image.crop, boxes), None
+    if low_bytes or image.mode.startswith(("I", "F")):
+        deep = DeepPixels(image, low_bytes)
+        if not pixel_range:
+            pixel_range = deep.own_range(extremes := deep.extremes(boxes))
+        tiles = map(functools.partial(deep.tile, pixel_range=pixel_range), boxes)
     small = Image.new("RGB", _reduced(image.size, factor))
-    for box in boxes:
-        tile = _to_rgb(image.crop(box), white).reduce(factor)
-        small.paste(tile, (box[0] // factor, box[1] // factor))
-    return small
+    for box, tile in zip(boxes, tiles, strict=True):
+        small.paste(_on_white(tile).reduce(factor), (box[0] // factor, box[1] // factor))
+    return small, extremes
 
 
-def _values(tile: Image.Image) -> NDArray[np.float32]:
-    return np.nan_to_num(np.asarray(tile, dtype=np.float32), posinf=0, neginf=0)
-
-
-def _to_rgb(tile: Image.Image, white: float) -> Image.Image:
-    if tile.mode.startswith(("I", "F")):  # Pillow would clip these to white, not scale them
-        grey = (_values(tile) * (255 / white)).clip(0, 255).round()
-        tile = Image.fromarray(grey.astype(np.uint8))
+def _on_white(tile: Image.Image) -> Image.Image:
     if tile.has_transparency_data:
         page = Image.new("RGBA", tile.size, "white")
         tile = Image.alpha_composite(page, tile.convert("RGBA"))

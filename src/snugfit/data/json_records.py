@@ -2,32 +2,28 @@
 
 import json
 import re
-from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from snugfit.data.findings import quoted
-from snugfit.data.rows import Fields, column_key
+from snugfit.data.rows import DECODER, Fields, Rows, TextTable, keyed
 from snugfit.data.text_files import (
     CHUNK_CHARACTERS,
     MAX_RECORD_CHARACTERS,
     Span,
-    TextFile,
     count_line_ends,
 )
 from snugfit.errors import DataError
 
-# NaN is how pandas writes a missing value.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
 _GAP = re.compile(r"[\s,\ufeff\x1a]*")
 _LONGEST_TOKEN = 16  # an error this near the buffer's end may be a token that was cut in two
 
 
 @dataclass(frozen=True)
-class JsonTable:
-    file: TextFile
+class JsonTable(TextTable):
+    names: tuple[str, ...] = ()
 
-    def rows(self) -> Iterator[tuple[Span, Fields]]:
+    def rows(self) -> Rows:
         with self.file.reader() as reader:
             buffer, at, is_whole = "", 0, False
             offset_bytes, line = self.file.start_bytes, 1
@@ -58,7 +54,7 @@ class JsonTable:
                 offset_bytes += self.file.size_bytes(gap.group())
                 text = buffer[start:end]
                 if value:
-                    yield Span(text, offset_bytes, start_line), _keyed(value)
+                    yield Span(text, offset_bytes, start_line), keyed(value)
                 offset_bytes += self.file.size_bytes(text)
                 at, line = end, start_line + count_line_ends(text)
         if array_line:
@@ -68,7 +64,7 @@ class JsonTable:
             )
 
     def parse(self, text: str) -> Fields:
-        return _keyed(_DECODER.decode(text))
+        return keyed(DECODER.decode(text))
 
     def _decode(self, buffer: str, start: int, line: int, is_whole: bool) -> tuple[Any, int | None]:
         """The object and its end, or no end if more must be read first."""
@@ -78,7 +74,7 @@ class JsonTable:
                 'where a JSON object such as {"text": "..."} should begin.'
             )
         try:
-            return _DECODER.raw_decode(buffer, start)
+            return DECODER.raw_decode(buffer, start)
         except RecursionError:
             raise DataError(f"{self.file.place(line)} is nested too deeply.") from None
         except json.JSONDecodeError as error:
@@ -92,7 +88,3 @@ class JsonTable:
                 f"{self.file.place(line)} is not valid JSON: "
                 f"{error.msg.removesuffix(' at')}{where}, at the end of {quoted(before)}."
             ) from None
-
-
-def _keyed(value: dict[str, Any]) -> Fields:
-    return {column_key(name[:200]): field for name, field in value.items()}

@@ -1,97 +1,205 @@
-"""The shapes of a language model's examples: completions, messages, ShareGPT and Alpaca."""
+"""The shapes of a language model's examples: texts, completions, chats and preferences.
 
+Each function takes the fields that it uses out of its row.
+"""
+
+import os
 from collections.abc import Collection
 from typing import Any
 
-from snugfit.data.findings import MalformedError, UnusableError, quoted
+from snugfit.data.findings import Findings, MalformedError, UnusableError, quoted
 from snugfit.data.records import Completion, Conversation, Passage, Turn
-from snugfit.data.rows import Fields
-from snugfit.data.text_files import unix_line_ends
+from snugfit.data.rows import Fields, is_empty, keyed, take, text_of, unfolded
+from snugfit.data.turns import MEDIA_NAMES, REASONING_NAMES, read_tools, read_turns
 
-TURN_LISTS = ("messages", "conversations", "conversation")
-_ANSWERS = ("completion", "output", "response")
-EXCHANGES = (("question", "answer"), ("input", "output"), ("question", "response"))
-DIALOGUE_KEYS = (*TURN_LISTS, "prompt", "instruction", *_ANSWERS)
+TURN_LISTS = "messages", "conversations", "conversation"
+OTHER_TURN_LISTS = "dialog", "dialogue", "chat", "contents"
+SYSTEM_NAMES = "system", "system_prompt", "system_message", "system_instruction"
+TOOL_NAMES = "tools", "functions", "available_tools"
+CONTEXT_NAMES = "input", "context", "passage", "document", "background"
 
-_ROLES = {
-    **dict.fromkeys(("system", "developer"), "system"),
-    **dict.fromkeys(("user", "human"), "user"),
-    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
-    **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
+_REQUESTS = "instruction", "prompt"
+_QUESTIONS = "question", "query", "problem", "input", "inputs", "user", "human", "q"
+_COMPLETIONS = "completion", "output", "response"
+_ANSWERS = "solution", "answer", "answers", "outputs", "targets", "reply", "assistant", "a"
+_CHOSEN = "chosen", "chosen_response", "preferred_output"
+_REJECTED = "rejected", "rejected_response", "non_preferred_output"
+_REASONING = *REASONING_NAMES, "cot", "complex_cot", "chain_of_thought"
+
+# Those that can be told from a title above a table.
+DIALOGUE_KEYS = *TURN_LISTS, *_REQUESTS, *_COMPLETIONS, *_CHOSEN, "answer", "problem", "solution"
+
+_VERDICTS = "label", "verdict", "correct", "is_correct", "accepted", "desirable", "kto_tag"
+_OPINIONS = "rating", "feedback", "quality", "vote", "score"  # whose numbers are on a scale
+_WORDS = {
+    **dict.fromkeys(("true", "yes", "good", "correct", "accepted", "up", "thumbs_up"), True),
+    **dict.fromkeys(("false", "no", "bad", "incorrect", "wrong", "rejected"), False),
+    **dict.fromkeys(("down", "thumbs_down"), False),
 }
+_NUMBERS = {"1": True, "1.0": True, "0": False, "0.0": False, "-1": False}
 
 
 def is_dialogue(keys: Collection[str]) -> bool:
-    asks = "prompt" in keys or "instruction" in keys
-    return any(key in keys for key in TURN_LISTS) or (asks and any(k in keys for k in _ANSWERS))
+    """Whether it is one whatever else its rows have."""
+
+    def has(*names: str) -> bool:
+        return any(name in keys for name in names)
+
+    if has(*TURN_LISTS) or (has(*_REQUESTS) and has(*_COMPLETIONS)):
+        return True
+    return "text" not in keys and (has(*OTHER_TURN_LISTS) or (has(*_CHOSEN) and has(*_REJECTED)))
 
 
-def text_of(value: Any, what: str) -> str:
-    """A missing value is empty."""
-    if isinstance(value, list | dict):
-        kind = "a list" if isinstance(value, list) else "an object"
-        raise MalformedError(f"has {kind} as its {what}, where a single value should be")
-    text = str(value).lower() if isinstance(value, bool) else value or ""
-    if not text.isascii():
-        try:
-            text.encode()
-        except UnicodeEncodeError as error:
-            raise MalformedError(
-                f"has half of a surrogate pair, \\u{ord(text[error.start]):x}, in its {what}. "
-                "An emoji may have been cut in two"
-            ) from None
-    return unix_line_ends(text)
+def exchange_of(keys: Collection[str]) -> tuple[str, str] | None:
+    """The names of a question and of its answer, unless there is a whole text."""
+    question = next((name for name in (*_REQUESTS, *_QUESTIONS) if name in keys), None)
+    answer = next((name for name in _answers_to(question) if name in keys), None)
+    return (question, answer) if question and answer and "text" not in keys else None
 
 
 def passage(fields: Fields, column: str) -> Passage:
-    text = text_of(fields.get(column), "text")
-    if not text.strip():
+    if not (text := text_of(take(fields, column), "text")):
         raise UnusableError("has no text")
     return Passage(text)
 
 
-def exchange(fields: Fields, question: str, answer: str) -> Conversation:
-    """From one of `EXCHANGES`."""
-    parts = (text_of(fields.get(key), key) for key in (question, "context"))
-    if not (request := "\n\n".join(part for part in parts if part.strip())):
-        raise UnusableError(f"has no {question}")
-    turns = [Turn("user", request), Turn("assistant", text_of(fields.get(answer), answer))]
-    return _conversation(fields, turns)
+class Dialogues:
+    def __init__(self, ignored: Collection[str], findings: Findings) -> None:
+        self._ignored, self._findings = ignored, findings
 
+    def __call__(self, fields: Fields) -> Completion | Conversation:
+        if take(fields, *MEDIA_NAMES):
+            raise UnusableError("has an image, a sound or a video")
+        _require_good(fields)
+        if isinstance(fields.get("input"), dict):  # OpenAI's preferences
+            fields.update(keyed(fields.pop("input")))
+        chosen, rejected = take(fields, *_CHOSEN), take(fields, *_REJECTED)
+        if chosen is not None:
+            self._findings.note("Of preference pairs, only the chosen answers are learned.")
+            return self._preferred(fields, chosen, rejected)
+        if turns := self._listed(fields):
+            return _conversation(fields, turns)
+        key = _question_key(fields)
+        answer = take(fields, *_answers_to(key))
+        if key and key not in _REQUESTS and isinstance(answer, list | dict):
+            answer = _first_of(answer)
+        return self._exchange(fields, key, answer)
 
-def dialogue(fields: Fields) -> Completion | Conversation:
-    if key := next((key for key in TURN_LISTS if fields.get(key) is not None), None):
-        return _conversation(fields, _turns(fields[key], key))
-    answer = next((fields[key] for key in _ANSWERS if fields.get(key) is not None), None)
-    if "instruction" in fields:
-        parts = (text_of(fields.get(key), key) for key in ("instruction", "input", "context"))
+    def _listed(self, fields: Fields) -> list[Turn]:
+        key = next((key for key in TURN_LISTS if not is_empty(fields.get(key))), None)
+        key = key or next((key for key in OTHER_TURN_LISTS if _are_turns(fields.get(key))), None)
+        return self._turns(fields.pop(key), key, fields) if key else []
+
+    def _turns(self, value: Any, key: str, fields: Fields) -> list[Turn]:
+        value = unfolded(value)
+        return read_turns([value] if isinstance(value, dict) else value, key, fields, self._ignored)
+
+    def _answer(self, value: Any, fields: Fields) -> list[Turn]:
+        if _are_turns(value):
+            return self._turns(value, "completion", fields)
+        reasoning = text_of(take(fields, *_REASONING), "reasoning")
+        return [Turn("assistant", text_of(value, "answer"), reasoning)]
+
+    def _exchange(self, fields: Fields, key: str | None, answer: Any) -> Completion | Conversation:
+        if is_empty(answer):
+            raise UnusableError("has no answer to learn")
+        if key is None or (key == "prompt" and fields[key] is None):
+            raise UnusableError(f"has no {key or 'prompt'}")
+        if _are_turns(fields[key]):
+            turns = self._turns(fields.pop(key), key, fields)
+            return _conversation(fields, turns + self._answer(answer, fields))
+        parts = [text_of(fields.pop(key), key)]
+        parts += (_context(take(fields, name), name) for name in ("question", *CONTEXT_NAMES))
         request = "\n\n".join(part for part in parts if part.strip())
+        history = take(fields, "history")
+        earlier = (
+            self._turns(history, "history", fields) if _are_turns(history) else _pairs(history)
+        )
+        chat = _conversation(
+            fields, [*earlier, Turn("user", request), *self._answer(answer, fields)]
+        )
+        said = chat.turns[-1].content
+        is_bare = chat == Conversation((Turn("user", request), Turn("assistant", said)))
+        if key == "prompt" and is_bare and not _are_turns(answer):
+            return Completion(request or parts[0], said)
         if not request:
-            raise UnusableError("has no instruction")
-        last = [Turn("user", request), Turn("assistant", text_of(answer, "output"))]
-        return _conversation(fields, _history(fields.get("history")) + last)
-    if isinstance(fields.get("prompt"), list):
-        if not isinstance(answer, list):
-            answer = [{"role": "assistant", "content": answer}]
-        return _conversation(fields, _turns(fields["prompt"] + answer, "prompt"))
-    completion = text_of(answer, "completion")
-    if not completion.strip():
-        raise UnusableError("has no answer to learn")
-    if fields.get("prompt") is None:
-        raise UnusableError("has no prompt")
-    return Completion(text_of(fields["prompt"], "prompt"), completion)
+            raise UnusableError(f"has no {key}")
+        return chat
+
+    def _preferred(self, fields: Fields, chosen: Any, rejected: Any) -> Completion | Conversation:
+        """What comes before the chosen answer is only its context."""
+        if _are_turns(chosen):
+            turns = self._turns(chosen, "chosen", fields)
+            if any(turn.role == "user" for turn in turns):  # it has its own prompt
+                for name in (*TURN_LISTS, "prompt"):
+                    fields.pop(name, None)
+                asked = 1 + max(at for at, turn in enumerate(turns) if turn.role == "user")
+                return _conversation(fields, _as_context(turns[:asked]) + turns[asked:])
+        if earlier := self._listed(fields):
+            return _conversation(fields, _as_context(earlier) + self._answer(chosen, fields))
+        if key := _question_key(fields):
+            found = self._exchange(fields, key, chosen)
+            if isinstance(found, Completion):
+                return found
+            count = len(self._answer(chosen, {}))
+            return found._replace(turns=(*_as_context(found.turns[:-count]), *found.turns[-count:]))
+        good, bad = text_of(chosen, "chosen"), text_of(rejected, "rejected")
+        shared = os.path.commonprefix([good, bad])
+        start = shared.rfind("Assistant:") + len("Assistant:") if "Assistant:" in shared else None
+        start = start or max(shared.rfind(" "), 0)
+        if not good[start:].strip():
+            raise UnusableError("has no answer to learn")
+        return Completion(good[:start], good[start:])
+
+
+def _question_key(fields: Fields) -> str | None:
+    present = [name for name in (*_REQUESTS, *_QUESTIONS) if name in fields]
+    if present[:1] == ["instruction"]:  # which may be empty, beside an input
+        return "instruction"
+    return next((name for name in present if not is_empty(fields[name])), next(iter(present), None))
+
+
+def _answers_to(question: str | None) -> tuple[str, ...]:
+    return ("answer",) * (question == "question") + _COMPLETIONS + _ANSWERS
+
+
+def _first_of(answers: Any) -> Any:
+    """SQuAD and its like list the answers that would do."""
+    if _are_turns(answers):
+        return answers
+    answers = answers.get("text", answers) if isinstance(answers, dict) else answers
+    return next(iter(answers), None) if isinstance(answers, list) else answers
+
+
+def _are_turns(value: Any) -> bool:
+    value = unfolded(value)
+    first = value[0] if isinstance(value, list) and value else value
+    keys = keyed(first).keys() if isinstance(first, dict) else set()
+    return bool(keys & {"role", "from"} and keys & {"content", "value", "parts", "tool_calls"})
+
+
+def _context(value: Any, name: str) -> str:
+    values = value if isinstance(value, list) else [value]
+    return "\n\n".join(text_of(each, name) for each in values)
+
+
+def _as_context(turns: Collection[Turn]) -> list[Turn]:
+    return [turn._replace(is_context=turn.role == "assistant") for turn in turns]
 
 
 def _conversation(fields: Fields, turns: list[Turn]) -> Conversation:
-    if not any(turn.role == "assistant" and turn.content.strip() for turn in turns):
+    if not any(turn.is_learned for turn in turns):
         raise UnusableError("has no answer to learn")
-    if turns[0].role != "system" and (system := text_of(fields.get("system"), "system")).strip():
+    system, tools = text_of(take(fields, *SYSTEM_NAMES), "system"), take(fields, *TOOL_NAMES)
+    if system and turns[0].role != "system":
         turns.insert(0, Turn("system", system))
-    return Conversation(tuple(turns))
+    elif system.strip() not in turns[0].content:
+        turns[0] = Turn("system", f"{system}\n\n{turns[0].content}")
+    return Conversation(tuple(turns), read_tools(tools) if tools else "")
 
 
-def _history(pairs: Any) -> list[Turn]:
-    if not pairs:
+def _pairs(history: Any) -> list[Turn]:
+    if not (pairs := unfolded(history)):
         return []
     if not isinstance(pairs, list) or not all(isinstance(p, list) and len(p) == 2 for p in pairs):
         raise MalformedError('has a history that is not like [["question", "answer"]]')
@@ -99,27 +207,12 @@ def _history(pairs: Any) -> list[Turn]:
     return [Turn(r, text_of(t, "history")) for p in pairs for r, t in zip(roles, p, strict=True)]
 
 
-def _turns(messages: Any, key: str) -> list[Turn]:
-    if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
-        raise MalformedError(
-            f'has {quoted(key)} that is not a list like [{{"role": "user", "content": "Hi"}}]'
-        )
-    return [_turn({name.strip().lower(): v for name, v in each.items()}) for each in messages]
-
-
-def _turn(message: dict[str, Any]) -> Turn:
-    name = text_of(message.get("role", message.get("from")), "role")
-    role = _ROLES.get(name.strip().lower())
-    if role is None:
-        cause = f"the unknown role {quoted(name)}" if name else "no role"
-        raise MalformedError(f"has a turn with {cause}. Use system, user, assistant or tool")
-    if message.get("tool_calls") or message.get("function_call"):
-        raise UnusableError("has a tool call that is not written as text")
-    if "content" not in message and "value" not in message:
-        raise MalformedError('has a turn with neither "content" nor "value"')
-    content = message.get("content", message.get("value"))
-    if not isinstance(content, list):
-        return Turn(role, text_of(content, "content"))
-    if not all(isinstance(part, dict) and part.get("text") is not None for part in content):
-        raise UnusableError("has a turn that is not all text")
-    return Turn(role, "".join(text_of(part["text"], "content") for part in content))
+def _require_good(fields: Fields) -> None:
+    for name in (*_VERDICTS, *_OPINIONS):
+        if isinstance(value := fields.get(name), str | int | float):
+            written = str(value).strip().lower().replace(" ", "_")
+            is_good = _WORDS.get(written, _NUMBERS.get(written) if name in _VERDICTS else None)
+            if is_good is False:
+                raise UnusableError(f"has an answer that its {quoted(name)} marks as bad")
+            if is_good:
+                del fields[name]

@@ -4,26 +4,41 @@ import enum
 import itertools
 import os
 import re
-from collections.abc import Iterable
-from dataclasses import dataclass
+import statistics
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from snugfit.data import files
-from snugfit.data.columns import Sheet, is_object, known_names
+from snugfit.data.columns import Sheet, known_names
 from snugfit.data.files import shown
 from snugfit.data.findings import Findings, listing
+from snugfit.data.folders import (
+    ClassFolder,
+    ClassFolders,
+    IsExample,
+    Parts,
+    Split,
+    by_split,
+    note_unused,
+    split_folders,
+    split_of,
+    unwrapped,
+)
+from snugfit.data.records import MakeRoom
 from snugfit.data.rows import column_key
-from snugfit.data.tasks import Columns, Task
+from snugfit.data.tables import is_object
+from snugfit.data.tasks import Hints, Task
 from snugfit.data.text_files import open_text
 from snugfit.errors import DataError
 
-CLASS_FOLDERS_HINT = "Put the images of each class in a folder of its own, like DATA/cat/1.jpg."
+_CLASS_FOLDERS_HINTS = {
+    Task.IMAGES: "Put the images of each class in a folder of its own, like DATA/cat/1.jpg.",
+    Task.TEXT: "Put the texts of each class in a folder of its own, like DATA/spam/1.txt.",
+}
+_TABLES = "table (.csv, .tsv, .jsonl, .json, .xlsx, .parquet or .arrow)"
 
-
-class Split(enum.Enum):
-    TRAIN = "train"
-    VALIDATION = "validation"
-    TEST = "test"
+# Folders of longer texts than this are taken for a corpus, as of books.
+_CLASSIFIED_BYTES = 32_000
 
 
 class Form(enum.Enum):
@@ -32,146 +47,212 @@ class Form(enum.Enum):
     PLAIN_TEXT = enum.auto()  # files, or folders of them
 
 
-Parts = dict[Split, list[Path]]
-
-
 @dataclass(frozen=True)
 class Layout:
     task: Task
     form: Form
     parts: Parts  # data that is not divided is all TRAIN
+    classes: dict[Split, list[ClassFolder]] = field(default_factory=dict)
+
+    @property
+    def hint(self) -> str:
+        """For a message that says that there are too few examples."""
+        return f" {_CLASS_FOLDERS_HINTS[self.task]}" if self.form is Form.CLASS_FOLDERS else ""
+
+    def place(self, split: Split) -> str:
+        return shown(self.parts[split][0])
 
 
-_SPLITS = {
-    **dict.fromkeys(("train", "training"), Split.TRAIN),
-    **dict.fromkeys(("val", "valid", "validation", "dev", "eval"), Split.VALIDATION),
-    **dict.fromkeys(("test", "testing"), Split.TEST),
-}
+def is_class_text(path: Path) -> bool:
+    """Mail and news are often saved under their numbers."""
+    return files.is_text(path) or not (path.suffix or files.is_sidecar(path))
 
 
-def find_layout(path: Path, task: Task | None, columns: Columns, findings: Findings) -> Layout:
-    if not os.path.isdir(path):
-        return _file_layout(path, task, columns)
-    folders, others = _split_folders(path)
-    tables = _tables(path, folders)
-    has_classes = _has_class_folders(folders)
-    if task is Task.IMAGES or (task is None and has_classes):
-        if tables and _prefers_tables(tables, has_classes, columns):
-            return Layout(Task.IMAGES, Form.TABLES, _table_parts(path, tables, findings))
-        if task is None and any(_split_of(table) for table in tables):
-            raise DataError(
-                f"{shown(path)} holds both class folders of images and {shown(tables[0].name)}. "
-                "Pass --task images, --task text or --task lm."
-            )
-        _note_unused(others, findings)
-        return Layout(Task.IMAGES, Form.CLASS_FOLDERS, folders)
-
-    texts = [entry for entry in files.entries(path) if files.is_text(entry)]
-    if task is Task.TEXT and not tables:
-        tables = texts  # a spreadsheet saves its tab-separated "Unicode text" as .txt
-    if tables:
-        found = itertools.islice(filter(files.is_text, files.walk(path)), 2)
-        is_corpus = (
-            not any(map(_split_of, tables)) and tables[0].parent == path and len(list(found)) > 1
-        )
-        if task is None and is_corpus:
-            raise DataError(
-                f"{shown(path)} holds both plain texts and {shown(tables[0].name)}. Name that "
-                "file to train on it, or pass --task lm to train on the texts."
-            )
-        if not (task is Task.LANGUAGE and is_corpus):
-            parts = _table_parts(path, tables, findings)
-            first = next(parts[split][0] for split in Split if split in parts)
-            return Layout(task or Sheet(first, columns, Findings()).task(), Form.TABLES, parts)
-    if task is not Task.TEXT and any(map(files.is_text, files.walk(path))):
-        return _text_layout(path, texts, task, columns, findings)
-    if task is None and any(map(files.is_image, files.walk(path))):
-        return Layout(Task.IMAGES, Form.CLASS_FOLDERS, folders)
-    wanted = {
-        None: "class folders of images, no .csv, .tsv, .jsonl or .json table and no .txt file",
-        Task.TEXT: ".csv, .tsv, .jsonl or .json table of texts and labels",
-        Task.LANGUAGE: ".txt, .md, .jsonl or .json file",
-    }[task]
-    names = listing(shown(entry.name) for entry in itertools.islice(files.entries(path), 10_000))
-    raise DataError(f"{shown(path)} has no {wanted}. It holds {names or 'nothing'}.")
-
-
-def is_table_file(path: Path, columns: Columns) -> bool:
+def is_table_file(path: Path, hints: Hints) -> bool:
     """By its suffix, or else by its first line."""
-    if path.suffix.lower() in files.DELIMITED_SUFFIXES + files.JSON_SUFFIXES:
+    if files.suffix_of(path) in files.TABLE_SUFFIXES:
         return True
-    with open_text(path, Findings()).reader() as reader:
+    with open_text(path, hints, Findings()).reader() as reader:
         head = reader.read(1000)
     cells = re.split(r"[\t,;]", next(iter(head.strip().splitlines()), ""))
     names = {column_key(cell.strip('" ')) for cell in cells}
-    return is_object(head) or len(names & known_names(columns)) > 1
+    return is_object(head) or len(names & known_names(hints)) > 1
 
 
-def _file_layout(path: Path, task: Task | None, columns: Columns) -> Layout:
-    files.open_file(path).close()
-    if files.is_image(path):
-        raise DataError(f"{shown(path)} is a single image. {CLASS_FOLDERS_HINT}")
-    parts = {Split.TRAIN: [path]}
-    if task in (Task.IMAGES, Task.TEXT) or columns != Columns() or is_table_file(path, columns):
-        return Layout(task or Sheet(path, columns, Findings()).task(), Form.TABLES, parts)
-    if task is None and path.suffix.lower() not in files.TEXT_SUFFIXES:
-        raise DataError(
-            f"The name of {shown(path)} does not say what it holds. Pass --task lm for plain "
-            "text, or --task text or --task images for a table."
+@dataclass(frozen=True)
+class Survey:
+    task: Task | None
+    hints: Hints
+    findings: Findings
+    make_room: MakeRoom
+
+    def layout(self, path: Path) -> Layout:
+        if not os.path.isdir(path):
+            return self._of_file(path)
+        task, root = self.task, path if self.hints.class_depth else unwrapped(path)
+        folders, _ = split_folders(root)
+        tables = _tables(root, folders)
+        has_classes = _has_class_folders(folders)
+        if task is Task.IMAGES or (task is None and has_classes):
+            if tables and self._prefers_tables(tables, has_classes):
+                return Layout(Task.IMAGES, Form.TABLES, self._table_parts(root, tables))
+            if task is None and any(split_of(table) for table in tables):
+                raise DataError(
+                    f"{shown(root)} holds both class folders of images and "
+                    f"{shown(tables[0].name)}. Pass --task images, --task text or --task lm."
+                )
+            return self._of_classes(root, Task.IMAGES, files.is_image)
+
+        texts = [entry for entry in files.entries(root) if files.is_text(entry)]
+        if task is Task.TEXT and not tables:
+            if len(files.subfolders(root)) > bool(texts):
+                return self._of_classes(root, task, is_class_text)
+            tables = texts  # a spreadsheet saves its tab-separated "Unicode text" as .txt
+        if tables and (layout := self._of_tables(root, tables)):
+            return layout
+        if task is not Task.TEXT and any(map(files.is_text, files.walk(root))):
+            return self._of_texts(root, texts)
+        if task is None and any(map(files.is_image, files.walk(root))):
+            return self._of_classes(root, Task.IMAGES, files.is_image)
+        wanted = {
+            None: f"class folders, no {_TABLES} and no .txt file",
+            Task.TEXT: f"class folders, and no {_TABLES} of texts and labels",
+            Task.LANGUAGE: f".txt or .md file, and no {_TABLES}",
+        }[task]
+        names = listing(
+            shown(entry.name) for entry in itertools.islice(files.entries(root), 10_000)
         )
-    return Layout(Task.LANGUAGE, Form.PLAIN_TEXT, parts)
+        is_nested = any(map(files.is_table, itertools.islice(files.walk(root), 10_000)))
+        advice = " Name the folder that holds the tables." if is_nested else ""
+        raise DataError(f"{shown(root)} has no {wanted}. It holds {names or 'nothing'}.{advice}")
 
+    def _sheet(self, path: Path) -> Sheet:
+        return Sheet(path, self.hints, Findings(), self.make_room)
 
-def _text_layout(
-    root: Path, texts: list[Path], task: Task | None, columns: Columns, findings: Findings
-) -> Layout:
-    folders, others = _split_folders(root)
-    named = _by_split(texts)
-    # The_great_train_robbery.txt, among other books, is not a split.
-    is_exact = any(text.stem.lower() == "train" for text in texts)
-    if is_exact or (len(named) > 1 and all(map(_split_of, texts))):
-        first = _file_layout(next(iter(named.values()))[0], task, columns)
-        layout = Layout(first.task, first.form, named)
-        unused = [text for text in texts if not _split_of(text)] + files.subfolders(root)
-    elif folders.get(Split.TRAIN, [root]) == [root] and texts:
-        layout, unused = Layout(Task.LANGUAGE, Form.PLAIN_TEXT, {Split.TRAIN: [root]}), []
-    else:
-        layout, unused = Layout(Task.LANGUAGE, Form.PLAIN_TEXT, folders), texts + others
-    _note_unused(unused, findings)
-    return layout
+    def _of_file(self, path: Path) -> Layout:
+        files.open_file(path).close()
+        if files.is_image(path):
+            raise DataError(f"{shown(path)} is a single image. {_CLASS_FOLDERS_HINTS[Task.IMAGES]}")
+        task, parts = self.task, {Split.TRAIN: [path]}
+        if (
+            task in (Task.IMAGES, Task.TEXT)
+            or self.hints.columns
+            or is_table_file(path, self.hints)
+        ):
+            return Layout(task or self._sheet(path).task(), Form.TABLES, parts)
+        if task is None and files.suffix_of(path) not in files.TEXT_SUFFIXES:
+            raise DataError(
+                f"The name of {shown(path)} does not say what it holds. Pass --task lm for plain "
+                "text, or --task text or --task images for a table."
+            )
+        return Layout(Task.LANGUAGE, Form.PLAIN_TEXT, parts)
 
+    def _of_classes(self, root: Path, task: Task, is_example: IsExample) -> Layout:
+        found = ClassFolders(root, self.hints.class_depth, is_example)
+        note_unused(found.unused, self.findings)
+        return Layout(task, Form.CLASS_FOLDERS, found.parts or {Split.TRAIN: [root]}, found.classes)
 
-def _split_folders(root: Path) -> tuple[Parts, list[Path]]:
-    """The splits' folders and the folders beside them. Without splits, the root is TRAIN."""
-    parts: Parts = {}
-    folders, others = files.subfolders(root), []
-    for folder in folders:
-        if split := _SPLITS.get(folder.name.lower()):
-            parts.setdefault(split, []).append(folder)
+    def _of_tables(self, root: Path, tables: list[Path]) -> Layout | None:
+        """None if they only lie beside the texts that are to be learned."""
+        found = itertools.islice(filter(files.is_text, files.walk(root)), 2)
+        is_corpus = not any(map(split_of, tables)) and tables[0].parent == root
+        if is_corpus and len(list(found)) > 1 and self.task is not Task.TEXT:
+            if self.task:
+                return None
+            raise DataError(
+                f"{shown(root)} holds both plain texts and {shown(tables[0].name)}. Name that "
+                "file to train on it, or pass --task lm to train on the texts."
+            )
+        parts = self._table_parts(root, tables)
+        first = next(parts[split][0] for split in Split if split in parts)
+        return Layout(self.task or self._sheet(first).task(), Form.TABLES, parts)
+
+    def _of_texts(self, root: Path, texts: list[Path]) -> Layout:
+        folders, others = split_folders(root)
+        named = by_split(texts)
+        # The_great_train_robbery.txt, among other books, is not a split.
+        is_exact = any(files.stem_of(text) == "train" for text in texts)
+        if is_exact or (len(named) > 1 and all(map(split_of, texts))):
+            first = self._of_file(next(iter(named.values()))[0])
+            layout = Layout(first.task, first.form, named)
+            unused = [text for text in texts if not split_of(text)] + files.subfolders(root)
+        elif folders.get(Split.TRAIN, [root]) == [root] and texts:
+            layout, unused = Layout(Task.LANGUAGE, Form.PLAIN_TEXT, {Split.TRAIN: [root]}), []
+        elif self.task is None and self._has_text_classes(root, folders):
+            return self._of_classes(root, Task.TEXT, is_class_text)
         else:
-            others.append(folder)
-    # "train" may also be a class, beside "bus" and "car".
-    if parts and not others:
-        return parts, others
-    if Split.TRAIN in parts and (len(parts) > 1 or _is_deeper(parts[Split.TRAIN][0], others)):
-        return parts, others
-    # As in training_set and test_set. "freight train" is a class, unless it holds classes itself.
-    named = _by_split(folders)
-    is_clear = len(named) > 1 and all(len(part) == 1 for part in named.values())
-    if is_clear and Split.TRAIN in named and _is_deeper(named[Split.TRAIN][0], []):
-        return named, [folder for folder in folders if not _split_of(folder)]
-    return {Split.TRAIN: [root]}, []
+            layout, unused = Layout(Task.LANGUAGE, Form.PLAIN_TEXT, folders), texts + others
+        note_unused(unused, self.findings)
+        return layout
 
-
-def _is_deeper(train: Path, others: list[Path]) -> bool:
-    if len(files.subfolders(train)) < 2 or any(map(files.is_image, files.entries(train))):
+    def _has_text_classes(self, root: Path, folders: Parts) -> bool:
+        """They surely are if each split has the same folders."""
+        levels = [files.subfolders(folder) for part in folders.values() for folder in part]
+        names = [{inner.name for inner in level} for level in levels]
+        if len(names[0]) < 2:
+            return False
+        if len(names) > 1 and len(set.intersection(*names)) > 1:
+            return True
+        texts = (filter(files.is_text, files.walk(folder)) for folder in levels[0][:20])
+        sample = [path for some in texts for path in itertools.islice(some, 20) if path.exists()]
+        are_plain = bool(sample) and all(files.suffix_of(path) == ".txt" for path in sample)
+        which = listing(map(shown, sorted(names[0])))
+        if are_plain and statistics.median(p.stat().st_size for p in sample) < _CLASSIFIED_BYTES:
+            raise DataError(
+                f"{shown(root)} has texts in the folders {which}. Pass --task text if those are "
+                "classes, or --task lm to learn the texts themselves."
+            )
+        self.findings.note(
+            f"The names of the folders {which} are not learned. --task text makes them classes."
+        )
         return False
-    return not any(map(files.subfolders, others))
+
+    def _prefers_tables(self, tables: list[Path], has_classes: bool) -> bool:
+        """Beside class folders, a table counts only if it names images and gives their labels."""
+        if not has_classes or self.hints.columns:
+            return True
+        named = [t for t in tables if split_of(t) or files.stem_of(t) in ("metadata", "labels")]
+        for table in (named or tables)[:3]:
+            try:
+                sheet = self._sheet(table)
+                if sheet.has_images() and sheet.label_columns([sheet.column("image")]):
+                    return True
+            except DataError:
+                if named and files.suffix_of(table) != ".json" and split_of(table):
+                    raise
+        return False
+
+    def _table_parts(self, root: Path, tables: list[Path]) -> Parts:
+        parts: Parts = {}
+        if tables[0].parent != root:
+            for split, folders in by_split(dict.fromkeys(t.parent for t in tables)).items():
+                parts[split] = [table for table in tables if table.parent in folders]
+        else:
+            parts = by_split(tables)
+            rest = [table for table in tables if not split_of(table)]
+            rest = [table for table in rest if files.stem_of(table) == "metadata"] or rest
+            if Split.TRAIN not in parts and (len(rest) == 1 or _are_numbered_shards(rest)):
+                parts[Split.TRAIN] = rest
+        # The files of a split must be shards: train.csv and train_small.csv may hold the same rows.
+        unclear = [part for part in parts.values() if not _are_shards(part)]
+        if unclear or not parts:
+            names = listing((shown(table.name) for table in (unclear or [tables])[0]), most=6)
+            raise DataError(
+                f"{shown(root)} holds several tables: {names}. Name the one to use, or keep one "
+                "called train, and at most one each called val and test."
+            )
+        used = {table for part in parts.values() for table in part}
+        note_unused((table for table in tables if table not in used), self.findings)
+        return parts
 
 
-def _note_unused(paths: Iterable[Path], findings: Findings) -> None:
-    for path in paths:
-        findings.count("Ignored, since not named for a split", f"{shown(path)}.")
+def _are_shards(tables: list[Path]) -> bool:
+    return len({re.sub(r"\b[0-9a-f]{16,}\b|\d+", "0", t.name.lower()) for t in tables}) == 1
+
+
+def _are_numbered_shards(tables: list[Path]) -> bool:
+    """As programs number them, where a person may keep data_v1.csv beside data_v2.csv."""
+    return _are_shards(tables) and all(re.search(r"\b00\d\d", table.name) for table in tables)
 
 
 def _has_class_folders(folders: Parts) -> bool:
@@ -184,64 +265,6 @@ def _tables(root: Path, folders: Parts) -> list[Path]:
     """Those in the root, or else those in the splits' folders."""
     for places in ([root], [folder for part in folders.values() for folder in part]):
         found = [entry for at in places for entry in files.entries(at) if files.is_table(entry)]
-        if found:
+        if found := [entry for entry in found if not os.path.isdir(entry)]:
             return found
     return []
-
-
-def _prefers_tables(tables: list[Path], has_classes: bool, columns: Columns) -> bool:
-    """Beside class folders, a table counts only if it names images and gives their labels."""
-    if not has_classes or columns != Columns():
-        return True
-    named = [t for t in tables if _split_of(t) or t.stem.lower() in ("metadata", "labels")]
-    for table in (named or tables)[:3]:
-        try:
-            sheet = Sheet(table, columns, Findings())
-            if sheet.has_images() and sheet.column("label", sheet.column("image")):
-                return True
-        except DataError:
-            if named and table.suffix.lower() != ".json" and _split_of(table):
-                raise
-    return False
-
-
-def _split_of(file: Path) -> Split | None:
-    """As in train.csv, reviews_test.tsv or train-00001.jsonl."""
-    splits = {_SPLITS[word] for word in re.findall("[a-z]+", file.stem.lower()) if word in _SPLITS}
-    return splits.pop() if len(splits) == 1 else None
-
-
-def _by_split(paths: list[Path]) -> Parts:
-    parts: Parts = {}
-    for path in paths:
-        if split := _split_of(path):
-            parts.setdefault(split, []).append(path)
-    return parts
-
-
-def _table_parts(root: Path, tables: list[Path], findings: Findings) -> Parts:
-    parts: Parts = {}
-    if tables[0].parent != root:
-        for split, folders in _by_split(list(dict.fromkeys(t.parent for t in tables))).items():
-            parts[split] = [table for table in tables if table.parent in folders]
-    else:
-        parts = _by_split(tables)
-        rest = [table for table in tables if not _split_of(table)]
-        rest = [table for table in rest if table.stem.lower() == "metadata"] or rest
-        if Split.TRAIN not in parts and len(rest) == 1:
-            parts[Split.TRAIN] = rest
-    # The files of a split must be shards: train.csv and train_small.csv may hold the same rows.
-    unclear = [
-        part
-        for part in parts.values()
-        if len({re.sub(r"\d+", "0", table.name.lower()) for table in part}) > 1
-    ]
-    if unclear or not parts:
-        names = listing((shown(table.name) for table in (unclear or [tables])[0]), most=6)
-        raise DataError(
-            f"{shown(root)} holds several tables: {names}. Name the one to use, or keep one "
-            "called train, and at most one each called val and test."
-        )
-    used = {table for part in parts.values() for table in part}
-    _note_unused((table for table in tables if table not in used), findings)
-    return parts

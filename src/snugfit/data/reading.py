@@ -1,26 +1,31 @@
 """The one pass over the user's files, which checks every example and indexes it."""
 
 import contextlib
+import dataclasses
 import os
 import unicodedata
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import Any
 
-from snugfit.data import files, language
-from snugfit.data.columns import Sheet
+from snugfit.data import files, format_1, language
+from snugfit.data.classes import Labelled
+from snugfit.data.columns import Sheet, embedded_image
 from snugfit.data.files import shown
 from snugfit.data.findings import Findings, MalformedError, UnusableError, quoted
-from snugfit.data.index import Index, PictureIndex, SpanIndex
-from snugfit.data.labels import Labels
-from snugfit.data.layout import Form
+from snugfit.data.folders import ClassFolder
+from snugfit.data.index import Index, Origin, PictureIndex, SpanIndex
+from snugfit.data.labels import Labels, class_name
+from snugfit.data.layout import is_class_text
+from snugfit.data.leftovers import Leftovers
 from snugfit.data.passages import cut_passages
-from snugfit.data.records import MakeRoom, Passage, Text, Written
-from snugfit.data.rows import Fields, Table
-from snugfit.data.tasks import Columns, Task
-from snugfit.data.text_files import Span, TextFile, open_text, unix_line_ends
+from snugfit.data.records import Passage, Picture, Resources, Text, Written
+from snugfit.data.rows import Fields, Table, TextTable, column_key, text_of
+from snugfit.data.spill import Spill
+from snugfit.data.tasks import Hints, Task
+from snugfit.data.text_files import MAX_RECORD_CHARACTERS, Span, TextFile, open_text, unix_line_ends
 from snugfit.errors import DataError
 
-_CHECK_PIXELS = 32
 _BROKEN = "Images left out, since they cannot be read"
 
 
@@ -28,80 +33,82 @@ class Reader:
     """Each `read` method adds the examples of one file or folder to the end of `index`."""
 
     def __init__(
-        self, root: Path, task: Task, columns: Columns, findings: Findings, make_room: MakeRoom
+        self, root: Path, task: Task, hints: Hints, findings: Findings, resources: Resources
     ) -> None:
-        root = root if os.path.isdir(root) else root.parent
-        self._spans, self._pictures = SpanIndex(root), PictureIndex(root)
-        self._task, self._columns, self._make_room = task, columns, make_room
-        self._chosen = Columns()
-        self.index: Index = self._pictures if task is Task.IMAGES else self._spans
-        self.findings = findings
-        self.labels = Labels()
+        root, spill = root if os.path.isdir(root) else root.parent, Spill(resources.swap_directory)
+        self._spans, self.pictures = SpanIndex(root, spill), PictureIndex(root, spill)
+        self._task, self._hints, self._make_room = task, hints, resources.make_room
+        self._ignored = set(map(column_key, hints.ignored))
+        self._chosen: Hints | None = None  # in the first table
+        self._earlier: tuple[str, ...] = ()  # all of its columns
+        self.index: Index = self.pictures if task is Task.IMAGES else self._spans
+        self.findings, self.labels = findings, Labels(hints.labelling)
+        self.leftovers = Leftovers(task, is_strict=not hints.is_format_1)
+        self.labelled: Labelled | None = None  # once it is known what the labels mean
         self.empty_class_folders: list[Path] = []
 
-    def is_labelled(self, path: Path, form: Form) -> bool:
-        """Competitions ship a test set without its labels."""
-        if form is Form.CLASS_FOLDERS:
-            return bool(files.subfolders(path))
-        if self._task is Task.LANGUAGE:
-            return True
-        sheet = Sheet(path, self._columns, Findings())
-        sheet.follow(self._chosen)
-        return sheet.has_labels(self._input_column(sheet))
+    @property
+    def has_pairs(self) -> bool:
+        return bool(self._chosen and self._chosen.has_pairs)
 
-    def read_class_folders(self, root: Path) -> None:
-        for entry in files.entries(root):
+    def is_labelled(self, table: Path) -> bool:
+        """Competitions ship a test set without its labels."""
+        sheet = self._open(table, Findings())
+        return sheet.has_labels(self._input_columns(sheet))
+
+    def read_classes(self, folders: Iterable[Path], classes: Iterable[ClassFolder]) -> None:
+        for entry in (entry for folder in folders for entry in files.entries(folder)):
             if not os.path.isdir(entry):
                 self._ignore(entry, "Files ignored, since they lie in no class folder")
-                continue
+        for folder, name in classes:
             count = len(self.index)
-            self.read_pictures(entry)
-            added = len(self.index) - count
-            if not added:
-                self.empty_class_folders.append(entry)
+            self.read_folder(folder)
+            if not (added := len(self.index) - count):
+                self.empty_class_folders.append(folder)
                 continue
             try:
-                self.index.labels.extend([self.labels.number(shown(entry.name))] * added)
+                self.index.labels.extend([self.labels.number(shown(name))] * added)
             except (MalformedError, UnusableError) as error:
-                raise DataError(f"The folder {quoted(shown(entry))} {error}.") from None
+                raise DataError(f"The folder {quoted(shown(folder))} {error}.") from None
 
-    def read_pictures(self, folder: Path) -> None:
+    def read_folder(self, folder: Path) -> None:
+        """Each of its files is an example."""
         for path in files.walk(folder):
-            if files.is_image(path):
-                self.read_picture(path)
+            if self._task is Task.IMAGES and files.is_image(path):
+                self.read_picture(Picture(path, None))
+            elif self._task is Task.TEXT and is_class_text(path):
+                self._read_whole_text(path)
             else:
-                self._ignore(path, "Files ignored, since they are not images")
+                kind = "images" if self._task is Task.IMAGES else "plain text"
+                self._ignore(path, f"Files ignored, since they are not {kind}")
 
-    def read_picture(self, path: Path, row: str = "") -> bool:
-        from snugfit.data.images import load_image
+    def read_picture(self, picture: Picture, row: str = "") -> bool:
+        from snugfit.data.images import check_image
 
         try:
-            load_image(path, _CHECK_PIXELS, self._make_room)
-            self._pictures.add(path)
+            self.pictures.add(picture, check_image(picture, self._make_room))
         except DataError as error:
             self.findings.skip(_BROKEN, f"{row}: {error}" if row else str(error))
             return False
         return True
 
     def read_table(self, path: Path, *, with_labels: bool = True) -> None:
-        sheet = Sheet(path, self._columns, self.findings)
-        sheet.follow(self._chosen)
-        table = sheet.table
+        sheet = self._open(path, self.findings)
+        self._earlier = self._earlier or sheet.table.names
         if self._task is Task.LANGUAGE and with_labels:
-            if sheet.has_dialogues():
-                return self._read_rows(table, language.dialogue, None)
-            if pair := sheet.exchange():
-                return self._read_rows(table, lambda fields: language.exchange(fields, *pair), None)
-            text = sheet.passage_column()
-            return self._read_rows(table, lambda fields: language.passage(fields, text), None)
-        column = self._input_column(sheet)
-        label = sheet.column("label", besides=column) if with_labels else None
-        is_images = self._task is Task.IMAGES
-        if self._chosen == Columns():
-            self._chosen = Columns(**{"image" if is_images else "text": column}, label=label)
-        if is_images:
-            return self._read_picture_rows(table, column, label)
-        return self._read_rows(table, lambda fields: _text(fields.get(column)), label)
+            return self._read_rows(sheet.table, self._language_shape(sheet), [])
+        inputs = self._input_columns(sheet)
+        labels = sheet.label_columns(inputs) if with_labels else []
+        roles = ("image",) if self._task is Task.IMAGES else ("text", "pair")
+        chosen: dict[str, Any] = dict(zip(roles, inputs, strict=False))
+        self._chosen = self._chosen or dataclasses.replace(
+            Hints(**chosen), label=",".join(labels) or None, has_pairs=len(inputs) > 1
+        )
+        if self._task is Task.IMAGES:
+            return self._read_picture_rows(sheet.table, inputs[0], labels)
+        return self._read_rows(
+            sheet.table, lambda fields: _text(*(fields.pop(name, None) for name in inputs)), labels
+        )
 
     def read_plain_text(self, path: Path, passage_characters: int) -> None:
         is_folder = os.path.isdir(path)
@@ -109,72 +116,135 @@ class Reader:
             if is_folder and not files.is_text(each):
                 self._ignore(each, "Files ignored, since they are not plain text")
                 continue
-            file = open_text(each, self.findings)
+            file = open_text(each, self._hints, self.findings)
             self._read_spans(file, cut_passages(file, passage_characters), _passage)
 
     def read_lines(self, path: Path) -> None:
-        file = open_text(path, self.findings)
+        file = open_text(path, self._hints, self.findings)
         self._read_spans(file, file.lines(), _text)
 
+    def _open(self, path: Path, findings: Findings) -> Sheet:
+        sheet = Sheet(path, self._hints, findings, self._make_room, self._earlier)
+        if self._chosen:
+            sheet.follow(self._chosen)
+        return sheet
+
+    def _language_shape(self, sheet: Sheet) -> Callable[[Fields], Written]:
+        if not (sheet.has_dialogues() or sheet.exchange()):
+            text = sheet.column("text")
+            return lambda fields: language.passage(fields, text)
+        dialogue = language.Dialogues(self._ignored, self.findings)
+        return (lambda f: dialogue(format_1.cut_down(f))) if self._hints.is_format_1 else dialogue
+
+    def _read_whole_text(self, path: Path) -> None:
+        """No model reads more of a text than a row may have."""
+        try:
+            file = open_text(path, self._hints, self.findings)
+            with file.reader() as reader:
+                span = Span(reader.read(MAX_RECORD_CHARACTERS), file.start_bytes, 1)
+            if not span.text.strip():
+                raise DataError(f"{shown(path)} is empty.")
+        except DataError as error:
+            return self.findings.skip("Texts left out, since they cannot be read", str(error))
+        return self._read_spans(file, [span], _text, unit="")
+
     def _read_spans(
-        self, file: TextFile, spans: Iterable[Span], parse: Callable[[str], Written]
+        self,
+        file: TextFile,
+        spans: Iterable[Span],
+        parse: Callable[[str], Written],
+        unit: str = "line",
     ) -> None:
-        self._spans.begin_file(file, parse)
+        self._spans.begin_file(file.path, Origin(unit, parse if file.is_plain else None))
         for span in spans:
             if not span.text.isspace():
                 self._spans.add(span, parse(span.text))
 
     def _read_rows(
-        self, table: Table, convert: Callable[[Fields], Written], label_column: str | None
+        self, table: Table, convert: Callable[[Fields], Written], labels: list[str]
     ) -> None:
-        self._spans.begin_file(table.file, lambda text: convert(table.parse(text)))
+        def parse(text: str) -> Written:
+            assert isinstance(table, TextTable)
+            return convert(self._heeded(table.parse(text)))
+
+        is_plain = isinstance(table, TextTable) and table.file.is_plain
+        self._spans.begin_file(table.path, Origin(table.unit, parse if is_plain else None))
         for span, fields in table.rows():
             try:
-                record = convert(fields)
-                if label_column:
-                    label = language.text_of(fields.get(label_column), "label")
-                    self.index.labels.append(self.labels.number(label))
+                record = convert(self._heeded(fields))
+                self.index.labels.extend(self._finish_row(fields, labels))
                 self._spans.add(span, record)
             except (MalformedError, UnusableError) as error:
-                self._reject(table.file.place(span.line), error)
+                self._reject(table, span, error)
 
-    def _read_picture_rows(self, table: Table, column: str, label_column: str | None) -> None:
+    def _read_picture_rows(self, table: Table, column: str, labels: list[str]) -> None:
         for span, fields in table.rows():
-            place = table.file.place(span.line)
+            place = f"{shown(table.path)}, {table.unit} {span.line}"
             try:
-                name = language.text_of(fields.get(column), "file name").strip()
-                if not name or "\0" in name:
-                    raise UnusableError("has no file name")
-                label = None
-                if label_column:
-                    label = self.labels.number(language.text_of(fields.get(label_column), "label"))
+                picture = _picture(self._heeded(fields).pop(column, None), table.path, place)
+                numbers = self._finish_row(fields, labels)
             except (MalformedError, UnusableError) as error:
-                self._reject(place, error)
+                self._reject(table, span, error)
                 continue
-            if self.read_picture(_locate(table.file.path, name), place) and label is not None:
-                self.index.labels.append(label)
+            if self.read_picture(picture, "" if picture.data else place):
+                self.index.labels.extend(numbers)
 
-    def _input_column(self, sheet: Sheet) -> str:
-        return sheet.column("image" if self._task is Task.IMAGES else "text")
+    def _heeded(self, fields: Fields) -> Fields:
+        for name in self._ignored:
+            fields.pop(name, None)
+        return fields
 
-    def _reject(self, place: str, error: MalformedError | UnusableError) -> None:
+    def _finish_row(self, fields: Fields, labels: list[str]) -> list[int]:
+        """Returns its label's number, if it is to have one."""
+        values = [fields.pop(name, None) for name in labels]
+        self.leftovers.check(fields)
+        if len(values) > 1:
+            values = [_flagged(labels, values)]
+        return [self.labels.number(value) for value in values]
+
+    def _input_columns(self, sheet: Sheet) -> list[str]:
+        return [sheet.column("image")] if self._task is Task.IMAGES else sheet.text_columns()
+
+    def _reject(self, table: Table, span: Span, error: MalformedError | UnusableError) -> None:
+        entry = f"{shown(table.path)}, {table.unit} {span.line} {error}."
         if isinstance(error, MalformedError):
-            raise DataError(f"{place} {error}.") from None
-        self.findings.skip(f"Rows left out, since each {error}", f"{place} {error}.")
+            raise DataError(entry) from None
+        self.findings.skip(f"Rows left out, since each {error}", entry)
 
     def _ignore(self, path: Path, heading: str) -> None:
         if not files.is_sidecar(path):
             self.findings.count(heading, f"{shown(path)}.")
 
 
-def _text(value: object) -> Text:
-    if not (text := language.text_of(value, "text").strip()):
+def _text(*values: object) -> Text:
+    """One, or a pair."""
+    text, *pair = (unicodedata.normalize("NFC", text_of(v, "text").strip()) for v in values)
+    if not text:
         raise UnusableError("has no text")
-    return Text(unicodedata.normalize("NFC", text), None)
+    return Text(text, None, *pair)
 
 
 def _passage(text: str) -> Passage:
     return Passage(unix_line_ends(text), is_whole=False)  # the index knows which ends its file
+
+
+def _flagged(columns: list[str], values: list[object]) -> list[str]:
+    """The classes whose columns have a 1. Beside one, an empty cell is a 0."""
+    flags = [class_name(text_of(value, "label")).lower() for value in values]
+    if not any(flags) or "-1" in flags:
+        raise UnusableError("has no label")
+    if odd := set(flags) - {"0", "1", "true", "false", ""}:
+        raise MalformedError(f"has {quoted(min(odd))} in a class's column, which takes 0 and 1")
+    return [name for name, flag in zip(columns, flags, strict=True) if flag in ("1", "true")]
+
+
+def _picture(value: object, table: Path, place: str) -> Picture:
+    if data := embedded_image(value):
+        return Picture(Path(place), None, data)
+    name = text_of(value.get("path") if isinstance(value, dict) else value, "file name").strip()
+    if not name or "\0" in name:
+        raise UnusableError("has no file name")
+    return Picture(_locate(table, name), None)
 
 
 def _locate(table: Path, name: str) -> Path:
@@ -185,7 +255,8 @@ def _locate(table: Path, name: str) -> Path:
     spellings = list(dict.fromkeys((name, slashed, composed, decomposed)))
     if not files.is_image(name):
         spellings += [slashed + suffix for suffix in (".jpg", ".png", ".jpeg", ".tif")]
-    for folder in ("", table.stem, "images", f"{table.stem}_images"):
+    stem = Path(table.name.removesuffix(".gz")).stem
+    for folder in ("", stem, "images", f"{stem}_images"):
         for spelling in spellings:
             with contextlib.suppress(OSError):
                 if (path := table.parent / folder / spelling).is_file():

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from snugfit.data.tasks import Task
+from snugfit.data.tasks import Labelling, PixelRange, Task
 
 # Entered with the bytes that a decoder is about to take outside the budget's allocator.
 MakeRoom = Callable[[int], contextlib.AbstractContextManager[object]]
@@ -19,15 +19,25 @@ def no_room_needed(need_bytes: int) -> contextlib.AbstractContextManager[object]
     return contextlib.nullcontext()
 
 
+class Resources(NamedTuple):
+    make_room: MakeRoom = no_room_needed
+    swap_directory: Path | None = None  # for examples that cannot be read again where they lie
+
+
+# A place in `Dataset.classes`, or their count for any other label. Or several such, or a score.
+Target = int | tuple[int, ...] | float | None  # None in `predict`
+
+
 class Picture(NamedTuple):
     path: Path
-    # A place in `Dataset.classes`, or their count for any other label. None in `predict`.
-    label: int | None
+    label: Target
+    data: bytes | None = None  # of one that lies inside a table, whose row `path` then names
 
 
 class Text(NamedTuple):
     text: str
-    label: int | None
+    label: Target
+    pair: str = ""  # a second text
 
 
 class Passage(NamedTuple):
@@ -42,13 +52,30 @@ class Completion(NamedTuple):
     completion: str
 
 
+class ToolCall(NamedTuple):
+    name: str
+    arguments: str  # a JSON object
+    id: str = ""
+
+
 class Turn(NamedTuple):
     role: str  # "system", "user", "assistant" or "tool"
     content: str
+    reasoning: str = ""
+    calls: tuple[ToolCall, ...] = ()
+    call_id: str = ""  # that a tool answers
+    name: str = ""  # of that tool
+    is_context: bool = False  # an answer that is read, and not learned
+
+    @property
+    def is_learned(self) -> bool:
+        is_said = bool(self.content.strip() or self.calls or self.reasoning)
+        return self.role == "assistant" and is_said and not self.is_context
 
 
 class Conversation(NamedTuple):
     turns: tuple[Turn, ...]
+    tools: str = ""  # a JSON list, in the form that chat templates take
 
 
 Written = Text | Passage | Completion | Conversation
@@ -71,10 +98,24 @@ class SplitExamples(Examples, Protocol):
         """Equal for copies of an example, whatever their labels."""
 
 
+class Spread(NamedTuple):
+    """Of the training examples' scores."""
+
+    low: float
+    high: float
+    mean: float
+    deviation: float
+
+
 @dataclass(frozen=True, kw_only=True)
 class Dataset:
     task: Task
-    classes: tuple[str, ...]  # none for a language model
+    labelling: Labelling | None  # None for a language model
+    classes: tuple[str, ...]  # none for that, or for scores
+    class_counts: tuple[int, ...]  # among the training examples
+    spread: Spread | None
+    has_pairs: bool
+    pixel_range: PixelRange | None  # of images with more than 8 bits
     train: SplitExamples
     validation: SplitExamples  # they choose the best model
     test: SplitExamples  # they only score it. There may be none

@@ -8,8 +8,9 @@ from pathlib import Path
 import numpy as np
 
 from snugfit.data.seen import Seen
+from snugfit.data.tasks import PixelRange
 from snugfit.errors import warn
-from snugfit.recipes.scores import Score
+from snugfit.recipes.scores import TABLES, Score
 
 CARD_FILE, SEEN_FILE = "snugfit.json", "snugfit-seen.npz"
 
@@ -20,6 +21,8 @@ class Card:
 
     max_tokens: int | None = None
     is_chat: bool | None = None
+    has_pairs: bool | None = None
+    pixel_range: PixelRange | None = None  # of images with more than 8 bits
     precision: str | None = None  # of the products with its frozen weights, in training
     run: str | None = None  # a digest of all that its training depended on
     step: int | None = None
@@ -33,8 +36,11 @@ class Card:
         fields = json.loads(text)
         known = {f.name: fields[f.name] for f in dataclasses.fields(cls) if f.name in fields}
         if score := known.get("score"):
-            confusion = tuple((true, said, count) for true, said, count in score.pop("confusion"))
-            known["score"] = Score(**score, confusion=confusion)
+            tables = {name: tuple(map(tuple, score.get(name, ()))) for name in TABLES}
+            known["score"] = Score(**score | tables)
+        if ends := known.get("pixel_range"):
+            low, high = map(float, ends)
+            known["pixel_range"] = (low, high) if low < high else None
         return cls(**known)
 
 

@@ -1,10 +1,10 @@
 """Scores a model, with no learning."""
 
-import collections
 import contextlib
 import dataclasses
 import itertools
 import math
+from array import array
 from collections.abc import Callable
 
 import numpy as np
@@ -17,7 +17,9 @@ from snugfit.ranks import Ranks
 from snugfit.recipes.batching import Prefetcher, longest_first
 from snugfit.recipes.host import Host
 from snugfit.recipes.intervals import accuracy_interval, loss_interval
-from snugfit.recipes.models.base import Classifier, Items, Model
+from snugfit.recipes.models.base import Items, Model
+from snugfit.recipes.models.classifier import Classifier
+from snugfit.recipes.models.objectives import Marks
 from snugfit.recipes.scores import Score, Scores
 
 
@@ -27,7 +29,8 @@ class Evaluation:
     def __init__(self, model: Model, items: Items) -> None:
         self._model, self._items = model, items
         self._losses = np.zeros(len(items), np.float32)
-        self._classes = np.zeros((len(items), 2), np.int32)  # true, and predicted
+        self._objective = model.objective if isinstance(model, Classifier) else None
+        self._marks = array("d")
 
     def run(
         self, batch_size: int, host: Host, ranks: Ranks, between: Callable[[], object] | None = None
@@ -39,36 +42,37 @@ class Evaluation:
         with contextlib.closing(Prefetcher(self._items.batch)(own)) as batches:
             for indexes, batch in batches:
                 with host.step(), torch.no_grad():
-                    outcome = self._model.run(batch.to(host.device))
-                    if outcome.logits is not None:
-                        self._classes[indexes, 0] = batch.targets.tolist()
-                        self._classes[indexes, 1] = outcome.logits.argmax(-1).tolist()
+                    outcome = self._model.run(batch := batch.to(host.device))
+                    if self._objective and outcome.logits is not None:
+                        marks = self._objective.marks(outcome.logits, batch.targets)
+                        marks[:, 0] = np.take(indexes, marks[:, 0].astype(int))
+                        self._marks.frombytes(marks.tobytes())
                 self._losses[indexes] = outcome.losses
                 if between:
                     between()
 
     def gather(self, ranks: Ranks) -> None:
         """Each item is zero on all ranks but one, so the sums are exact."""
-        for array in (self._losses, self._classes) if ranks.count > 1 else ():
-            ranks.add_up(shared := torch.tensor(array))
-            array[:] = shared.numpy()
+        if ranks.count == 1:
+            return
+        counts = ranks.share(len(self._marks))
+        marks = np.pad(self._marks, (sum(counts[: ranks.rank]), sum(counts[ranks.rank + 1 :])))
+        for values in (self._losses, marks) if len(marks) else [self._losses]:
+            ranks.add_up(shared := torch.tensor(values))
+            values[:] = shared.numpy()
+        self._marks = array("d", marks.tobytes())
 
     def score(self, is_chosen: NDArray[np.bool_] | None = None) -> Score:
         """Of the examples that are marked, or of all."""
-        taken = slice(None) if is_chosen is None else is_chosen[self._items.owners]
-        targets = int(self._targets()[taken].sum())
-        score = Score(
-            examples=len(self._items.examples) if is_chosen is None else int(is_chosen.sum()),
+        is_chosen = np.ones(len(self._items.examples), np.bool_) if is_chosen is None else is_chosen
+        taken, examples = is_chosen[self._items.owners], int(is_chosen.sum())
+        targets, marks = int(self._targets()[taken].sum()), self._ordered_marks()
+        marks = marks[taken[marks[:, 0].astype(int)]]
+        return Score(
+            examples=examples,
             loss=math.fsum(self._losses[taken]) / targets if targets else math.nan,
-            accuracy=None,
+            **self._objective.score(marks, examples) if self._objective else {},
         )
-        if not isinstance(self._model, Classifier):
-            return score
-        true, predicted = self._classes[taken].T
-        cells = collections.Counter(zip(map(int, true), map(int, predicted), strict=True))
-        confusion = tuple((*pair, count) for pair, count in sorted(cells.items()))
-        accuracy = float((true == predicted).mean())
-        return dataclasses.replace(score, accuracy=accuracy, confusion=confusion)
 
     def estimate(self, is_chosen: NDArray[np.bool_], fingerprints: NDArray[np.uint64]) -> Score:
         """The score, with its intervals."""
@@ -83,11 +87,15 @@ class Evaluation:
         loss = loss_interval(losses, targets)
         return dataclasses.replace(score, accuracy_interval=accuracy, loss_interval=loss)
 
+    def _ordered_marks(self) -> Marks:
+        marks = np.asarray(self._marks).reshape(-1, 3)
+        return marks[np.argsort(marks[:, 0], kind="stable")]
+
     def _targets(self) -> NDArray[np.uint32]:
-        """An example of a class that the model lacks has no loss."""
-        if not isinstance(self._model, Classifier):
-            return self._items.targets
-        return (self._classes[:, 0] < len(self._model.classes)).astype(np.uint32)
+        targets = self._items.targets.copy()
+        if self._objective:
+            targets[self._objective.lossless(self._ordered_marks())] = 0
+        return targets
 
 
 def score_apart(

@@ -14,8 +14,8 @@ import transformers
 from snugfit.data.records import Turn
 from snugfit.errors import OptionError
 from snugfit.recipes.host import Host
-from snugfit.recipes.models.chat import ChatError
 from snugfit.recipes.models.language import LanguageModel
+from snugfit.recipes.models.templates import ChatError
 from snugfit.recipes.models.tokens import add_end_tokens, model_limit
 
 # transformers has renamed it.

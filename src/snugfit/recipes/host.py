@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from snugfit.data.records import Resources
 from snugfit.ranks import Ranks
 from snugfit.runtime import Runtime
 from snugfit.units import MIB
@@ -44,6 +45,12 @@ class Host:
         with self._room:
             self._manager.make_room(size_bytes, "Decoding the data")
             yield
+
+    @property
+    def resources(self) -> Resources:
+        """For reading data."""
+        folder = self._manager.budget.swap_directory if self._manager else None
+        return Resources(self.make_room, folder)
 
     def precision(self, wanted: Precision | None) -> Precision | None:
         """For frozen weights. A GPU takes them as float32 tensors, and torch multiplies."""

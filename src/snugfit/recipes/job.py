@@ -5,12 +5,17 @@ import math
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from snugfit.data.tasks import Columns, Task
+from snugfit.data.tasks import Hints, Labelling, Task
 from snugfit.recipes.scores import Score, Scores
 from snugfit.report.records import Sample
 from snugfit.weights.precision import Precision
 
 DEFAULT_TOKENS = 512
+
+
+def passage_characters(max_tokens: int | None) -> int:
+    """English has about four characters a token, so few such passages need cutting again."""
+    return 3 * (max_tokens or DEFAULT_TOKENS)
 
 
 class Augmentation(str, enum.Enum):
@@ -66,7 +71,7 @@ class Job:
     data: Path
     out: Path
     task: Task | None = None
-    columns: Columns = field(default_factory=Columns)
+    hints: Hints = field(default_factory=Hints)
     epochs: int | None = None
     max_steps: int | None = None
     max_seconds: float = math.inf
@@ -140,6 +145,7 @@ class Observer:
 @dataclass(frozen=True, kw_only=True)
 class Result:
     task: Task
+    labels: Labelling | None  # None for a language model
     steps: int
     planned_steps: int  # more than `steps` if it has stopped before its end
     stopped_early: bool  # since its validation score no longer improved

@@ -39,7 +39,7 @@ def describe_model(model: Model, base: str, card: Card, facts: Mapping[str, Any]
         *("---", *(f"{key}: {json.dumps(value)}" for key, value in header.items()), "---", ""),
         f"# {'A LoRA adapter for' if model.has_adapter else 'Fine-tuned from'} {name}",
         "",
-        f"It was trained with `snugfit train`, for {model.task.description}. The licence and "
+        f"It was trained with `snugfit train`, for {model.description}. The licence and "
         "the limits of its base model apply.",
         *("", "| Training | |", "| --- | --- |"),
         *(f"| {key} | {_text(value)} |" for key, value in rows.items() if value is not None),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from snugfit.data.records import Turn
-from snugfit.recipes.models.chat import Chat, ChatError
+from snugfit.recipes.models.templates import ChatError
 from snugfit.recipes.models.tokens import add_end_tokens
 
 _MARK = "\ufdd0"  # a noncharacter, which stands for each turn's content
@@ -27,7 +27,7 @@ def write_modelfile(path: Path, file: str, model: Any) -> None:
 
 def text_between_turns(model: Any) -> dict[tuple[str, str], str]:
     """By the roles on either side. The role is "" at a chat's start, and "answer" at its end."""
-    chat, between = Chat(model.processor), dict[tuple[str, str], str]()
+    chat, between = model.encoder.template, dict[tuple[str, str], str]()
     start = model.processor.decode(model.encoder.start)  # which llama.cpp adds itself
     for roles in _CHATS:
         with contextlib.suppress(ChatError):  # some templates refuse a system message

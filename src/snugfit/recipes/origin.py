@@ -4,6 +4,7 @@ import dataclasses
 from pathlib import Path
 from typing import Any
 
+from snugfit.data.tasks import Task
 from snugfit.errors import SnapshotError
 from snugfit.ranks import Ranks
 from snugfit.recipes.job import Job, Optimizer
@@ -23,6 +24,7 @@ STEPS_NAME = "the number of steps (--epochs, --max-steps)"  # in a run's identit
 class Origin:
     format: int
     precision: Precision | None  # None if frozen weights are float32 tensors, for torch's products
+    task: Task | None = None  # as detected, which a later snugfit may have to ask about
     optimizer: Optimizer = Optimizer.AUTO
     pass_tokens: int | None = None  # 0 if each batch is a pass of its own
     steps: int = 0  # as last planned
@@ -52,6 +54,7 @@ class Origin:
         precision = self.precision and self.precision.value
         return dataclasses.asdict(self) | {
             "precision": precision,
+            "task": None,  # it is in the run's identity
             "optimizer": self.optimizer.value,
         }
 
@@ -70,14 +73,19 @@ def find_origin(job: Job, ranks: Ranks) -> Origin:
                 "first_steps": steps,
             }
             fields |= {name: saved[name] for name in fields if name in saved}
+            fields["task"] = (
+                saved.get("identity", {}).get("--task") if fields["format"] == 1 else None
+            )
     fields = ranks.share(fields)[0]
     if fields["format"] not in range(1, RUN_FORMAT + 1):
         raise SnapshotError(
             f"{job.out} is a run of format {fields['format']}, and this snugfit reads up to "
             f"{RUN_FORMAT}. Upgrade it, or choose another --out."
         )
-    precision = fields["precision"] and Precision(fields["precision"])
-    return Origin(**fields | {"precision": precision, "optimizer": Optimizer(fields["optimizer"])})
+    kinds = {"precision": Precision, "optimizer": Optimizer, "task": Task}
+    return Origin(
+        **fields | {name: kind(fields[name]) for name, kind in kinds.items() if fields[name]}
+    )
 
 
 def saved_run(directory: Path) -> dict[str, Any] | None:

@@ -16,11 +16,11 @@ from snugfit.recipes.batching import count_steps
 from snugfit.recipes.cards import read_seen
 from snugfit.recipes.freezing import FrozenPart
 from snugfit.recipes.host import Host
-from snugfit.recipes.job import DEFAULT_TOKENS, Augmentation, Job, Optimizer
+from snugfit.recipes.job import Augmentation, Job, Optimizer, passage_characters
 from snugfit.recipes.models import hub
 from snugfit.recipes.models.base import Model
 from snugfit.recipes.models.failures import explaining
-from snugfit.recipes.origin import RUN_FORMAT, STEPS_NAME, Origin
+from snugfit.recipes.origin import STEPS_NAME, Origin
 from snugfit.recipes.passes import Passes, choose_pass_tokens
 from snugfit.recipes.resuming import digest_weights
 from snugfit.weights.precision import Precision
@@ -30,19 +30,14 @@ _HEAD_LEARNING_RATE = 3e-3
 _LOW_PRECISIONS = Precision.BFLOAT16, Precision.INT8
 
 
-def passage_characters(max_tokens: int | None) -> int:
-    """English has about four characters a token, so few such passages need cutting again."""
-    return 3 * (max_tokens or DEFAULT_TOKENS)
-
-
-def open_data(job: Job, host: Host, run_format: int = RUN_FORMAT) -> Dataset:
+def open_data(job: Job, host: Host, origin: Origin | None = None) -> Dataset:
+    is_format_1 = origin and origin.format == 1
     dataset = open_dataset(
         job.data,
-        job.task,
-        job.columns,
-        make_room=host.make_room,
+        job.task or (origin.task if origin else None),
+        job.hints.for_format_1() if is_format_1 else job.hints,
+        resources=host.resources,
         passage_characters=passage_characters(job.max_tokens),
-        is_format_1=run_format == 1,
     )
     _check_options(job, dataset.task)
     return dataset
@@ -192,11 +187,11 @@ def _load_model(job: Job, dataset: Dataset, host: Host, origin: Origin) -> Model
 
         usual = Augmentation.CROP if job.trained_blocks is None else Augmentation.NONE
         settings = job.image_pixels, job.augmentation or usual
-        return ImageClassifier(job.model, dataset.classes, host.make_room, *settings)
+        return ImageClassifier(job.model, dataset, host.make_room, *settings)
     if dataset.task is Task.TEXT:
         from snugfit.recipes.models.texts import TextClassifier
 
-        return TextClassifier(job.model, dataset.classes, job.max_tokens)
+        return TextClassifier(job.model, dataset, job.max_tokens)
     from snugfit.recipes.models import adapters
     from snugfit.recipes.models.language import LanguageModel
 
@@ -218,6 +213,9 @@ def _check_options(job: Job, task: Task) -> None:
     only_for = {
         "--image-size": (job.image_pixels, {Task.IMAGES}),
         "--augment": (job.augmentation, {Task.IMAGES}),
+        "--pixel-range": (job.hints.pixel_range, {Task.IMAGES}),
+        "--pair-column": (job.hints.pair, {Task.TEXT}),
+        "--labels": (job.hints.labelling, {Task.IMAGES, Task.TEXT}),
         "--max-length": (job.max_tokens, {Task.TEXT, Task.LANGUAGE}),
         **dict.fromkeys(for_lora, (True, {Task.LANGUAGE})),
     }

@@ -75,15 +75,18 @@ def write_page(job: Job, result: Result, runtime: Runtime, *, is_stopped: bool =
             put_aside(path, path.with_suffix(".previous.html"))
     test = result.test
     cells = score.confusion if (score := test or result.validation) else ()
-    has_others = any(true == len(result.classes) for true, _, _ in cells)
+    tallies = score.tallies if score else ()
+    has_others = any(row[0] == len(result.classes) for row in (*cells, *tallies))
     training = Training(
-        title=f"{result.task.description.capitalize()}: {job.out.resolve().name}",
+        title=f"{result.task.describe(result.labels).capitalize()}: {job.out.resolve().name}",
         headlines=_headlines(test),
         facts={"model": job.model.name, "data": str(job.data), **facts},
         metrics=job.metrics_path,
         classes=result.classes + (OTHER_LABEL,) * has_others,
         confusion={(true, said): count for true, said, count in cells} or None,
-        confusion_split="test" if test else "validation",
+        tallies=tallies,
+        points=score.points if score else (),
+        scored_split="test" if test else "validation",
         samples=result.samples,
         notes=result.notes,
         other_written_bytes=result.written_bytes,
@@ -108,7 +111,14 @@ def _describe_test(scores: Scores | None, noun: str) -> str:
 def _headlines(test: Score | None) -> dict[str, str]:
     if not test:
         return {"Test score": "none"}
-    if test.accuracy is None:
+    if test.f1 is not None:
+        return {
+            f"Test F1, on {test.examples:,}": f"{test.f1:.1%}",
+            "By class": f"{test.macro_f1:.1%}",
+        }
+    if test.rmse is not None:
+        name, value, interval, form = "RMSE", test.rmse, test.rmse_interval, ".3g"
+    elif test.accuracy is None:
         name, value, interval, form = "loss", test.loss, test.loss_interval, ".3g"
     else:
         name, value, interval, form = "accuracy", test.accuracy, test.accuracy_interval, ".1%"

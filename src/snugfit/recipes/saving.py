@@ -119,7 +119,9 @@ def _saving_options(model: Model) -> dict[str, Any]:
                 copies[id(tensor)] = tensor.detach().cpu()
             state[name] = copies[id(tensor)]
     # Otherwise peft asks the hub whether the vocabulary has changed.
-    return {"state_dict": state} | ({"save_embedding_layers": False} if is_adapter else {})
+    return {"state_dict": model.as_saved(state)} | (
+        {"save_embedding_layers": False} if is_adapter else {}
+    )
 
 
 def _settle(path: Path) -> int:

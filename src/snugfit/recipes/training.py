@@ -14,6 +14,7 @@ from typing import Any
 
 import torch
 
+from snugfit.data.summary import in_short
 from snugfit.data.tasks import Task
 from snugfit.errors import SnugfitError, warn
 from snugfit.recipes.best import Best
@@ -56,8 +57,9 @@ def train(job: Job, host: Host, observer: Observer) -> Result:
     require_apart_from_inputs(job)
     origin = find_origin(job, host.ranks)
     observer.begin("reading the data")
-    dataset = open_data(job, host, origin.format)
+    dataset = open_data(job, host, origin)
     if host.ranks.is_first:
+        observer.say(in_short(dataset))
         for note in dataset.notes:
             warn(note)
     prepare_out(job, dataset if host.ranks.is_first else None)
@@ -325,6 +327,7 @@ class _Run:
         best = self._best.card
         return Result(
             task=dataset.task,
+            labels=dataset.labelling,
             steps=done,
             planned_steps=setup.steps,
             stopped_early=done < setup.steps and self._is_out_of_patience(done),

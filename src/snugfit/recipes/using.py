@@ -5,17 +5,17 @@ from pathlib import Path
 
 from snugfit.data.opening import open_for_evaluation
 from snugfit.data.seen import Seen
-from snugfit.data.tasks import Columns, Task
+from snugfit.data.tasks import Hints, Task
 from snugfit.errors import DataError, OptionError, warn
 from snugfit.recipes.cards import Card, read_card, read_seen
 from snugfit.recipes.evaluating import score_apart
 from snugfit.recipes.host import Host
-from snugfit.recipes.job import Source
+from snugfit.recipes.job import Source, passage_characters
 from snugfit.recipes.models import adapters, hub
-from snugfit.recipes.models.base import Classifier, Model
+from snugfit.recipes.models.base import Model
+from snugfit.recipes.models.classifier import Classifier
 from snugfit.recipes.models.failures import explaining
 from snugfit.recipes.models.loading import read_config
-from snugfit.recipes.preparing import passage_characters
 from snugfit.recipes.scores import Scores
 from snugfit.weights import kernels
 from snugfit.weights.precision import Precision
@@ -56,15 +56,15 @@ def load_trained(
 
 
 def score_on(
-    model: Model, source: Source, data: Path, columns: Columns, batch_size: int | None, host: Host
+    model: Model, source: Source, data: Path, hints: Hints, batch_size: int | None, host: Host
 ) -> Scores:
     """`source` is where the model came from."""
     dataset = open_for_evaluation(
         data,
         model.task,
-        columns,
+        expecting(model, hints),
         model.classes if isinstance(model, Classifier) else (),
-        make_room=host.make_room,
+        resources=host.resources,
         passage_characters=passage_characters(model.usage.get("max_tokens")),
     )
     items = model.index(dataset.test)
@@ -76,6 +76,14 @@ def score_on(
     seen = seen_by(source) or Seen(is_complete=False)
     batch_size = batch_size or model.forward_batch_size
     return score_apart(model, seen, dataset.test, items, batch_size, host)
+
+
+def expecting(model: Model, hints: Hints) -> Hints:
+    """Data for a model is read as that of its training was."""
+    if not isinstance(model, Classifier):
+        return hints
+    has_pairs = model.usage.get("has_pairs")
+    return dataclasses.replace(hints, labelling=model.objective.labelling, has_pairs=has_pairs)
 
 
 def seen_by(source: Source) -> Seen | None:
@@ -107,11 +115,15 @@ def _load(
     if task is Task.IMAGES:
         from snugfit.recipes.models.images import ImageClassifier
 
-        return ImageClassifier(source, None, host.make_room)
+        images = ImageClassifier(source, None, host.make_room)
+        images.pixel_range = card.pixel_range
+        return images
     if task is Task.TEXT:
         from snugfit.recipes.models.texts import TextClassifier
 
-        return TextClassifier(source, None, max_tokens)
+        texts = TextClassifier(source, None, max_tokens)
+        texts.has_pairs = bool(card.has_pairs) if card.step else None
+        return texts
     from snugfit.recipes.models.language import LanguageModel
 
     model = LanguageModel(source, max_tokens, host.precision(precision))

@@ -7,6 +7,7 @@ from importlib import resources
 from snugfit.report.confusion import confusion_section
 from snugfit.report.curves import curves_section
 from snugfit.report.flash import Wear, flash_section, wear_of
+from snugfit.report.labels import labels_section, scores_section
 from snugfit.report.markup import Html, duration, facts, isolated, remark, tag
 from snugfit.report.memory import gpu_section, memory_section
 from snugfit.report.records import Training
@@ -53,7 +54,10 @@ def _parts(run: Run, training: Training | None, title: str) -> Iterator[Html]:
     yield memory_section(run)
     yield gpu_section(run)
     if training and training.confusion:
-        yield confusion_section(training.classes, training.confusion, training.confusion_split)
+        yield confusion_section(training.classes, training.confusion, training.scored_split)
+    if training:
+        yield labels_section(training.classes, training.tallies, training.scored_split)
+        yield scores_section(training.points, training.scored_split)
     yield shares_section(run)
     yield flash_section(run, wears)
 

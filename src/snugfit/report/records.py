@@ -39,7 +39,9 @@ class Training:
     headlines: Mapping[str, str] = field(default_factory=dict)  # in large type, before the rest
     classes: Sequence[str] = ()
     confusion: Mapping[tuple[int, int], int] | None = None  # (true, predicted): how many, if any
-    confusion_split: str = "test"  # whose examples those are
+    tallies: Sequence[tuple[int, int, int, int]] = ()  # class, found, missed, wrongly given
+    points: Sequence[tuple[float, float]] = ()  # true and predicted scores
+    scored_split: str = "test"  # whose examples those three are of
     samples: Sequence[Sample] = ()
     notes: Sequence[str] = ()
     other_written_bytes: Mapping[str, int] | None = None  # besides swap, such as "snapshots"

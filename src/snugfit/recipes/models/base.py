@@ -114,6 +114,13 @@ class Model(abc.ABC):
         """How it takes its inputs, as fields of its `Card`."""
         return {}
 
+    @property
+    def description(self) -> str:
+        return self.task.description
+
+    def as_saved(self, state: dict[str, torch.Tensor]) -> dict[str, torch.Tensor]:
+        return state
+
     def can_pack(self) -> bool:
         """Whether several items can share a row, and not see each other."""
         return False
@@ -173,28 +180,11 @@ class Model(abc.ABC):
     def _describe_processor(self) -> Any: ...
 
 
-class Classifier(Model):
-    @property
-    def classes(self) -> tuple[str, ...]:
-        names = self.network.config.id2label
-        return tuple(str(names[index]) for index in range(len(names)))
-
-    def run(self, batch: Batch, scale: float | None = None) -> Outcome:
-        logits = self.logits(batch)
-        return Outcome(cross_entropies(logits, batch.targets, scale).tolist(), logits.detach())
-
-
 def cross_entropies(
     logits: torch.Tensor, targets: torch.Tensor, scale: float | None
 ) -> torch.Tensor:
-    """With a scale, it also adds their gradients. A target past the last class has no loss."""
-    unknown = logits.shape[-1]
-    losses = functional.cross_entropy(logits, targets, reduction="none", ignore_index=unknown)
+    """With a scale, it also adds their gradients."""
+    losses = functional.cross_entropy(logits, targets, reduction="none")
     if scale is not None:
         (losses.sum() * scale).backward()
     return losses.detach()
-
-
-def class_numbers(labels: Sequence[int | None]) -> torch.Tensor:
-    """An input to `predict` has no label, and its loss is not used."""
-    return torch.tensor([label or 0 for label in labels])

@@ -1,105 +1,148 @@
-"""Which characters of a rendered conversation are the assistant's.
+"""Which characters of a rendered conversation are learned.
 
-Few templates mark them, and many render a turn differently once another follows it. So each answer
-is rendered between two marks of our own, and the result is checked against the true rendering.
+An answer is what the template adds to the prompt that the model will be given, up to the token that
+stops it. Many templates render an answer differently once another follows it, such as without its
+reasoning. Such an answer gets a lesson of its own.
 """
 
+import contextlib
+import os
 import re
+from collections import Counter
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
-from jinja2 import TemplateError
+from snugfit.data.records import Conversation, Turn
+from snugfit.recipes.models.templates import MARK, ChatError, Template
 
-from snugfit.data.records import Turn
-
-Span = tuple[int, int]
-
-# For a tokenizer that has none.
-PLAIN_TEMPLATE = (
-    "{{ bos_token if bos_token and bos_token != eos_token else '' }}"
-    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content | trim }}"
-    "{{ eos_token if message.role == 'assistant' else '' }}{{ '\\n' }}{% endfor %}"
-    "{% if add_generation_prompt %}Assistant:{% endif %}"
-)
-
-# Noncharacters, which Unicode reserves for a program's own use.
-_OPEN, _CLOSE = "\ufdd0", "\ufdd1"
-_MARK = re.compile(f"[{_OPEN}{_CLOSE}]")
+_EMPTY_THOUGHT = r"(?:<think>)?\s*(?:</think>)?\s*"
+_SCAFFOLD_CHARACTERS = 32  # of an empty thought, which only a last answer may be given
 
 
-class ChatError(Exception):
-    """The template refuses a conversation, or hides where its answers are."""
+class Lesson(NamedTuple):
+    text: str
+    spans: list[tuple[int, int]]  # of its answers. The last one ends it
+    first_turn: int  # that it teaches
+
+
+class _Answer(NamedTuple):
+    text: str  # with all that comes before
+    start: int
 
 
 class Chat:
     def __init__(self, tokenizer: Any) -> None:
-        self._tokenizer = tokenizer
-        added = (t.content for t in tokenizer.added_tokens_decoder.values() if t.special)
-        self._specials = tuple(sorted({*tokenizer.all_special_tokens, *added}, key=len)[::-1])
+        self.template = Template(tokenizer)
+        self._start, self._end = tokenizer.bos_token or "", tokenizer.eos_token or ""
 
-    def render(self, turns: Sequence[Turn], *, prompting: bool = False) -> str:
-        try:
-            text: str = self._tokenizer.apply_chat_template(
-                [turn._asdict() for turn in turns],
-                chat_template=None if self._tokenizer.chat_template else PLAIN_TEMPLATE,
-                tokenize=False,
-                add_generation_prompt=prompting,
+    def lesson(self, conversation: Conversation, stop: int | None = None) -> Lesson | None:
+        """Of the last answers among the turns before `stop`, if there are any."""
+        turns, tools = list(map(self._bare, conversation.turns[:stop])), conversation.tools
+        lesson = None
+        for number in reversed([at for at, turn in enumerate(turns) if turn.is_learned]):
+            if not (answer := self._try(turns[: number + 1], tools)):
+                continue
+            if lesson is None:
+                lesson = Lesson(answer.text, [(answer.start, len(answer.text))], number)
+            elif span := _find(answer, turns[number], lesson.text):
+                lesson = Lesson(lesson.text, [span, *lesson.spans], number)
+            else:
+                break
+        return lesson
+
+    def _bare(self, turn: Turn) -> Turn:
+        """The template adds the tokens that start and stop, and its own marks for reasoning."""
+        content = turn.content.removeprefix(self._start)
+        ending = next((end for end in self.template.stops if content.rstrip().endswith(end)), None)
+        content = content.rstrip().removesuffix(ending) if ending else content
+        has_thought = turn.role == "assistant" and not turn.reasoning
+        thought = has_thought and re.match(r"\s*<think>(.*?)</think>\s*", content, re.DOTALL)
+        if thought and thought[1].strip() and self.template.shows_reasoning:
+            return turn._replace(content=content[thought.end() :], reasoning=thought[1].strip())
+        return turn._replace(content=content)
+
+    def _try(self, turns: Sequence[Turn], tools: str) -> _Answer | None:
+        """A template may refuse a greeting until the user has answered it."""
+        is_greeting = not any(turn.role == "user" for turn in turns)
+        with contextlib.suppress(*[ChatError] * is_greeting):
+            return self._answer(turns, tools)
+        return None
+
+    def _answer(self, turns: Sequence[Turn], tools: str) -> _Answer:
+        *before, turn = turns
+        render = self.template.render
+        text, prompt = render(turns, tools), render(before, tools, prompting=True) if before else ""
+        start = _common_length(prompt, text)
+        if start < len(prompt) or not before:
+            stub = render([*before, Turn("assistant", MARK)], tools)
+            own_start = _common_length(stub.partition(MARK)[0], text)
+            if not before:
+                start = own_start
+            elif start < _common_length(prompt, render(before, tools)):
+                # The turns before look different now, as when only the last has the system prompt.
+                gap = len(text[:own_start]) - len(text[:own_start].rstrip())
+                text, start = (
+                    prompt + text[own_start - gap * (prompt == prompt.rstrip()) :],
+                    len(prompt),
+                )
+        head, answer = self._whole(turn, text[:start], self._stopped(turn, text[start:]))
+        text = head + answer
+        return _Answer(text, max(len(head), len(prompt) * text.startswith(prompt)))
+
+    def _stopped(self, turn: Turn, answer: str) -> str:
+        ending = self.template.call_ending if turn.calls else self.template.ending
+        answer = answer.removesuffix(ending.trailer).rstrip() + ending.lacking
+        last = re.search(r"<[^<>]+>$", answer[-64:])
+        is_token = answer.endswith(ending.marker) and ending.marker in self.template.added
+        if is_token or (last and last[0] in self.template.added and ending.marker):
+            return answer
+        if not self._end:
+            raise ChatError("the model has no token with which to stop an answer")
+        self.template.note_as_text(
+            "a token that stops the model", f"after each answer: {self._end}"
+        )
+        return answer + self._end
+
+    def _whole(self, turn: Turn, head: str, answer: str) -> tuple[str, str]:
+        """Puts back what the template leaves out of a turn, or else refuses it."""
+        thought, _, said = turn.content.rpartition("</think>")
+        thought = f"{turn.reasoning}\n\n{thought.replace('<think>', '', 1)}".strip()
+        if turn.calls and not _shows(answer, said):
+            self.template.note_as_text("words beside a tool call", "before the call")
+            answer = f"{said.strip()}\n{answer}"
+        if not _shows(answer, thought):
+            self.template.note_as_text("reasoning", "between <think> and </think>")
+            head = head[:-64] + re.sub(rf"(?=</?think>){_EMPTY_THOUGHT}$", "", head[-64:], count=1)
+            answer = f"<think>\n{thought}\n</think>\n\n" + re.sub(
+                rf"^\s*{_EMPTY_THOUGHT}", "", answer
             )
-        except (TemplateError, ValueError, TypeError) as error:
-            raise ChatError(f"the model's chat template refuses it ({error})") from error
-        return text
-
-    def answers(self, turns: Sequence[Turn]) -> tuple[str, list[Span]]:
-        """The text, and each of the assistant's turns in it, with the token that ends the turn."""
-        text = self.render(turns)
-        spans = self._by_marks(turns, text) or self._by_prefixes(turns, text)
-        if not spans:
-            raise ChatError("the model's chat template does not show the assistant's turns")
-        return text, [(start, self._past_ending(text, stop)) for start, stop in spans]
-
-    def _by_marks(self, turns: Sequence[Turn], text: str) -> list[Span]:
-        marked = self.render([_marked(t) if t.role == "assistant" else t for t in turns])
-        marks = list(_MARK.finditer(marked))
-        answers = sum(turn.role == "assistant" for turn in turns)
-        if [m[0] for m in marks] != [_OPEN, _CLOSE] * answers or _MARK.sub("", marked) != text:
-            return []
-        places = [mark.start() - earlier for earlier, mark in enumerate(marks)]
-        return list(zip(places[::2], places[1::2], strict=True))
-
-    def _by_prefixes(self, turns: Sequence[Turn], text: str) -> list[Span]:
-        """For a template that rewrites answers, as those of reasoning models do."""
-        spans: list[Span] = []
-        for number, turn in enumerate(turns):
-            if turn.role != "assistant":
-                continue
-            before = self.render(turns[:number], prompting=True) if number else ""
-            through = self.render(turns[: number + 1]).rstrip()
-            if number and text.startswith(through) and through.startswith(before):
-                ending = next((s for s in self._specials if through.endswith(s)), "")
-                spans.append((len(before), len(through) - len(ending)))
-                continue
-            # Its reasoning has been left out, since another turn follows.
-            answer = turn.content.rpartition("</think>")[2].strip()
-            start = text.find(answer, _common_length(before, text)) if answer else -1
-            if start < 0:
-                return []
-            spans.append((start, start + len(answer)))
-        return spans
-
-    def _past_ending(self, text: str, stop: int) -> int:
-        start = len(text) - len(text[stop:].lstrip())
-        ending = next((s for s in self._specials if text.startswith(s, start)), None)
-        return start + len(ending) if ending else stop
+        calls = Counter(call.name for call in turn.calls)
+        if not _shows(answer, said) or any(answer.count(name) < n for name, n in calls.items()):
+            raise ChatError("the model's chat template does not show all of an answer")
+        return head, answer
 
 
-def _marked(turn: Turn) -> Turn:
-    """The marks go inside any white space, which a template may trim."""
-    content, core = turn.content, turn.content.strip()
-    start = content.index(core)
-    marked = f"{content[:start]}{_OPEN}{core}{_CLOSE}{content[start + len(core) :]}"
-    return turn._replace(content=marked)
+def _find(answer: _Answer, turn: Turn, text: str) -> tuple[int, int] | None:
+    """Where a later rendering has all of this answer, after the same turns."""
+    if text.startswith(answer.text):
+        return answer.start, len(answer.text)
+    if turn.reasoning or "</think>" in turn.content:
+        return None
+    core = re.sub(rf"^\s*{_EMPTY_THOUGHT}", "", answer.text[answer.start :])
+    shared = _common_length(head := answer.text[: -len(core)], text)
+    start = text.find(core, max(shared - 2, 0), shared + _SCAFFOLD_CHARACTERS + len(core))
+    is_in_place = start >= 0 and len(head) - shared <= _SCAFFOLD_CHARACTERS
+    return (start, start + len(core)) if is_in_place else None
+
+
+def _shows(text: str, part: str) -> bool:
+    return part.strip() in text or "".join(part.split()) in "".join(text.split())
 
 
 def _common_length(first: str, second: str) -> int:
-    pairs = zip(first, second, strict=False)
-    return next((i for i, (a, b) in enumerate(pairs) if a != b), min(len(first), len(second)))
+    """It does not end inside a marker."""
+    if second.startswith(first):
+        return len(first)
+    shared = os.path.commonprefix([first, second])
+    opened = re.search(r"<[^<>\s]*$", shared[-64:])
+    return len(shared) - (len(opened[0]) if opened else 0)

@@ -2,7 +2,6 @@
 
 import math
 import random
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -13,13 +12,13 @@ from PIL import Image, ImageOps
 from transformers.models.auto.image_processing_auto import get_image_processor_config
 
 from snugfit.data.images import load_image
-from snugfit.data.records import Examples, MakeRoom
+from snugfit.data.records import Dataset, Examples, MakeRoom
 from snugfit.data.tasks import Task
 from snugfit.errors import BudgetError, DataError
 from snugfit.recipes.job import Augmentation, Source
-from snugfit.recipes.models.base import Batch, Classifier, Indexes, Items, class_numbers
+from snugfit.recipes.models.base import Batch, Indexes, Items
+from snugfit.recipes.models.classifier import Classifier, load_classifier
 from snugfit.recipes.models.failures import explaining
-from snugfit.recipes.models.loading import load_network
 
 _MIN_CROP_AREA, _MAX_CROP_STRETCH = 0.6, 4 / 3
 
@@ -31,15 +30,16 @@ class ImageClassifier(Classifier):
     def __init__(
         self,
         source: Source,
-        classes: Sequence[str] | None,
+        dataset: Dataset | None,
         make_room: MakeRoom,
         image_pixels: int | None = None,
         augmentation: Augmentation = Augmentation.NONE,
     ) -> None:
         with explaining(source, "an image classifier"):
             kind = transformers.AutoModelForImageClassification
-            network, fresh_keys = load_network(kind, source, classes)
-            super().__init__(network, _load_processor(source, network.config), fresh_keys)
+            network, fresh_keys = load_classifier(kind, source, dataset)
+            super().__init__(network, _load_processor(source, network.config), fresh_keys, dataset)
+        self.pixel_range = dataset.pixel_range if dataset else None
         self.augmentation, self.make_room = augmentation, make_room
         if image_pixels:
             _resize(self.processor, image_pixels)
@@ -58,7 +58,13 @@ class ImageClassifier(Classifier):
     @property
     def settings(self) -> dict[str, Any]:
         size = " x ".join(map(str, self.shape[1:]))
-        return {"--image-size": size, "--augment": self.augmentation.value}
+        settings = {"--image-size": size, "--augment": self.augmentation.value}
+        scale = self.pixel_range
+        return settings | ({"--pixel-range": f"{scale[0]:.9g},{scale[1]:.9g}"} if scale else {})
+
+    @property
+    def usage(self) -> dict[str, Any]:
+        return {"pixel_range": self.pixel_range}
 
     def pixels(self, image: Image.Image) -> torch.Tensor:
         image = image.convert("L") if _channels(self.network.config) == 1 else image
@@ -92,14 +98,15 @@ class _Pictures(Items):
         model, pictures = self.model, [self.examples[index] for index in indexes]
         pixels = torch.empty(len(indexes), *model.shape)
         for row, (index, picture) in enumerate(zip(indexes, pictures, strict=True)):
-            image = _no_sliver(load_image(picture.path, 2 * max(model.shape), model.make_room))
+            wanted = 2 * max(model.shape), model.make_room, model.pixel_range
+            image = _no_sliver(load_image(picture, *wanted))
             if variation:
                 image = augment(image, model.augmentation, random.Random(f"{variation}/{index}"))
             pixels[row] = model.pixels(image)
-        return Batch({"pixel_values": pixels}, class_numbers([p.label for p in pictures]))
+        return Batch({"pixel_values": pixels}, model.objective.targets([p.label for p in pictures]))
 
     def frame(self, indexes: Indexes) -> Batch:
-        labels = class_numbers([self.examples[index].label for index in indexes])
+        labels = self.model.objective.targets([self.examples[index].label for index in indexes])
         return Batch({"pixel_values": torch.zeros(()).expand(1, *self.model.shape)}, labels)
 
 

@@ -12,11 +12,11 @@ from snugfit.errors import OptionError
 from snugfit.recipes.job import Lora, Source
 from snugfit.recipes.models import adapters, tokens
 from snugfit.recipes.models.base import Batch, Items, Model, Outcome, cross_entropies
-from snugfit.recipes.models.chat import PLAIN_TEMPLATE
 from snugfit.recipes.models.failures import explaining
 from snugfit.recipes.models.frozen import load_language_model
 from snugfit.recipes.models.probing import Probe, feeding_head
 from snugfit.recipes.models.sequences import IGNORED, Encoder, index_sequences
+from snugfit.recipes.models.templates import PLAIN_TEMPLATE
 from snugfit.units import MIB
 from snugfit.weights import loss
 from snugfit.weights.precision import Precision

@@ -20,9 +20,9 @@ LOADING_OPTIONS = {
 
 
 def load_network(
-    auto_class: Any, source: Source, classes: Sequence[str] | None = None
+    auto_class: Any, source: Source, head: dict[str, Any] | None = None
 ) -> tuple[Any, frozenset[str]]:
-    """With `classes`, it gets a head for them. Also returns the keys of that head that are new."""
+    """With `head_settings`, it gets such a head. Also returns the keys of it that are new."""
     # Otherwise transformers asks the hub to convert a pickle, and waits for that.
     os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     stored = list_weights(source, read_config(source))
@@ -31,10 +31,10 @@ def load_network(
         trust_remote_code=source.trust_remote_code,
         use_safetensors=None if source.allow_pickle else True,
         **LOADING_OPTIONS,
-        **(head_settings(classes) if classes else {}),
+        **head or {},
     )
     weights.require_floats(source.name, stored, network)
-    return network, require_whole(source, network, loading, classes)
+    return network, require_whole(source, network, loading, head["num_labels"] if head else 0)
 
 
 def list_weights(source: Source, config: dict[str, Any]) -> list[weights.Stored]:
@@ -44,28 +44,28 @@ def list_weights(source: Source, config: dict[str, Any]) -> list[weights.Stored]
 
 
 def require_whole(
-    source: Source, network: Any, loading: dict[str, Any], classes: Sequence[str] | None = None
+    source: Source, network: Any, loading: dict[str, Any], new_outputs: int = 0
 ) -> frozenset[str]:
     """Judges what transformers says of a loading. Returns the keys of a head that are new."""
-    output = _output_keys(network, len(classes)) if classes else set()
+    output = output_keys(network, new_outputs) if new_outputs else set()
     for key, found, wanted in sorted(loading["mismatched_keys"]):
         if key not in output or found[1:] != wanted[1:]:
             raise DataError(
                 f"The weights of {source.name} do not fit its config.json: {key} has the shape "
                 f"{list(found)}, not {list(wanted)}. Take both from the same model."
             )
-    may_be_new = output | _head_keys(network) if classes else set()
+    may_be_new = output | _head_keys(network) if new_outputs else set()
     _require_present(source.name, network, set(loading["missing_keys"]) - may_be_new)
     mismatched = (key for key, *_ in loading["mismatched_keys"])
     return frozenset({*loading["missing_keys"], *mismatched})
 
 
-def head_settings(classes: Sequence[str]) -> dict[str, Any]:
+def head_settings(classes: Sequence[str], problem_type: str) -> dict[str, Any]:
     return {
         "num_labels": len(classes),  # or timm's models keep their own, and drop the names
         "id2label": dict(enumerate(classes)),
         "label2id": {label: index for index, label in enumerate(classes)},
-        "problem_type": "single_label_classification",
+        "problem_type": problem_type,
     }
 
 
@@ -83,7 +83,7 @@ def read_config(source: Source, *, takes_four_bits: bool = False) -> dict[str, A
     return config
 
 
-def _output_keys(network: Any, count: int) -> set[str]:
+def output_keys(network: Any, count: int) -> set[str]:
     """Of the layers that give the logits. Some networks end in two."""
     backbone = set() if network.base_model is network else set(network.base_model.modules())
     layers = [(name, m) for name, m in network.named_modules() if m._parameters]

@@ -13,7 +13,8 @@ from snugfit.data.records import Completion, Conversation, Examples, Passage, Tu
 from snugfit.errors import DataError
 from snugfit.recipes.models import tokens
 from snugfit.recipes.models.base import Batch, Indexes, Items
-from snugfit.recipes.models.chat import Chat, ChatError
+from snugfit.recipes.models.chat import Chat, Lesson
+from snugfit.recipes.models.templates import ChatError
 
 IGNORED = -100
 
@@ -34,6 +35,7 @@ class Encoder:
     def __init__(self, tokenizer: Any, max_tokens: int) -> None:
         self.max_tokens = max_tokens
         self._tokenizer, self._chat = tokenizer, Chat(tokenizer)
+        self.template = self._chat.template
         self._most_characters = max_tokens * tokens.CHARACTERS_PER_TOKEN
         self._end = [] if tokenizer.eos_token_id is None else [tokenizer.eos_token_id]
         # Some tokenizers put a token in front, and some one behind. Only the first is wanted.
@@ -41,14 +43,36 @@ class Encoder:
         self.start: list[int] = full[: full.index(bare[0])] if bare and bare[0] in full else []
 
     def encode(self, example: Any, start: int = 0, stop: int | None = None) -> Encoded:
-        """Of a passage, only the characters from `start` to `stop`."""
+        """Of a passage, the characters from `start` to `stop`. Of a chat, the lesson at `stop`."""
         if isinstance(example, Passage):
-            ends = example.is_whole and stop in (None, len(example.text))
-            ids = self.start + self._ids(example.text[start:stop]) + self._end * ends
+            text, ends = (
+                example.text[start:stop],
+                example.is_whole and stop in (None, len(example.text)),
+            )
+            ids = self.prompt(text) + self._end_after(text) * ends
             return Encoded(ids, [True] * len(ids))
         if isinstance(example, Completion):
             return self._fitted(self._completion(example))
-        return self._fitted(self._conversation(example))
+        return next(self.lessons(example, stop))[2]
+
+    def items(self, example: Any) -> Iterator[tuple[int, int, Encoded]]:
+        """Each with the `start` and `stop` that encode it."""
+        if isinstance(example, Passage):
+            return self.pieces(example, 0, len(example.text))
+        if isinstance(example, Completion):
+            return iter([(0, 0, self.encode(example))])
+        return reversed(list(self.lessons(example)))
+
+    def lessons(
+        self, chat: Conversation, stop: int | None = None
+    ) -> Iterator[tuple[int, int, Encoded]]:
+        """From the last to the first."""
+        stop = stop or len(chat.turns)
+        if not (lesson := self._chat.lesson(chat, stop)):
+            raise ChatError("it has no answer that the model's chat template takes")
+        while lesson:
+            yield 0, stop, self._fitted(self._lesson(lesson))
+            lesson = self._chat.lesson(chat, stop := lesson.first_turn)
 
     def pieces(self, passage: Passage, start: int, stop: int) -> Iterator[tuple[int, int, Encoded]]:
         """Cuts it at spaces until each piece fits."""
@@ -68,10 +92,15 @@ class Encoder:
             start = end
 
     def prompt(self, text: str) -> list[int]:
-        return self.start + self._ids(text)
+        """It may have its start token already."""
+        ids = self._ids(text)
+        return ids if ids[: len(self.start)] == self.start else self.start + ids
 
     def question(self, turns: list[Turn]) -> list[int]:
-        return self._ids(self._chat.render(turns, prompting=True))
+        return self._ids(self.template.render(turns, prompting=True))
+
+    def _end_after(self, text: str) -> list[int]:
+        return [] if text.rstrip().endswith(self.template.stops) else self._end
 
     def _completion(self, example: Completion) -> Encoded:
         """The prompt keeps the tokens that it has alone, as it will when it is asked."""
@@ -80,12 +109,12 @@ class Encoder:
         prompt, ids = self.prompt(asked), self.prompt(asked + answered)
         if ids[: len(prompt)] != prompt:
             ids = prompt + self._ids(answered)
-        ids += self._end * (answered == example.completion)
+        ids += self._end_after(answered) * (answered == example.completion)
         learned = [place >= len(prompt) for place in range(len(ids))]
         return Encoded(ids, learned, (asked, answered) != example)
 
-    def _conversation(self, example: Conversation) -> Encoded:
-        text, spans = self._chat.answers(example.turns)
+    def _lesson(self, lesson: Lesson) -> Encoded:
+        text, spans, _ = lesson
         first = max(spans[0][0] - self._most_characters, 0)
         last = min(spans[-1][1], spans[0][0] + self._most_characters)
         encoding = self._tokenizer(
@@ -97,7 +126,10 @@ class Encoder:
             any(first + begin < stop and first + end > start for start, stop in spans)
             for begin, end in encoding["offset_mapping"]
         ]
-        return Encoded(encoding["input_ids"], learned, first > 0 or last < spans[-1][1])
+        ids, is_whole = encoding["input_ids"], last == len(text)
+        if is_whole and self._tokenizer.convert_ids_to_tokens(ids[-1]) not in self.template.added:
+            raise ChatError("the model's tokenizer does not keep the end of an answer as one token")
+        return Encoded(ids, learned, first > 0 or not is_whole)
 
     def _fitted(self, encoded: Encoded) -> Encoded:
         """The end is cut off. If that would leave little of the answer, the start is too."""
@@ -117,7 +149,7 @@ class Encoder:
 @dataclass(kw_only=True)
 class Sequences(Items):
     encoder: Encoder
-    places: NDArray[np.uint32]  # of each item: its example, and its first and last character
+    places: NDArray[np.uint32]  # of each item: its example, `start` and `stop`
 
     @property
     def owners(self) -> NDArray[np.uint32]:
@@ -163,22 +195,18 @@ def index_sequences(examples: Examples, encoder: Encoder) -> Sequences:
     table, cut, divided = array("I"), array("I"), 0
     for index in range(len(examples)):
         example = examples[index]
-        if isinstance(example, Passage):
-            pieces = encoder.pieces(example, 0, len(example.text))
-        else:
-            try:
-                pieces = iter([(0, 0, encoder.encode(example))])
-            except ChatError as error:
-                raise DataError(f"{examples.place(index)} cannot be learned: {error}.") from error
-        for start, stop, encoded in pieces:
-            if targets := sum(encoded.learned[1:]):
-                table.extend((index, start, stop, len(encoded.ids), targets))
-            if encoded.is_cut and index not in cut[-1:]:
-                cut.append(index)
+        try:
+            for start, stop, encoded in encoder.items(example):
+                if targets := sum(encoded.learned[1:]):
+                    table.extend((index, start, stop, len(encoded.ids), targets))
+                if encoded.is_cut and index not in cut[-1:]:
+                    cut.append(index)
+        except ChatError as error:
+            raise DataError(f"{examples.place(index)} cannot be learned: {error}.") from error
         divided += bool(start and example.is_whole)
     if not table:
         raise DataError(f"There is too little text to learn from at {examples.place(0)}.")
-    notes = tokens.truncation_note(cut, examples, encoder.max_tokens)
+    notes = *encoder.template.notes, *tokens.truncation_note(cut, examples, encoder.max_tokens)
     if divided:
         notes += (
             f"{divided} of {len(examples)} texts are longer than {encoder.max_tokens} tokens "

@@ -1,21 +1,49 @@
 """A text classifier, with its tokenizer."""
 
 from array import array
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import transformers
 
-from snugfit.data.records import Examples
+from snugfit.data.records import Dataset, Examples, Text
 from snugfit.data.tasks import Task
 from snugfit.errors import DataError
 from snugfit.recipes.job import Source
 from snugfit.recipes.models import tokens
-from snugfit.recipes.models.base import Batch, Classifier, Indexes, Items, class_numbers
+from snugfit.recipes.models.base import Batch, Indexes, Items
+from snugfit.recipes.models.classifier import Classifier, load_classifier
 from snugfit.recipes.models.failures import explaining
-from snugfit.recipes.models.loading import load_network
+
+
+class EncodedText(NamedTuple):
+    ids: list[int]
+    segments: list[int] | None  # which text of a pair each is from, if the model is told
+    is_cut: bool
+
+
+def encode_text(tokenizer: Any, text: Text, max_tokens: int) -> EncodedText:
+    whole = [text.text, text.pair] if text.pair else [text.text]
+    starts = [part[: max_tokens * tokens.CHARACTERS_PER_TOKEN] for part in whole]
+    encoding = tokenizer(*starts, verbose=False)
+    if is_long := len(encoding["input_ids"]) > max_tokens:
+        encoding = tokenizer(*starts, truncation=True, max_length=max_tokens)
+    segments = encoding.get("token_type_ids") if text.pair else None
+    ids = encoding["input_ids"] or [tokenizer.pad_token_id]
+    return EncodedText(ids, segments, is_long or starts != whole)
+
+
+def measure_texts(examples: Examples, tokenizer: Any, max_tokens: int) -> dict[str, Any]:
+    """As fields of `Items`."""
+    lengths, cut = array("I"), array("I")
+    for index in range(len(examples)):
+        encoded = encode_text(tokenizer, examples[index], max_tokens)
+        lengths.append(len(encoded.ids))
+        if encoded.is_cut:
+            cut.append(index)
+    notes = tokens.truncation_note(cut, examples, max_tokens)
+    return {"tokens": np.array(lengths, np.uint32), "truncated": len(cut), "notes": notes}
 
 
 class TextClassifier(Classifier):
@@ -23,14 +51,15 @@ class TextClassifier(Classifier):
     batch_size, forward_batch_size = 32, 16
 
     def __init__(
-        self, source: Source, classes: Sequence[str] | None, max_tokens: int | None = None
+        self, source: Source, dataset: Dataset | None, max_tokens: int | None = None
     ) -> None:
         with explaining(source, "a text classifier"):
             kind = transformers.AutoModelForSequenceClassification
-            network, fresh_keys = load_network(kind, source, classes)
+            network, fresh_keys = load_classifier(kind, source, dataset)
             tokenizer = tokens.load_tokenizer(source)
-        super().__init__(network, tokenizer, fresh_keys)
+        super().__init__(network, tokenizer, fresh_keys, dataset)
         self.max_tokens = tokens.token_limit(max_tokens, network.config, tokenizer)
+        self.has_pairs = dataset.has_pairs if dataset else None  # None if that is unknown
         if tokenizer.pad_token is None:
             if not (spare := tokenizer.eos_token or tokenizer.unk_token):
                 raise DataError(f"The tokenizer of {source.name} has no token to pad with.")
@@ -39,28 +68,9 @@ class TextClassifier(Classifier):
             network.config.pad_token_id = tokenizer.pad_token_id
 
     def index(self, examples: Examples) -> Items:
-        lengths, cut = array("I"), array("I")
-        for index in range(len(examples)):
-            ids, is_cut = self.encode(examples[index].text)
-            lengths.append(len(ids))
-            if is_cut:
-                cut.append(index)
-        return _Texts(
-            examples=examples,
-            tokens=np.array(lengths, np.uint32),
-            targets=np.ones(len(examples), np.uint32),
-            truncated=len(cut),
-            notes=tokens.truncation_note(cut, examples, self.max_tokens),
-            model=self,
-        )
-
-    def encode(self, text: str) -> tuple[list[int], bool]:
-        """Also returns whether it was truncated."""
-        start = text[: self.max_tokens * tokens.CHARACTERS_PER_TOKEN]
-        ids = self.processor(start, verbose=False)["input_ids"]
-        if len(ids) <= self.max_tokens:
-            return ids or [self.processor.pad_token_id], len(start) < len(text)
-        return self.processor(start, truncation=True, max_length=self.max_tokens)["input_ids"], True
+        measures = measure_texts(examples, self.processor, self.max_tokens)
+        ones = np.ones(len(examples), np.uint32)
+        return _Texts(examples=examples, targets=ones, model=self, **measures)
 
     @property
     def learning_rate(self) -> float:
@@ -75,7 +85,7 @@ class TextClassifier(Classifier):
 
     @property
     def usage(self) -> dict[str, Any]:
-        return {"max_tokens": self.max_tokens}
+        return {"max_tokens": self.max_tokens, "has_pairs": self.has_pairs}
 
     def _describe_processor(self) -> Any:
         return tokens.describe_tokenizer(self.processor)
@@ -87,14 +97,19 @@ class _Texts(Items):
 
     def batch(self, indexes: Indexes, variation: str | None = None) -> Batch:
         model, texts = self.model, [self.examples[index] for index in indexes]
-        rows = [model.encode(text.text)[0] for text in texts]
+        rows = [encode_text(model.processor, text, model.max_tokens) for text in texts]
+        columns = {
+            "input_ids": ([row.ids for row in rows], model.network.config.pad_token_id),
+            "attention_mask": ([[1] * len(row.ids) for row in rows], 0),
+        }
+        if any(row.segments for row in rows):
+            columns["token_type_ids"] = [row.segments or [0] * len(row.ids) for row in rows], 0
         # A model that reads its class from the last position needs its padding in front.
         side = -1 if getattr(model.network.config, "summary_type", None) == "last" else 1
-        ids = [row[::side] for row in rows]
         inputs = {
-            "input_ids": tokens.padded(ids, model.network.config.pad_token_id, model.max_tokens),
-            "attention_mask": tokens.padded([[1] * len(row) for row in rows], 0, model.max_tokens),
+            name: tokens.padded([row[::side] for row in lists], filler, model.max_tokens)
+            for name, (lists, filler) in columns.items()
         }
         if side < 0:
             inputs = {name: tensor.flip(1) for name, tensor in inputs.items()}
-        return Batch(inputs, class_numbers([text.label for text in texts]))
+        return Batch(inputs, model.objective.targets([text.label for text in texts]))

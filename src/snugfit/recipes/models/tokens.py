@@ -1,5 +1,6 @@
 """What the two text tasks share: a tokenizer, its limit, and padding."""
 
+import contextlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,8 +11,8 @@ from snugfit.data.records import Examples
 from snugfit.errors import DataError, OptionError
 from snugfit.recipes.job import DEFAULT_TOKENS, Source
 from snugfit.recipes.models import adapters, hub
+from snugfit.recipes.models.templates import ChatError, Template
 from snugfit.units import round_up
-from snugfit.weights.gguf import TURN_ENDS
 
 # A tokenizer takes some hundred bytes a character, unseen. So it gets no more characters than this
 # for each token that can be used.
@@ -44,8 +45,14 @@ def load_tokenizer(source: Source) -> Any:
 def add_end_tokens(network: Any, tokenizer: Any) -> None:
     """Makes it stop generating where a turn ends, whichever of its files names that token."""
     own = network.generation_config.eos_token_id
-    special = {t.content: at for at, t in tokenizer.added_tokens_decoder.items() if t.special}
-    ends = {*(own if isinstance(own, list) else [own]), *map(special.get, TURN_ENDS)}
+    template = Template(tokenizer)
+    stops = set(template.stops)
+    with contextlib.suppress(ChatError):
+        stops |= template.added & {template.ending.marker}
+    ends = {
+        *(own if isinstance(own, list) else [own]),
+        *map(tokenizer.convert_tokens_to_ids, stops),
+    }
     network.generation_config.eos_token_id = (
         sorted({*ends, tokenizer.eos_token_id} - {None}) or None
     )
