@@ -59,12 +59,12 @@ def test_one_scale_for_all(tmp_path, read, suffix, dtype, shape, low, high):
 
 def test_a_value_far_from_the_rest_is_named(tmp_path, read):
     values = np.linspace(10, 20, 64, dtype=np.float32).reshape(8, 8)
-    for number, odd in enumerate([np.nan, np.inf, 10, 10, -9999]):
+    for number, odd in enumerate([-9999, np.inf, np.nan, -3e38, -9000]):
         values[0, 0] = odd
         for split in ("train", "val", "test"):
             save(tmp_path / split / "ab"[number % 2] / f"{number}.tif", values + number)
     notes = " ".join(read(tmp_path).notes)
-    assert f"from -9995 to 24, as in {tmp_path}/train/a/4.tif" in notes
+    assert f"from -8996 to 24, as in {tmp_path}/train/a/4.tif" in notes
     assert read(tmp_path, pixel_range=(10, 24)).pixel_range == (10, 24)
 
 

@@ -112,6 +112,26 @@ SHAPES = {
         chat(Turn("system", "S"), Q, A),
     ),
     "other names": ({"problem": "Q", "solution": "A"}, chat(Q, A)),
+    "a text to work on": (
+        {"instruction": "Q", "text": "T", "output": "A"},
+        chat(Turn("user", "Q\n\nT"), A),
+    ),
+    "a summary": ({"document": "Q", "summary": "A"}, chat(Q, A)),
+    "a list as an answer": (
+        {"input": "Q", "output": ["A", 2]},
+        chat(Q, A._replace(content='["A", 2]')),
+    ),
+    "an answer after turns": ({"messages": [ASK], "response": "A"}, chat(Q, A)),
+    "Gemini's names": (
+        {
+            "systemInstruction": {"parts": [{"text": "S"}]},
+            "contents": [
+                said("user", parts=[{"text": "Q"}]),
+                said("model", parts=[{"text": "R", "thought": True}, {"text": "A"}]),
+            ],
+        },
+        chat(Turn("system", "S"), Q, A._replace(reasoning="R")),
+    ),
     "a verdict": ({"prompt": "Q", "completion": "A", "label": True}, Completion("Q", "A")),
     "a preference after turns": (
         {"conversations": [ASK, BAD, ASK], "chosen": ANSWER, "rejected": BAD},
@@ -137,6 +157,8 @@ SHAPES = {
 @pytest.mark.parametrize("shape", SHAPES)
 def test_every_field_is_honoured(write, shape, name):
     row, expected = SHAPES[shape]
+    if name == "repr.csv" and shape == "a list as an answer":  # in a cell, it is just a text
+        expected = chat(Q, A._replace(content="['A', 2]"))
     data = opened(write, row, name=name)
     assert (data.task, list(data.test)) == (Task.LANGUAGE, [expected])
     assert ["preference" in note for note in data.notes] == [True] * ("preference" in shape)
@@ -187,6 +209,19 @@ def test_other_fields_are_named_wherever_they_first_appear(write):
     late = {"messages": [ASK | {"name": "Ann"}, ANSWER], "topic": "T", "uuid": "1", "note": ""}
     data = opened(write, *[{"messages": [ASK, ANSWER]}] * 300, late)
     assert data.notes == ("These fields are not used: 'topic', 'messages.name'.",)
+
+
+def test_a_switch_is_no_reasoning(write):
+    data = opened(write, {"input": "Q", "output": "A", "reasoning": "on"})
+    assert (list(data.test), "'reasoning'" in data.notes[0]) == ([chat(Q, A)], True)
+
+
+def test_any_two_columns_can_be_named(write):
+    row = {"text": "Q", "summary": "A", "title": "T"}
+    with pytest.raises(DataError, match=r"'summary' beside its 'text'.*--label-column"):
+        opened(write, row)
+    data = opened(write, row, task=Task.LANGUAGE, hints=Hints(label="title"))
+    assert list(data.test) == [chat(Q, A._replace(content="T"))]
 
 
 def test_answers_beside_labels_need_a_task(write):

@@ -89,3 +89,31 @@ def test_folders_of_texts_are_classes_or_a_corpus(tmp_path, read, write):
     manual = read(make(tmp_path / "manual", "{}", suffix="md"))
     assert manual.task is Task.LANGUAGE
     assert "'cat', 'dog' are not learned" in manual.notes[0]
+
+
+def test_folds_are_not_classes(tmp_path, read):
+    make(tmp_path, *(f"fold{n}/{split}/{{}}" for n in "12" for split in ("train", "test")))
+    with pytest.raises(DataError, match="Name one of those folders"):
+        read(tmp_path)
+
+
+def test_masks_are_not_examples(tmp_path, read):
+    data = read(make(tmp_path, "{}/images", "{}/masks"))
+    assert folders(tmp_path, data.train, data.validation, data.test) == {"cat/images", "dog/images"}
+
+
+@pytest.mark.parametrize("patterns", [["train"], ["train_images", "test_images"], ["part_{}"]])
+def test_a_table_that_names_images_by_their_stems(tmp_path, read, write, patterns):
+    make(tmp_path, *patterns)
+    rows = (f"{name}{number},{name[0]}\n" for name in ("cat", "dog") for number in range(3))
+    write("train_labels.csv", "id,kind\n" + "".join(rows))
+    data = read(tmp_path)
+    assert (data.task, data.classes, data.skipped) == (Task.IMAGES, ("c", "d"), ())
+    assert not any("test_images" in folder for folder in folders(tmp_path, data.train))
+
+
+def test_lines_that_end_in_labels_are_no_corpus(tmp_path, read, write):
+    write("train.txt", "".join(f"i feel {n} things;{('joy', 'fear')[n % 2]}\n" for n in range(12)))
+    with pytest.raises(DataError, match="end in a label"):
+        read(tmp_path)
+    assert read(tmp_path, Task.TEXT).classes == ("fear", "joy")

@@ -31,6 +31,8 @@ SEVERAL = {
     "commas.csv": table(f'"{", ".join(tags)}"' for tags in TAGS),
     "bars.csv": table(map("|".join, TAGS), "text,genres"),
     "pandas.csv": table(f'"{tags}"' for tags in TAGS),
+    "tuples.csv": table(f'"{tuple(tags)}"' for tags in TAGS),
+    "bare.csv": table(f'"[{", ".join(tags)}]"' for tags in TAGS),
     "numpy.csv": table(str(tags).replace(",", "") for tags in TAGS),
     "columns.csv": table(
         (",".join(str(int(name in tags)) for name in NAMES) for tags in TAGS),
@@ -61,6 +63,8 @@ def test_a_flag_for_each_class_is_not_a_list_of_two_classes(read, write):
     [
         ("Lyon, France", "Paris, France", "Rome, Italy"),
         ("Arts, Crafts & Sewing", "Books"),
+        ("Credit", "Credit, repair, or other"),
+        ("+", "-"),
         ("positive", "very positive"),
         ("-2", "-1", "0", "1", "2"),
         ("-1", "1"),
@@ -93,7 +97,12 @@ def test_one_fraction_anywhere_makes_scores(read, write, whole, fraction):
         ),
         (range(100, 130), "most of them only once", Labelling.SCORES, list(range(100, 130))),
         ([-1, 0, 1] * 9, "-1 too common", Labelling.CLASSES, [0, 1, 2] * 9),
-        ([0.5, 0.5, 1.5, "n/a"] * 9, "line 5 .* among scores", Labelling.CLASSES, [0, 0, 1, 2] * 9),
+        (
+            [0.5, 0.5, 1.5, "much"] * 9,
+            "line 5 .* among scores",
+            Labelling.CLASSES,
+            [0, 0, 1, 2] * 9,
+        ),
     ],
 )
 def test_the_flag_decides_what_could_mean_two_things(
@@ -151,6 +160,39 @@ def test_no_column_is_dropped_in_silence(read, write):
     with pytest.raises(DataError, match=r"line 302 has '0\.5' as its weight.*--ignore-columns"):
         read(path)
     assert read(path, ignored=("Weight",)).notes == ()
+
+
+@pytest.mark.parametrize(
+    ("labels", "mark"),
+    [(["a", "b"], "#N/A"), (["a", "b"], "-"), ([0.5, 2], "NaN"), ([0.5, 2], "#DIV/0!")],
+)
+def test_a_missing_value_is_no_label(read, write, labels, mark):
+    data = read(write("a.csv", table([*labels * 5, mark])))
+    assert (len(targets(data)), len(data.skipped)) == (10, 1)
+
+
+@pytest.mark.parametrize("label", [[0.9, 0.1], ["O", "B-PER", "O", "O"]])
+def test_lists_that_are_no_sets_of_classes(read, write, label):
+    with pytest.raises(DataError, match="Neither can be learned"):
+        read(write("a.jsonl", lines([label, label[::-1]] * 5)))
+
+
+def test_a_column_can_name_each_rows_split(read, write):
+    splits = ["train"] * 6 + ["Dev"] * 2 + ["test"] * 2
+    path = write(
+        "a.csv", table((f"{n % 2},{s}" for n, s in enumerate(splits)), "text,category_id,split")
+    )
+    data, scored = read(path), open_for_evaluation(path, Task.TEXT, Hints(), ("0", "1"))
+    for split, first in ((data.validation, 6), (data.test, 8), (scored.test, 8)):
+        assert [text.text for text in split] == [f"Text {first}", f"Text {first + 1}"]
+    assert len(data.train) == 6
+
+
+def test_a_label_with_a_columns_name_is_no_header(read, write):
+    data = read(
+        write("a.csv", table(["Bug", "Bill"] * 6 + ["Tag"] + ["Bug", "Bill"] * 9, "Ticket,Type"))
+    )
+    assert len(targets(data)) == 31
 
 
 def test_a_split_with_no_header_follows_the_first(tmp_path, read, write):

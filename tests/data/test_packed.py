@@ -64,6 +64,12 @@ SAME = {
     ),
     "misnamed.csv": workbook(Data=[("text", "label"), *ROWS]),
     "a.parquet": columnar("parquet", text=TEXTS, label=LABELS),
+    "bytes.parquet": columnar(
+        "parquet",
+        text=[text.encode() for text in TEXTS],
+        label=LABELS,
+        at=pyarrow.array(range(12), pyarrow.timestamp("ns")),
+    ),
     "hub.parquet": columnar("parquet", NAMED, text=TEXTS, label=[0, 1] * 6),
     "a.arrow": columnar("stream", NAMED, text=TEXTS, label=[0, 1] * 6),
     "a.feather": columnar("feather", text=TEXTS, label=LABELS),
@@ -151,6 +157,18 @@ def test_a_workbooks_cells_are_read_as_they_show(read, write):
     assert {text.text for text in everything(data)} == {*cells, *"xyz"}
     assert data.classes == ("2", "true")
     assert data.skipped[0].endswith("a.xlsx, row 5 has no text.")
+
+
+def test_a_workbook_beside_its_own_export_is_passed_over(tmp_path, read, write):
+    write("a.xlsx", SAME["a.xlsx"])
+    path = write("a.csv", CSV)
+    assert read(tmp_path).train.place(0).startswith(str(path))
+
+
+def test_declared_classes_stay_classes(read, write):
+    names = {"label": {"_type": "ClassLabel", "names": ["-1", "0", "1", "1.5"]}}
+    data = read(write("a.parquet", columnar("parquet", names, text=TEXTS, label=[0, 1, 2, 3] * 3)))
+    assert data.classes == ("-1", "0", "1", "1.5")
 
 
 def test_several_sheets(read, write):

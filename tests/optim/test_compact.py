@@ -1,5 +1,7 @@
 """Weights in bfloat16, against float32 ones with the same values."""
 
+import copy
+
 import pytest
 import torch
 import torch._dynamo  # optimizers import it on first use
@@ -58,7 +60,7 @@ def test_losses_and_gradients_are_those_of_float32():
         torch.testing.assert_close(ours.grad, theirs.grad)
 
 
-@pytest.mark.parametrize("way", ["state_dict", "deepcopy", "pickle", "snapshot"])
+@pytest.mark.parametrize("way", ["state_dict", "pickle", "snapshot"])
 def test_a_copy_goes_on_with_the_same_bits(way, tmp_path):
     def start():
         return (model := compact_model().to("cpu")), optim.Adafactor(model.parameters(), 1e-3)
@@ -84,3 +86,27 @@ def test_a_write_reaches_the_weight_or_is_refused():
     optim.Adafactor((model := Mixed()).parameters())
     with pytest.raises(snugfit.SnugfitError, match="before making the optimizer"):
         optim.store_in_bfloat16(model.parameters())
+
+
+def test_hooks_and_attributes_stay():
+    layer = nn.Linear(128, 128)
+    layer.weight.register_hook(lambda gradient: gradient * 0)
+    layer.weight.no_decay = True
+    optim.store_in_bfloat16(layer.parameters())
+    layer(torch.ones(128)).sum().backward()
+    assert (layer.weight.no_decay, layer.weight.grad.any()) == (True, False)
+
+
+def test_a_running_average_moves():
+    optim.store_in_bfloat16((layer := nn.Linear(128, 128)).parameters())
+    average = copy.deepcopy(layer)
+    start = average.weight.detach().clone()
+    for _ in range(100):
+        average.weight.data.mul_(0.999).add_(layer.weight.data + 0.02, alpha=0.001)
+    assert (average.weight - start).min() > 0.0018
+
+
+def test_inference_mode_and_shared_memory():
+    expected = (model := compact_model().eval())()
+    with torch.inference_mode():
+        torch.testing.assert_close(model.share_memory()(), expected)

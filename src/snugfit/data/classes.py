@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from snugfit.data.findings import Findings, MalformedError, listing, quoted
 from snugfit.data.index import Index, Positions, Targets
 from snugfit.data.labels import CHECK, MAX_CLASSES, Label, Labels, class_name, loosely, ordered
-from snugfit.data.meanings import UNLABELLED, find_meaning, lacks_label, score_of
+from snugfit.data.meanings import UNLABELLED, find_meaning, lacks_label, missing_labels, score_of
 from snugfit.data.records import Spread, Target
 from snugfit.data.tasks import Labelling
 from snugfit.errors import DataError
@@ -33,10 +33,10 @@ class Labelled:
     ) -> None:
         """The examples that are `deciding` lie at `place`."""
         self._index, self._labels, self._findings = index, labels, findings
-        counts = self._counts(deciding)
+        counts, self._is_given = self._counts(deciding), bool(given)
         try:
             self._meaning = find_meaning(counts, given, findings)
-            self.may_lack = not given and self.has_classes and lacks_label(counts, findings)
+            self._may_lack = not given and self.has_classes and lacks_label(counts, findings)
         except MalformedError as error:
             raise DataError(f"{place} {error}.") from None
 
@@ -54,19 +54,23 @@ class Labelled:
         if self._meaning.separator == " " and any(" " in name for name in classes):
             self._meaning = dataclasses.replace(self._meaning, separator="")
 
-    def with_labels(self, positions: Positions, classes: Sequence[str] = ()) -> Positions:
-        """Without those whose label is -1, unless that is a class, or one score among others."""
-        number = self._labels.numbers.get(UNLABELLED)
-        if number is None or UNLABELLED in classes:
+    def with_labels(self, positions: Positions, classes: Sequence[str] | None = None) -> Positions:
+        """Without those whose label says that they have none. With no `classes`, they decide."""
+        if classes is None and self._is_given and self.has_classes:
             return positions
-        lacks = self._index.labels_at(positions) == number
-        if lacks.all():
-            return positions[:0]
-        if self.labelling is Labelling.SCORES:
-            return positions
-        for position in positions[lacks].tolist():
-            place = self._index.place(position)
-            self._findings.skip("Rows left out, since each has the label -1", f"{place} has -1.")
+        numbers, found = self._labels.numbers, self._index.labels_at(positions)
+        marks = missing_labels(numbers, self.labelling)
+        if UNLABELLED in numbers:  # it may also be one score among others
+            is_all = classes is not None and (found == numbers[UNLABELLED]).all()
+            is_mark = self._may_lack if classes is None else self.has_classes or is_all
+            marks += [UNLABELLED] * bool(is_mark)
+        lacks = np.isin(found, [numbers[mark] for mark in marks if mark not in (classes or ())])
+        for position in positions[lacks].tolist() if not lacks.all() else ():
+            mark = next(mark for mark in marks if numbers[mark] == self._index.labels[position])
+            cause = f"has {quoted(mark)} for no label"
+            self._findings.skip(
+                f"Rows left out, since each {cause}", f"{self._index.place(position)} {cause}."
+            )
         kept: Positions = positions[~lacks]
         return kept
 
@@ -123,7 +127,7 @@ class Labelled:
         if len(classes) > MAX_CLASSES:
             raise DataError(f"{place} passes the limit of {MAX_CLASSES:,} classes. {CHECK}.")
         if not self.can_teach(train):
-            label = next(iter(self._counts(train)))
+            label = next(iter(self._counts(train)), "")
             only = quoted(label if isinstance(label, str) else ", ".join(label))
             lack = f"class {only}, and training needs two classes"
             lack = lack if self.has_classes else f"label {only}, and training needs two"

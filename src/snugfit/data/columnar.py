@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -32,6 +32,7 @@ class ColumnarTable:
     make_room: MakeRoom
     unit = "row"
     names: tuple[str, ...] = ()
+    declared: set[str] = field(default_factory=set)  # once a row has been read
 
     def rows(self) -> Rows:
         number = unpacked_bytes = 0
@@ -39,12 +40,13 @@ class ColumnarTable:
             size_bytes = file.seek(0, 2)
             schema, batches = self._open(file, size_bytes)
             keys, classes = [column_key(name) for name in schema.names], _class_names(schema)
+            self.declared.update(classes)
             for batch in batches:
                 unpacked_bytes += batch.nbytes + _ROW_BYTES * len(batch)
                 require_modest(self.path, size_bytes, unpacked_bytes)
                 count = _rows_at_a_time(len(batch), batch.nbytes)
                 for start in range(0, len(batch), count):
-                    columns = (column.to_pylist() for column in batch.slice(start, count).columns)
+                    columns = map(_values, batch.slice(start, count).columns)
                     for values in zip(*columns, strict=True):
                         fields = dict(zip(keys, map(_plain, values), strict=True))
                         fields |= {key: _named(fields[key], classes[key]) for key in classes}
@@ -88,10 +90,19 @@ def _rows_at_a_time(rows: int, size_bytes: int) -> int:
     return min(max(rows * _BATCH_BYTES // max(size_bytes, 1), 1), _MAX_BATCH_ROWS)
 
 
+def _values(column: Any) -> list[Any]:
+    """Python has no nanoseconds, and some programs store texts as bytes."""
+    kind, types = column.type, pyarrow.types
+    if types.is_temporal(kind) or types.is_binary(kind) or types.is_large_binary(kind):
+        with contextlib.suppress(pyarrow.ArrowException):
+            column = column.cast(pyarrow.large_string())
+    return list(column.to_pylist())
+
+
 def _plain(value: Any) -> Any:
     """An object has every field that any other in its column has, and null for those it lacks."""
     if isinstance(value, dict):
-        return {name: _plain(field) for name, field in value.items() if field is not None}
+        return {name: _plain(item) for name, item in value.items() if item is not None}
     if isinstance(value, list):
         return [_plain(item) for item in value]
     return None if isinstance(value, float) and math.isnan(value) else value

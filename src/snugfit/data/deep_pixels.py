@@ -12,6 +12,7 @@ from snugfit.data.tasks import PixelRange
 
 Box = tuple[int, int, int, int]
 
+_NO_DATA = -9999, -99999, -32768, -(2**31)
 _DEEP_COLOUR = re.compile(r"(RGB[AX]?|[RGBA]);16([BLN])")
 _OTHER_ORDER = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
 
@@ -39,7 +40,7 @@ class DeepPixels:
         self._image, self._low_bytes = image, low_bytes
 
     def extremes(self, boxes: list[Box]) -> PixelRange:
-        finite = (values[np.isfinite(values)] for values in map(self._values, boxes))
+        finite = (values[_is_measured(values)] for values in map(self._values, boxes))
         ends = [float(end) for some in finite if some.size for end in (some.min(), some.max())]
         return min(ends, default=0), max(ends, default=0)
 
@@ -63,6 +64,12 @@ class DeepPixels:
         if self._low_bytes:
             values = (256 * values + np.asarray(self._low_bytes.crop(box)))[..., :3]
         return values
+
+
+def _is_measured(values: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Maps and sensors mark a gap with NaN, or with one of a few absurd numbers."""
+    is_measured: NDArray[np.bool_] = (np.abs(values) < 1e30) & ~np.isin(values, _NO_DATA)
+    return is_measured
 
 
 def _raw_mode(tile: Any) -> str:

@@ -27,6 +27,7 @@ _FREE_BYTES, _MAX_EXPANSION = 256 * MIB, 200
 _CLUTTER = {"__macosx", "__pycache__", "@eadir", "thumbs.db", "desktop.ini", "$recycle.bin"}
 _SIDECAR_STEMS = {"readme", "license", "licence", "copying", "citation"}
 _SIDECAR_STEMS |= {"dataset_info", "dataset_infos", "dataset_dict", "dataset-metadata"}
+_SIDECAR_STEMS |= {"sample_submission", "samplesubmission"}
 
 
 def is_image(name: Path | str) -> bool:
@@ -35,6 +36,11 @@ def is_image(name: Path | str) -> bool:
 
 def is_table(path: Path) -> bool:
     return suffix_of(path) in TABLE_SUFFIXES and not is_sidecar(path)
+
+
+def is_packed(path: Path) -> bool:
+    """Or in any other format that is not plain text, by its name."""
+    return path.suffix.lower() in (".gz", *WORKBOOK_SUFFIXES, *COLUMNAR_SUFFIXES)
 
 
 def is_text(path: Path) -> bool:

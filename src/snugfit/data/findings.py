@@ -19,6 +19,7 @@ class Findings:
     def __init__(self) -> None:
         self.skipped_count = 0
         self._notes: list[str] = []
+        self.advice: dict[str, None] = {}  # notes on why examples are left out
         self._listed: list[str] = []
         self._counts: Counter[str] = Counter()
         self._firsts: dict[str, str] = {}
@@ -46,7 +47,7 @@ class Findings:
             f"{heading}: {count:,}. The {'first' if count > 1 else 'one'}: {self._firsts[heading]}"
             for heading, count in self._counts.items()
         )
-        return (*counted, *self._notes)
+        return (*counted, *self.advice, *self._notes)
 
     @property
     def skipped(self) -> tuple[str, ...]:
@@ -54,7 +55,7 @@ class Findings:
 
     def explain(self, message: str) -> str:
         """Adds the likely reason to a message that says there are too few examples."""
-        return " ".join((message, *self.notes[: len(self._counts)]))
+        return " ".join((message, *self.notes[: len(self._counts)], *self.advice))
 
 
 def quoted(value: str) -> str:

@@ -34,6 +34,7 @@ _FOLDER_WORDS = _SPLITS | {
     **dict.fromkeys(("tests", "holdout", "heldout"), Split.TEST),
     **dict.fromkeys(("pred", "predict", "prediction", "unlabeled", "unlabelled", "unsup"), None),
 }
+_NO_CLASSES = ["unknown"], ["images"], ["all"]  # alone in a split, for loaders that need a folder
 _FILLERS = "set|dataset|data|split|images?|imgs?|files|folder|dir|samples"
 # These are also words for things: "valid" beside "invalid", or "dev" beside "ops".
 _COMMON_WORDS = {
@@ -58,6 +59,10 @@ def split_of(path: Path) -> Split | None:
     words = re.findall("[a-z]+", files.stem_of(path))
     splits = {_SPLITS[word] for word in words if word in _SPLITS}
     return splits.pop() if len(splits) == 1 else None
+
+
+def split_named(word: str) -> Split | None:
+    return _FOLDER_WORDS.get(word.strip().lower())
 
 
 def by_split(paths: Iterable[Path]) -> Parts:
@@ -140,6 +145,8 @@ class ClassFolders:
             self._search(words.split, each) if words.split else self.unused.append(each)
 
     def _add_classes(self, split: Split, folder: Path, inside: list[Path]) -> None:
+        if split is not Split.TRAIN and [each.name.lower() for each in inside] in _NO_CLASSES:
+            inside = []
         named = [_words(each) for each in inside]
         if _name_classes_and_splits(named):  # cats_train, cats_test, dogs_train
             for each, words in zip(inside, named, strict=True):
@@ -149,17 +156,21 @@ class ClassFolders:
             [] if _holds(each, self._is_example) else files.subfolders(each) for each in inside
         ]
         if levels and all(level and all(map(_is_only_split, level)) for level in levels):
+            if len(shared := _shared_names(map(files.subfolders, levels[0]))) > 1:
+                raise DataError(
+                    f"Each folder of {shown(folder)} has splits with {listing(shared)} in them. "
+                    "Name one of those folders, or pass --class-depth 1 if they are the classes."
+                )
             for inner in (inner for level in levels for inner in level):  # cat/train, cat/test
                 self._add(
                     _words(inner).split or split, folder, [ClassFolder(inner, inner.parent.name)]
                 )
             return
-        names = [{inner.name for inner in level} for level in levels]
-        if len(names) > 1 and len(shared := set.intersection(*names)) > 1:
-            upper, lower = (shown(each.name) for each in inside), map(shown, sorted(shared))
+        if len(shared := _shared_names(levels)) > 1 and not any(map(is_annotation, shared)):
+            upper = (shown(each.name) for each in inside)
             raise DataError(
                 f"In {shown(folder)}, the classes could be {listing(upper)}, or else "
-                f"{listing(lower)}, which each of those holds. Pass --class-depth 1 or 2. If the "
+                f"{listing(shared)}, which each of those holds. Pass --class-depth 1 or 2. If the "
                 "first are splits, call them train, val and test."
             )
         self._add(split, folder, map(_named_as_is, inside))
@@ -216,6 +227,16 @@ def _words(folder: Path) -> _Words:
     rest = tuple(w for w in words if w not in _FOLDER_WORDS and not re.fullmatch(_FILLERS, w))
     split = Split.TRAIN if Split.TRAIN in splits else min(splits, key=str, default=None)
     return _Words(bool(splits), split, rest)
+
+
+def is_annotation(name: str) -> bool:
+    """Whether a folder in a class's has drawings on its examples, and not more of them."""
+    return name.lower() in ("masks", "mask", "annotations", "ground_truth", "segmentations")
+
+
+def _shared_names(levels: Iterable[list[Path]]) -> list[str]:
+    names = [{shown(folder.name) for folder in level} for level in levels]
+    return sorted(set.intersection(*names)) if len(names) > 1 else []
 
 
 def _is_only_split(folder: Path) -> bool:

@@ -1,5 +1,6 @@
 """A dialogue's row, cut down to what a run of format 1 has learned of it."""
 
+from collections.abc import Collection
 from typing import Any
 
 from snugfit.data.findings import UnusableError
@@ -8,6 +9,13 @@ from snugfit.data.rows import Fields, keyed
 
 _ANSWERS = "completion", "output", "response"
 _EXCHANGES = ("question", "answer"), ("input", "output"), ("question", "response")
+
+
+def are_dialogues(names: Collection[str]) -> bool:
+    asks = "prompt" in names or "instruction" in names
+    if asks and any(name in names for name in _ANSWERS):
+        return True
+    return "text" not in names and any({*pair} <= {*names} for pair in _EXCHANGES)
 
 
 def cut_down(fields: Fields) -> Fields:

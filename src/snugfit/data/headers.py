@@ -1,5 +1,6 @@
 """Which row of cells names a table's columns, if any does."""
 
+import itertools
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
@@ -54,9 +55,15 @@ def find_header(sample: Iterable[list[str]], expected: Expected) -> Header | Non
             for other in others
         )
 
+    def is_inside(cells: list[str]) -> bool:
+        """Whether whole rows are above it, and not just a title."""
+        above = itertools.takewhile(lambda other: other is not cells, (row[1] for row in rows))
+        return sum(len(other) == width and filled(other) >= filled(cells) for other in above) > 2
+
     def known_names(cells: list[str]) -> int:
         count = len({column_key(cell) for cell in cells if len(cell) < 200} & known)
-        return 0 if count == 1 and len(cells) > 1 and is_data(cells) else count
+        is_doubtful = count == 1 and len(cells) > 1
+        return 0 if is_doubtful and (is_data(cells) or is_inside(cells)) else count
 
     line, cells = max(
         rows[:_HEADER_ROWS],

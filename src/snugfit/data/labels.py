@@ -52,7 +52,7 @@ class Labels:
     def number(self, value: Any) -> int:
         if type(value) is str and (known := self.numbers.get(value)) is not None:
             return known
-        if self._takes_lists and isinstance(parts := unfolded(value), list):
+        if self._takes_lists and isinstance(parts := _listed(value), list):
             names = tuple(self._name(part) for part in parts if part not in ("", None))
             return self._number(names[0] if len(names) == 1 else names)
         number = self._number(name := self._name(value))
@@ -72,6 +72,8 @@ class Labels:
         words = [name for name in names if not NUMBER.fullmatch(name)]
         if 0 < len(words) * 2 <= len(names) - len(words):
             findings.note(f"Most labels are numbers, but these are classes too: {listing(words)}.")
+        if blanks := [name for name in names if name.lower() in ("null", "nan", "n/a", "?")]:
+            findings.note(f"These are classes too, and not missing labels: {listing(blanks)}.")
         spellings: dict[str, list[str]] = {}
         for written in self._spellings:
             spellings.setdefault(name := class_name(written), [name]).append(written)
@@ -100,6 +102,18 @@ class Labels:
             if self._words > MAX_CLASSES:
                 raise MalformedError(f"passes the limit of {MAX_CLASSES:,} classes. {CHECK}")
         return self.numbers.setdefault(label, len(self.numbers))
+
+
+def _listed(value: Any) -> Any:
+    """As Python prints a list, a tuple or a set, or as people write one, with no quotes."""
+    cell = value.strip() if isinstance(value, str) else ""
+    is_quoted = cell[:1] + cell[-1:] in ("()", "{}") and cell[1:2] in "'\""
+    if not (is_quoted or cell[:1] + cell[-1:] == "[]"):
+        return value
+    inside = re.sub(r"np\.\w+\((.*?)\)", r"\1", cell[1:-1])
+    if isinstance(parts := unfolded(f"[{inside}]"), list):
+        return parts
+    return inside.split(",") if "," in inside else value
 
 
 def _some(groups: list[str]) -> str:

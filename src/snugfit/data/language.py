@@ -4,24 +4,35 @@ Each function takes the fields that it uses out of its row.
 """
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from snugfit.data.findings import Findings, MalformedError, UnusableError, quoted
 from snugfit.data.records import Completion, Conversation, Passage, Turn
-from snugfit.data.rows import Fields, is_empty, keyed, take, text_of, unfolded
-from snugfit.data.turns import MEDIA_NAMES, REASONING_NAMES, read_tools, read_turns
+from snugfit.data.rows import Fields, as_json, is_empty, keyed, take, text_of, unfolded
+from snugfit.data.turns import (
+    MEDIA_NAMES,
+    REASONING_NAMES,
+    read_tools,
+    read_turns,
+    said_in,
+    take_reasoning,
+)
 
 TURN_LISTS = "messages", "conversations", "conversation"
 OTHER_TURN_LISTS = "dialog", "dialogue", "chat", "contents"
 SYSTEM_NAMES = "system", "system_prompt", "system_message", "system_instruction"
 TOOL_NAMES = "tools", "functions", "available_tools"
-CONTEXT_NAMES = "input", "context", "passage", "document", "background"
+CONTEXT_NAMES = "input", "context", "passage", "document", "article", "post", "background"
 
 _REQUESTS = "instruction", "prompt"
-_QUESTIONS = "question", "query", "problem", "input", "inputs", "user", "human", "q"
+_QUESTIONS = "question", "query", "problem", "inputs", "user", "human", "q", *CONTEXT_NAMES
 _COMPLETIONS = "completion", "output", "response"
-_ANSWERS = "solution", "answer", "answers", "outputs", "targets", "reply", "assistant", "a"
+_ANSWERS = (
+    *("solution", "answer", "answers", "outputs", "targets", "reply", "assistant", "summary"),
+    *("highlights", "target", "a"),
+)
+_TEXTS_ANSWERS = "answer", "answers", "summary", "highlights", "chosen"
 _CHOSEN = "chosen", "chosen_response", "preferred_output"
 _REJECTED = "rejected", "rejected_response", "non_preferred_output"
 _REASONING = *REASONING_NAMES, "cot", "complex_cot", "chain_of_thought"
@@ -53,37 +64,54 @@ def is_dialogue(keys: Collection[str]) -> bool:
 def exchange_of(keys: Collection[str]) -> tuple[str, str] | None:
     """The names of a question and of its answer, unless there is a whole text."""
     question = next((name for name in (*_REQUESTS, *_QUESTIONS) if name in keys), None)
-    answer = next((name for name in _answers_to(question) if name in keys), None)
+    answer = next((name for name in (*_COMPLETIONS, *_ANSWERS) if name in keys), None)
+    question = question or ("source" if answer == "target" and "source" in keys else None)
     return (question, answer) if question and answer and "text" not in keys else None
 
 
-def passage(fields: Fields, column: str) -> Passage:
+def passage(fields: Fields, column: str, *, is_chosen: bool) -> Passage:
+    """Unless the user has chosen its column, it must not leave a question or an answer out."""
     if not (text := text_of(take(fields, column), "text")):
         raise UnusableError("has no text")
+    names = (
+        ()
+        if is_chosen
+        else fields.keys() & {*_REQUESTS, "question", *_COMPLETIONS, *_TEXTS_ANSWERS}
+    )
+    for name in sorted(names):
+        if not is_empty(fields[name]) and str(fields[name]).strip() not in text:
+            raise MalformedError(
+                f"has {quoted(name)} beside its {quoted(column)}. Name a question with "
+                f"--text-column and its answer with --label-column, or pass --text-column {column} "
+                "to learn that alone"
+            )
     return Passage(text)
 
 
 class Dialogues:
-    def __init__(self, ignored: Collection[str], findings: Findings) -> None:
-        self._ignored, self._findings = ignored, findings
+    def __init__(
+        self, ignored: Collection[str], findings: Findings, roles: Mapping[str, str]
+    ) -> None:
+        """`roles` has the columns that the user has named, by the usual names for them."""
+        self._ignored, self._findings, self._roles = ignored, findings, roles
 
     def __call__(self, fields: Fields) -> Completion | Conversation:
+        named = {role: fields.pop(column, None) for role, column in self._roles.items()}
+        fields.update(named)
         if take(fields, *MEDIA_NAMES):
             raise UnusableError("has an image, a sound or a video")
         _require_good(fields)
-        if isinstance(fields.get("input"), dict):  # OpenAI's preferences
-            fields.update(keyed(fields.pop("input")))
+        if isinstance(fields.get("input"), dict) and "messages" in fields["input"]:
+            fields.update(keyed(fields.pop("input")))  # OpenAI's preferences
         chosen, rejected = take(fields, *_CHOSEN), take(fields, *_REJECTED)
         if chosen is not None:
             self._findings.note("Of preference pairs, only the chosen answers are learned.")
             return self._preferred(fields, chosen, rejected)
         if turns := self._listed(fields):
-            return _conversation(fields, turns)
-        key = _question_key(fields)
-        answer = take(fields, *_answers_to(key))
-        if key and key not in _REQUESTS and isinstance(answer, list | dict):
-            answer = _first_of(answer)
-        return self._exchange(fields, key, answer)
+            answer = _take_answer(fields) if turns[-1].role != "assistant" else None
+            more = [] if answer is None else self._answer(answer, fields)
+            return _conversation(fields, turns + more)
+        return self._exchange(fields, _question_key(fields), _take_answer(fields))
 
     def _listed(self, fields: Fields) -> list[Turn]:
         key = next((key for key in TURN_LISTS if not is_empty(fields.get(key))), None)
@@ -97,8 +125,8 @@ class Dialogues:
     def _answer(self, value: Any, fields: Fields) -> list[Turn]:
         if _are_turns(value):
             return self._turns(value, "completion", fields)
-        reasoning = text_of(take(fields, *_REASONING), "reasoning")
-        return [Turn("assistant", text_of(value, "answer"), reasoning)]
+        value = as_json(value, "answers") if isinstance(value, list | dict) else value
+        return [Turn("assistant", text_of(value, "answer"), take_reasoning(fields, *_REASONING))]
 
     def _exchange(self, fields: Fields, key: str | None, answer: Any) -> Completion | Conversation:
         if is_empty(answer):
@@ -109,7 +137,12 @@ class Dialogues:
             turns = self._turns(fields.pop(key), key, fields)
             return _conversation(fields, turns + self._answer(answer, fields))
         parts = [text_of(fields.pop(key), key)]
-        parts += (_context(take(fields, name), name) for name in ("question", *CONTEXT_NAMES))
+        for name in ("prompt", "question", "query", "text", *CONTEXT_NAMES):
+            more = _context(fields.get(name), name)
+            # Data sets often have the whole row once more, in some model's template.
+            if more.strip() and (name in CONTEXT_NAMES or not parts[0] or parts[0] not in more):
+                parts.append(more)
+                del fields[name]
         request = "\n\n".join(part for part in parts if part.strip())
         history = take(fields, "history")
         earlier = (
@@ -132,7 +165,8 @@ class Dialogues:
             turns = self._turns(chosen, "chosen", fields)
             if any(turn.role == "user" for turn in turns):  # it has its own prompt
                 for name in (*TURN_LISTS, "prompt"):
-                    fields.pop(name, None)
+                    if _are_turns(copy := fields.pop(name, None)) and turns[0].role != "system":
+                        turns[:0] = [t for t in self._turns(copy, name, {}) if t.role == "system"]
                 asked = 1 + max(at for at, turn in enumerate(turns) if turn.role == "user")
                 return _conversation(fields, _as_context(turns[:asked]) + turns[asked:])
         if earlier := self._listed(fields):
@@ -147,6 +181,8 @@ class Dialogues:
         shared = os.path.commonprefix([good, bad])
         start = shared.rfind("Assistant:") + len("Assistant:") if "Assistant:" in shared else None
         start = start or max(shared.rfind(" "), 0)
+        if not start:
+            raise UnusableError("has no prompt")
         if not good[start:].strip():
             raise UnusableError("has no answer to learn")
         return Completion(good[:start], good[start:])
@@ -154,21 +190,18 @@ class Dialogues:
 
 def _question_key(fields: Fields) -> str | None:
     present = [name for name in (*_REQUESTS, *_QUESTIONS) if name in fields]
+    present = present or [name for name in ("source", "text") if name in fields]
     if present[:1] == ["instruction"]:  # which may be empty, beside an input
         return "instruction"
     return next((name for name in present if not is_empty(fields[name])), next(iter(present), None))
 
 
-def _answers_to(question: str | None) -> tuple[str, ...]:
-    return ("answer",) * (question == "question") + _COMPLETIONS + _ANSWERS
-
-
-def _first_of(answers: Any) -> Any:
-    """SQuAD and its like list the answers that would do."""
-    if _are_turns(answers):
-        return answers
-    answers = answers.get("text", answers) if isinstance(answers, dict) else answers
-    return next(iter(answers), None) if isinstance(answers, list) else answers
+def _take_answer(fields: Fields) -> Any:
+    """SQuAD and its like list the `answers` that would do."""
+    if (answers := unfolded(fields.get("answers"))) and not _are_turns(answers):
+        answers = answers.get("text", answers) if isinstance(answers, dict) else answers
+        fields["answers"] = next(iter(answers), None) if isinstance(answers, list) else answers
+    return take(fields, *_COMPLETIONS, *_ANSWERS)
 
 
 def _are_turns(value: Any) -> bool:
@@ -180,7 +213,10 @@ def _are_turns(value: Any) -> bool:
 
 def _context(value: Any, name: str) -> str:
     values = value if isinstance(value, list) else [value]
-    return "\n\n".join(text_of(each, name) for each in values)
+    texts = (
+        as_json(each, name) if isinstance(each, dict) else text_of(each, name) for each in values
+    )
+    return "\n\n".join(texts)
 
 
 def _as_context(turns: Collection[Turn]) -> list[Turn]:
@@ -190,7 +226,7 @@ def _as_context(turns: Collection[Turn]) -> list[Turn]:
 def _conversation(fields: Fields, turns: list[Turn]) -> Conversation:
     if not any(turn.is_learned for turn in turns):
         raise UnusableError("has no answer to learn")
-    system, tools = text_of(take(fields, *SYSTEM_NAMES), "system"), take(fields, *TOOL_NAMES)
+    system, tools = said_in(take(fields, *SYSTEM_NAMES)), take(fields, *TOOL_NAMES)
     if system and turns[0].role != "system":
         turns.insert(0, Turn("system", system))
     elif system.strip() not in turns[0].content:
@@ -208,11 +244,17 @@ def _pairs(history: Any) -> list[Turn]:
 
 
 def _require_good(fields: Fields) -> None:
-    for name in (*_VERDICTS, *_OPINIONS):
+    is_flag = str(fields.get("chosen")).lower() in ("true", "false") and "rejected" not in fields
+    for name in (*_VERDICTS, *_OPINIONS, *["chosen"] * is_flag):
         if isinstance(value := fields.get(name), str | int | float):
             written = str(value).strip().lower().replace(" ", "_")
             is_good = _WORDS.get(written, _NUMBERS.get(written) if name in _VERDICTS else None)
             if is_good is False:
                 raise UnusableError(f"has an answer that its {quoted(name)} marks as bad")
+            if name == "label" and not is_good and written.isdigit():
+                raise MalformedError(
+                    f"has the label {written}, which is no verdict on its answer. Pass --task text "
+                    "to learn the labels, or --ignore-columns label to learn every answer"
+                )
             if is_good:
                 del fields[name]

@@ -9,7 +9,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from snugfit.data import files
-from snugfit.data.columns import Sheet, known_names
+from snugfit.data.column_names import known_names
+from snugfit.data.columns import Sheet
 from snugfit.data.files import shown
 from snugfit.data.findings import Findings, listing
 from snugfit.data.folders import (
@@ -21,11 +22,13 @@ from snugfit.data.folders import (
     by_split,
     note_unused,
     split_folders,
+    split_named,
     split_of,
     unwrapped,
 )
 from snugfit.data.records import MakeRoom
 from snugfit.data.rows import column_key
+from snugfit.data.table_tasks import task_of
 from snugfit.data.tables import is_object
 from snugfit.data.tasks import Hints, Task
 from snugfit.data.text_files import open_text
@@ -91,7 +94,7 @@ class Survey:
             return self._of_file(path)
         task, root = self.task, path if self.hints.class_depth else unwrapped(path)
         folders, _ = split_folders(root)
-        tables = _tables(root, folders)
+        tables = self._tables(root, folders)
         has_classes = _has_class_folders(folders)
         if task is Task.IMAGES or (task is None and has_classes):
             if tables and self._prefers_tables(tables, has_classes):
@@ -103,9 +106,12 @@ class Survey:
                 )
             return self._of_classes(root, Task.IMAGES, files.is_image)
 
+        if task is None and tables and self._lists_images(root, tables):
+            return Layout(Task.IMAGES, Form.TABLES, self._table_parts(root, tables))
+
         texts = [entry for entry in files.entries(root) if files.is_text(entry)]
         if task is Task.TEXT and not tables:
-            if len(files.subfolders(root)) > bool(texts):
+            if len(files.subfolders(root)) > bool(texts) and not by_split(texts):
                 return self._of_classes(root, task, is_class_text)
             tables = texts  # a spreadsheet saves its tab-separated "Unicode text" as .txt
         if tables and (layout := self._of_tables(root, tables)):
@@ -126,6 +132,21 @@ class Survey:
         advice = " Name the folder that holds the tables." if is_nested else ""
         raise DataError(f"{shown(root)} has no {wanted}. It holds {names or 'nothing'}.{advice}")
 
+    def _tables(self, root: Path, folders: Parts) -> list[Path]:
+        """Those in the root, or else those in the splits' folders."""
+        for places in ([root], [folder for part in folders.values() for folder in part]):
+            found = [e for at in places for e in files.entries(at) if files.is_table(e)]
+            found = [entry for entry in found if not os.path.isdir(entry)]
+            # People keep the workbook from which they saved a table.
+            plain = {(t.parent, split_of(t)) for t in found if not files.is_packed(t)}
+            copies = [t for t in found if files.is_packed(t) and (t.parent, split_of(t)) in plain]
+            for copy in copies:
+                self.findings.count("Ignored, beside a plain table", f"{shown(copy)}.")
+            copies += filter(files.is_packed, found if self.hints.is_format_1 else ())
+            if found := [table for table in found if table not in copies]:
+                return found
+        return []
+
     def _sheet(self, path: Path) -> Sheet:
         return Sheet(path, self.hints, Findings(), self.make_room)
 
@@ -139,11 +160,16 @@ class Survey:
             or self.hints.columns
             or is_table_file(path, self.hints)
         ):
-            return Layout(task or self._sheet(path).task(), Form.TABLES, parts)
+            return Layout(task or task_of(self._sheet(path), self.hints), Form.TABLES, parts)
         if task is None and files.suffix_of(path) not in files.TEXT_SUFFIXES:
             raise DataError(
                 f"The name of {shown(path)} does not say what it holds. Pass --task lm for plain "
                 "text, or --task text or --task images for a table."
+            )
+        if task is None and _has_labelled_lines(path, self.hints):
+            raise DataError(
+                f"Each line of {shown(path)} seems to end in a label. Pass --task text to learn "
+                "those, or --task lm to learn the lines."
             )
         return Layout(Task.LANGUAGE, Form.PLAIN_TEXT, parts)
 
@@ -165,21 +191,27 @@ class Survey:
             )
         parts = self._table_parts(root, tables)
         first = next(parts[split][0] for split in Split if split in parts)
-        return Layout(self.task or self._sheet(first).task(), Form.TABLES, parts)
+        return Layout(self.task or task_of(self._sheet(first), self.hints), Form.TABLES, parts)
 
     def _of_texts(self, root: Path, texts: list[Path]) -> Layout:
         folders, others = split_folders(root)
         named = by_split(texts)
+        labels = [text for text in texts if re.search(r"(^|[_.-])labels?$", files.stem_of(text))]
+        if self.task is None and labels:
+            raise DataError(
+                f"{shown(labels[0])} seems to hold labels. To learn them, put each beside its text "
+                "in a table. To learn all of the files as texts, pass --task lm."
+            )
         # The_great_train_robbery.txt, among other books, is not a split.
         is_exact = any(files.stem_of(text) == "train" for text in texts)
         if is_exact or (len(named) > 1 and all(map(split_of, texts))):
             first = self._of_file(next(iter(named.values()))[0])
             layout = Layout(first.task, first.form, named)
             unused = [text for text in texts if not split_of(text)] + files.subfolders(root)
+        elif self.task is None and len(texts) < 3 and self._has_text_classes(root, folders):
+            return self._of_classes(root, Task.TEXT, is_class_text)
         elif folders.get(Split.TRAIN, [root]) == [root] and texts:
             layout, unused = Layout(Task.LANGUAGE, Form.PLAIN_TEXT, {Split.TRAIN: [root]}), []
-        elif self.task is None and self._has_text_classes(root, folders):
-            return self._of_classes(root, Task.TEXT, is_class_text)
         else:
             layout, unused = Layout(Task.LANGUAGE, Form.PLAIN_TEXT, folders), texts + others
         note_unused(unused, self.findings)
@@ -207,18 +239,27 @@ class Survey:
         )
         return False
 
+    def _lists_images(self, root: Path, tables: list[Path]) -> bool:
+        """By their names alone, with no suffix."""
+        firsts = (next(files.walk(folder), "") for folder in files.subfolders(root))
+        if self.hints.columns or not any(map(files.is_image, firsts)):
+            return False
+        return not self._sheet(tables[0]).named("text") and self._prefers_tables(tables, True)
+
     def _prefers_tables(self, tables: list[Path], has_classes: bool) -> bool:
         """Beside class folders, a table counts only if it names images and gives their labels."""
         if not has_classes or self.hints.columns:
             return True
         named = [t for t in tables if split_of(t) or files.stem_of(t) in ("metadata", "labels")]
-        for table in (named or tables)[:3]:
+        for table in sorted(named or tables, key=lambda t: split_of(t) is not Split.TRAIN)[:3]:
             try:
                 sheet = self._sheet(table)
-                if sheet.has_images() and sheet.label_columns([sheet.column("image")]):
+                # A run of format 1 knew images only by their suffixes.
+                has_images = sheet.has_images() if self.hints.is_format_1 else sheet.naming_images()
+                if has_images and sheet.label_columns([sheet.column("image")]):
                     return True
             except DataError:
-                if named and files.suffix_of(table) != ".json" and split_of(table):
+                if named and files.suffix_of(table) != ".json" and split_of(table) is Split.TRAIN:
                     raise
         return False
 
@@ -233,26 +274,35 @@ class Survey:
             rest = [table for table in rest if files.stem_of(table) == "metadata"] or rest
             if Split.TRAIN not in parts and (len(rest) == 1 or _are_numbered_shards(rest)):
                 parts[Split.TRAIN] = rest
+            for folder in () if self.hints.is_format_1 else files.subfolders(root):
+                inside = [entry for entry in files.entries(folder) if files.is_table(entry)]
+                if inside and (held_out := split_named(folder.name)):
+                    parts.setdefault(held_out, inside)
         # The files of a split must be shards: train.csv and train_small.csv may hold the same rows.
-        unclear = [part for part in parts.values() if not _are_shards(part)]
+        unclear = [part for part in parts.values() if not _are_shards(part, self.hints)]
         if unclear or not parts:
             names = listing((shown(table.name) for table in (unclear or [tables])[0]), most=6)
             raise DataError(
                 f"{shown(root)} holds several tables: {names}. Name the one to use, or keep one "
                 "called train, and at most one each called val and test."
             )
+        for part in parts.values():
+            if len(part) > 1 and not _are_numbered_shards(part):
+                names = listing(shown(table.name) for table in part)
+                self.findings.note(f"These are read together, as parts of one table: {names}.")
         used = {table for part in parts.values() for table in part}
         note_unused((table for table in tables if table not in used), self.findings)
         return parts
 
 
-def _are_shards(tables: list[Path]) -> bool:
-    return len({re.sub(r"\b[0-9a-f]{16,}\b|\d+", "0", t.name.lower()) for t in tables}) == 1
+def _are_shards(tables: list[Path], hints: Hints) -> bool:
+    number = r"\d+" if hints.is_format_1 else r"\b[0-9a-f]{16,}\b|(?<![v\d])\d+"  # not a version
+    return len({re.sub(number, "0", table.name.lower()) for table in tables}) == 1
 
 
 def _are_numbered_shards(tables: list[Path]) -> bool:
-    """As programs number them, where a person may keep data_v1.csv beside data_v2.csv."""
-    return _are_shards(tables) and all(re.search(r"\b00\d\d", table.name) for table in tables)
+    """As programs number them."""
+    return all(re.search(r"(?<!\d)00\d\d", table.name) for table in tables)
 
 
 def _has_class_folders(folders: Parts) -> bool:
@@ -261,10 +311,10 @@ def _has_class_folders(folders: Parts) -> bool:
     return len(list(itertools.islice(filled, 2))) == 2
 
 
-def _tables(root: Path, folders: Parts) -> list[Path]:
-    """Those in the root, or else those in the splits' folders."""
-    for places in ([root], [folder for part in folders.values() for folder in part]):
-        found = [entry for at in places for entry in files.entries(at) if files.is_table(entry)]
-        if found := [entry for entry in found if not os.path.isdir(entry)]:
-            return found
-    return []
+def _has_labelled_lines(path: Path, hints: Hints) -> bool:
+    """Whether each ends in one of a few words, after a tab or a semicolon."""
+    with open_text(path, hints, Findings()).reader() as reader:
+        lines = reader.read(10_000).splitlines()[:-1]
+    ends = [re.search(r"[\t;]([\w-]+)$", line.strip()) for line in lines if line.strip()]
+    labels = [end[1] for end in ends if end]
+    return len(labels) == len(ends) and 1 < len(set(labels)) <= len(labels) / 2

@@ -2,13 +2,12 @@
 
 import re
 
+from snugfit.data.column_names import is_identifier
 from snugfit.data.findings import Findings, MalformedError, UnusableError, listing, quoted
 from snugfit.data.language import CONTEXT_NAMES, SYSTEM_NAMES, TOOL_NAMES
 from snugfit.data.rows import Fields, is_empty
 from snugfit.data.tasks import Task
 from snugfit.data.turns import MEDIA_NAMES, weight_of
-
-IDENTIFIER = re.compile(r"(?:.*[_.])?(?:id|idx|index|uuid|guid)|index_level_\d+")
 
 _WEIGHTS = "weight", "sample_weight", "loss_weight"
 _MAX_NAMED = 100
@@ -19,8 +18,8 @@ _DECISIVE = {
     Task.TEXT: {"context"},
     Task.LANGUAGE: {
         *(*CONTEXT_NAMES, *SYSTEM_NAMES, *TOOL_NAMES, *MEDIA_NAMES),
-        *("contexts", "documents", "passages", "history", "choices", "options", "verdict"),
-        *("mask", "masked", "loss_mask"),
+        *("contexts", "documents", "passages", "history", "verdict"),
+        *("mask", "masked", "loss_mask", "train_detail", "channel"),
     },
 }
 
@@ -32,7 +31,7 @@ class Leftovers:
 
     def check(self, fields: Fields) -> None:
         for name, value in fields.items():
-            if name in self._names or is_empty(value) or IDENTIFIER.fullmatch(name):
+            if name in self._names or is_empty(value) or is_identifier(name):
                 continue
             if name.startswith("unnamed") and str(value).isdigit():  # pandas numbers its rows
                 continue
@@ -40,7 +39,9 @@ class Leftovers:
             if self._is_strict and name in _WEIGHTS:
                 if not weight_of(value, name):
                     raise UnusableError(f"has a {name} of 0")
-            elif self._is_strict and own_name in _DECISIVE[self._task]:
+            elif self._is_strict and (
+                own_name in _DECISIVE[self._task] or _is_choice(name, fields)
+            ):
                 raise MalformedError(
                     f"has the field {quoted(name)}, which changes what should be learned, and has "
                     "no place in a row of this shape. Put it in the text, or pass "
@@ -52,3 +53,12 @@ class Leftovers:
     def note(self, findings: Findings) -> None:
         if self._names:
             findings.note(f"These fields are not used: {listing(self._names, most=_MAX_NAMED)}.")
+
+
+def _is_choice(name: str, fields: Fields) -> bool:
+    """One of a question's answers to choose from."""
+    if name in ("a", "b", "c", "d"):
+        return fields.keys() >= {"b", "c"}
+    return bool(
+        re.fullmatch(r"choices|options|endings|(choice|option|ending)_?[\da-e]|op[a-d]", name)
+    )

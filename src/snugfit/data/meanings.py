@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
 
 from snugfit.data.findings import Findings, MalformedError, listing, quoted
@@ -11,10 +11,14 @@ from snugfit.data.tasks import Labelling
 
 UNLABELLED = "-1"
 
+# How spreadsheets and databases write a missing value, and what else is one among numbers.
+_MISSING = re.compile(r"#(N/A|[A-Z/0]+[!?])|\\N")
+_NO_NUMBERS = "nan", "na", "n/a", "null", "none", "-"
+
 _DECIMAL_COMMA = re.compile(r"[-+]?[0-9]+,[0-9]+")
 _THOUSANDS = re.compile(r"[-+]?[1-9][0-9]{0,2},[0-9]{3}")
 _SEPARATORS = "|;,"
-_MIN_COUNTS = 20  # distinct whole numbers, below which they are classes however rare
+_MIN_COUNTS = 20  # distinct labels, below which they are classes however rare
 
 Counts = Mapping[Label, int]
 
@@ -29,12 +33,21 @@ class Meaning:
         if self.labelling is Labelling.SCORES:
             return ()
         if isinstance(label, str):
+            if self.labelling is Labelling.SEVERAL and not self.separator:
+                return (label.removeprefix("[").removesuffix("]"),)
             return _split(label, self.separator) if self.separator else (label,)
         if self.labelling is Labelling.CLASSES:
             raise MalformedError("has several labels, where the training data has one a row")
         if self.has_vectors:
             return tuple(str(at) for at, flag in enumerate(label) if _flag(flag))
         return tuple(dict.fromkeys(label))
+
+
+def missing_labels(labels: Collection[Label], labelling: Labelling) -> list[str]:
+    """Those that say that there is none. A "-" does, unless there is a "+"."""
+    cells = (label for label in labels if isinstance(label, str))
+    words = _NO_NUMBERS if labelling is Labelling.SCORES else ["-"] * ("+" not in labels)
+    return [cell for cell in cells if cell.lower() in words or _MISSING.fullmatch(cell)]
 
 
 def score_of(label: Label) -> float:
@@ -60,7 +73,13 @@ def find_meaning(counts: Counts, given: Labelling | None, findings: Findings) ->
     if labelling is not Labelling.SEVERAL:
         return Meaning(labelling)
     if lists:
-        return Meaning(labelling, has_vectors=not cells and _are_vectors(lists))
+        has_vectors = not cells and _are_vectors(lists)
+        if not (given or has_vectors) and (odd := next(filter(_is_no_set, lists), None)):
+            raise MalformedError(
+                f"has labels such as {listing(odd)}, which look like probabilities, or like tags "
+                "of single words. Neither can be learned. For classes, pass --labels several"
+            )
+        return Meaning(labelling, has_vectors=has_vectors)
     return Meaning(labelling, _separator(cells) or " ")
 
 
@@ -91,24 +110,35 @@ def _guess(cells: list[str], counts: Counts, findings: Findings) -> Labelling:
     if 2 * numeric > sum(counts.values()) and any(not float(cell).is_integer() for cell in numbers):
         findings.note("The labels are scores, since some are fractions. --labels overrides that.")
         return Labelling.SCORES
-    singles = sum(counts[cell] == 1 for cell in numbers)
-    if len(numbers) == len(cells) > _MIN_COUNTS and 2 * singles > len(cells):
+    singles = sum(counts[cell] == 1 for cell in cells)
+    is_scattered = len(cells) > _MIN_COUNTS and 2 * singles > sum(counts.values())
+    if is_scattered and len(numbers) == len(cells):
         raise MalformedError(
             f"has {len(cells):,} numbers as labels, most of them only once. Pass --labels scores "
             "or classes, or name another column with --label-column"
         )
+    if (labelling := _by_parts(cells, findings)) is Labelling.CLASSES and is_scattered:
+        raise MalformedError(
+            f"has {len(cells):,} labels, most of them only once. If they are answers to write, "
+            "pass --task lm with --label-column. If they are classes, pass --labels classes"
+        )
+    return labelling
+
+
+def _by_parts(cells: list[str], findings: Findings) -> Labelling:
     if not (separator := _separator(cells)):
         return Labelling.CLASSES
     joined = [parts for cell in cells if len(parts := _split(cell, separator)) > 1]
     # A part of one class's name, as in "Paris, France", keeps its place and never stands alone.
     firsts, others = {parts[0] for parts in joined}, {p for parts in joined for p in parts[1:]}
     free = (firsts & others) | set(cells)
-    if 2 * sum(not free.isdisjoint(parts) for parts in joined) > len(joined):
+    uses = Counter(part for parts in joined for part in parts)
+    if joined and 2 * sum(uses[part] for part in free) >= uses.total():
         findings.note(
             f"Rows have several labels, such as {listing(joined[0])}. --labels overrides that."
         )
         return Labelling.SEVERAL
-    if max(Counter(part for parts in joined for part in parts).values(), default=0) > 1:
+    if any(count > 1 or part in free for part, count in uses.items()):
         findings.note(
             f"A label such as {quoted(separator.join(joined[0]))} is one class. If it is several, "
             "pass --labels several."
@@ -126,6 +156,11 @@ def _split(cell: str, separator: str) -> tuple[str, ...]:
 
 def _flag(written: str) -> bool:
     return written in ("1", "true")
+
+
+def _is_no_set(parts: tuple[str, ...]) -> bool:
+    is_fraction = (NUMBER.fullmatch(part) and 0 < float(part) < 1 for part in parts)
+    return len(set(parts)) < len(parts) - 1 or any(is_fraction)
 
 
 def _are_vectors(lists: list[tuple[str, ...]]) -> bool:

@@ -39,13 +39,13 @@ def open_dataset(
     layout, reader = data.layout, data.reader
     if Split.TRAIN not in layout.parts:
         raise DataError(f"{shown(path)} has held-out data, but nothing called train.")
-    train, offered = data.read(Split.TRAIN), tuple[str, ...]()
+    train, offered = data.own_part(data.read(Split.TRAIN)), tuple[str, ...]()
     if labelled := data.settle_labels(Split.TRAIN, train):
         if reader.empty_class_folders:
             folder, kind = shown(reader.empty_class_folders[0]), _KINDS[layout.task]
             message = f"The class folder {folder} holds no {kind} that can be read."
             raise DataError(reader.findings.explain(f"{message} Fill or remove it."))
-        train = labelled.with_labels(train) if labelled.may_lack else train
+        train = labelled.with_labels(train)
         labelled.require_teaching(train, layout.place(Split.TRAIN), layout.hint)
         offered = labelled.classes_of(train)
     validation, test = (data.held_out(split, offered) for split in (Split.VALIDATION, Split.TEST))
@@ -125,6 +125,7 @@ class _Opening:
         self._hints, self._passage_characters, findings = hints, passage_characters, Findings()
         self.layout: Layout = Survey(task, hints, findings, resources.make_room).layout(path)
         self.reader = Reader(path, self.layout.task, hints, findings, resources)
+        self._marked = dict.fromkeys(Split, _NONE)
 
     def read(self, split: Split) -> Positions:
         reader, layout, start = self.reader, self.layout, len(self.reader.index)
@@ -140,23 +141,37 @@ class _Opening:
             raise DataError(reader.findings.explain(message))
         return np.arange(start, len(reader.index), dtype=np.uint32)
 
+    def own_part(self, train: Positions) -> Positions:
+        """Without the rows that a column of theirs puts in another split, unless that is all."""
+        marked = {split: np.array(self.reader.marked[split], np.uint32) for split in Split}
+        rest: Positions = np.setdiff1d(train, np.r_[marked[Split.VALIDATION], marked[Split.TEST]])
+        if len(rest):
+            self._marked = marked
+        return rest if len(rest) else train
+
     def settle_labels(self, split: Split, positions: Positions) -> Labelled | None:
         """The first split to be read decides what they mean."""
         reader, layout = self.reader, self.layout
         if layout.task is not Task.LANGUAGE and not reader.labelled:
-            usual = Labelling.CLASSES if layout.form is Form.CLASS_FOLDERS else None
+            is_plain = layout.form is Form.CLASS_FOLDERS or reader.declares_classes
+            has_lists = any(isinstance(label, tuple) for label in reader.labels.numbers)
+            usual = Labelling.CLASSES if is_plain and not has_lists else None
             meant = positions, self._hints.labelling or usual, layout.place(split)
             reader.labelled = Labelled(reader.index, reader.labels, reader.findings, *meant)
         return reader.labelled
 
     def held_out(self, split: Split, classes: Sequence[str]) -> Positions:
         """None, if it has no labels."""
-        if split not in self.layout.parts:
-            return _NONE
-        positions = self.read(split) if split is Split.TRAIN or self._has_labels(split) else _NONE
+        positions, is_there = self._marked[split], split in self.layout.parts
+        if is_there and (split is Split.TRAIN or self._has_labels(split)):
+            positions = np.r_[positions, self.read(split)]
+        if split is Split.TRAIN:  # for an evaluation, whose rows may name their own splits
+            own = self.own_part(positions)
+            marked = (self._marked[each] for each in (Split.TEST, Split.VALIDATION))
+            positions = next((part for part in marked if len(part)), own)
         if len(positions) and (labelled := self.settle_labels(split, positions)):
             positions = labelled.with_labels(positions, classes)
-        if not len(positions):
+        if is_there and not len(positions):
             place = self.layout.place(split)
             self.reader.findings.note(f"{place} is not used, since it has no labels.")
         return positions

@@ -1,26 +1,28 @@
 """The one pass over the user's files, which checks every example and indexes it."""
 
-import contextlib
 import dataclasses
 import os
 import unicodedata
+from array import array
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
 from snugfit.data import files, format_1, language
 from snugfit.data.classes import Labelled
-from snugfit.data.columns import Sheet, embedded_image
+from snugfit.data.columns import Sheet
 from snugfit.data.files import shown
 from snugfit.data.findings import Findings, MalformedError, UnusableError, quoted
-from snugfit.data.folders import ClassFolder
+from snugfit.data.folders import ClassFolder, Split, is_annotation, split_named
 from snugfit.data.index import Index, Origin, PictureIndex, SpanIndex
 from snugfit.data.labels import Labels, class_name
 from snugfit.data.layout import is_class_text
 from snugfit.data.leftovers import Leftovers
+from snugfit.data.locating import Locator
 from snugfit.data.passages import cut_passages
 from snugfit.data.records import Passage, Picture, Resources, Text, Written
-from snugfit.data.rows import Fields, Table, TextTable, column_key, text_of
+from snugfit.data.rows import Fields, Rows, Table, TextTable, column_key, text_of
+from snugfit.data.samples import embedded_image
 from snugfit.data.spill import Spill
 from snugfit.data.tasks import Hints, Task
 from snugfit.data.text_files import MAX_RECORD_CHARACTERS, Span, TextFile, open_text, unix_line_ends
@@ -46,6 +48,8 @@ class Reader:
         self.leftovers = Leftovers(task, is_strict=not hints.is_format_1)
         self.labelled: Labelled | None = None  # once it is known what the labels mean
         self.empty_class_folders: list[Path] = []
+        self.declares_classes = False  # the first table, of its label
+        self.marked = {split: array("I") for split in Split}  # positions, by their rows' own word
 
     @property
     def has_pairs(self) -> bool:
@@ -74,7 +78,10 @@ class Reader:
     def read_folder(self, folder: Path) -> None:
         """Each of its files is an example."""
         for path in files.walk(folder):
-            if self._task is Task.IMAGES and files.is_image(path):
+            is_drawing = path.parent != folder and is_annotation(path.parent.name)
+            if is_drawing and not self._hints.is_format_1:
+                self._ignore(path, "Files ignored, since they are masks or annotations")
+            elif self._task is Task.IMAGES and files.is_image(path):
                 self.read_picture(Picture(path, None))
             elif self._task is Task.TEXT and is_class_text(path):
                 self._read_whole_text(path)
@@ -94,26 +101,28 @@ class Reader:
 
     def read_table(self, path: Path, *, with_labels: bool = True) -> None:
         sheet = self._open(path, self.findings)
-        self._earlier = self._earlier or sheet.table.names
+        self._earlier = () if self._hints.is_format_1 else self._earlier or sheet.table.names
         if self._task is Task.LANGUAGE and with_labels:
-            return self._read_rows(sheet.table, self._language_shape(sheet), [])
+            return self._read_rows(sheet, self._language_shape(sheet), [])
         inputs = self._input_columns(sheet)
         labels = sheet.label_columns(inputs) if with_labels else []
+        self.declares_classes |= not self._chosen and any(n in sheet.table.declared for n in labels)
         roles = ("image",) if self._task is Task.IMAGES else ("text", "pair")
         chosen: dict[str, Any] = dict(zip(roles, inputs, strict=False))
         self._chosen = self._chosen or dataclasses.replace(
             Hints(**chosen), label=",".join(labels) or None, has_pairs=len(inputs) > 1
         )
         if self._task is Task.IMAGES:
-            return self._read_picture_rows(sheet.table, inputs[0], labels)
+            return self._read_picture_rows(sheet, inputs[0], labels)
         return self._read_rows(
-            sheet.table, lambda fields: _text(*(fields.pop(name, None) for name in inputs)), labels
+            sheet, lambda fields: _text(*(fields.pop(name, None) for name in inputs)), labels
         )
 
     def read_plain_text(self, path: Path, passage_characters: int) -> None:
         is_folder = os.path.isdir(path)
         for each in files.walk(path) if is_folder else [path]:
-            if is_folder and not files.is_text(each):
+            is_new_kind = self._hints.is_format_1 and files.is_packed(each)
+            if is_folder and (is_new_kind or not files.is_text(each)):
                 self._ignore(each, "Files ignored, since they are not plain text")
                 continue
             file = open_text(each, self._hints, self.findings)
@@ -130,11 +139,15 @@ class Reader:
         return sheet
 
     def _language_shape(self, sheet: Sheet) -> Callable[[Fields], Written]:
-        if not (sheet.has_dialogues() or sheet.exchange()):
-            text = sheet.column("text")
-            return lambda fields: language.passage(fields, text)
-        dialogue = language.Dialogues(self._ignored, self.findings)
-        return (lambda f: dialogue(format_1.cut_down(f))) if self._hints.is_format_1 else dialogue
+        hints, roles = self._hints, sheet.dialogue_roles()
+        is_dialogue = bool(sheet.has_dialogues() or sheet.exchange())
+        if hints.is_format_1 and not sheet.samples.keys() & set(language.TURN_LISTS):
+            is_dialogue = not hints.text and format_1.are_dialogues(sheet.samples)
+        if not (roles or is_dialogue):
+            text, is_chosen = sheet.column("text"), bool(hints.text or hints.is_format_1)
+            return lambda fields: language.passage(fields, text, is_chosen=is_chosen)
+        dialogue = language.Dialogues(self._ignored, self.findings, roles)
+        return (lambda f: dialogue(format_1.cut_down(f))) if hints.is_format_1 else dialogue
 
     def _read_whole_text(self, path: Path) -> None:
         """No model reads more of a text than a row may have."""
@@ -161,46 +174,67 @@ class Reader:
                 self._spans.add(span, parse(span.text))
 
     def _read_rows(
-        self, table: Table, convert: Callable[[Fields], Written], labels: list[str]
+        self, sheet: Sheet, convert: Callable[[Fields], Written], labels: list[str]
     ) -> None:
+        table, take_labels = sheet.table, self._label_taker(sheet, labels)
+
         def parse(text: str) -> Written:
             assert isinstance(table, TextTable)
             return convert(self._heeded(table.parse(text)))
 
         is_plain = isinstance(table, TextTable) and table.file.is_plain
         self._spans.begin_file(table.path, Origin(table.unit, parse if is_plain else None))
-        for span, fields in table.rows():
+        for span, fields in self._rows(sheet):
             try:
-                record = convert(self._heeded(fields))
-                self.index.labels.extend(self._finish_row(fields, labels))
+                record = convert(fields)
+                self.index.labels.extend(take_labels(fields))
                 self._spans.add(span, record)
             except (MalformedError, UnusableError) as error:
                 self._reject(table, span, error)
 
-    def _read_picture_rows(self, table: Table, column: str, labels: list[str]) -> None:
-        for span, fields in table.rows():
+    def _read_picture_rows(self, sheet: Sheet, column: str, labels: list[str]) -> None:
+        table, take_labels = sheet.table, self._label_taker(sheet, labels)
+        if not self._hints.is_format_1:
+            sheet.locator.follow(sheet.samples[column])
+        for span, fields in self._rows(sheet):
             place = f"{shown(table.path)}, {table.unit} {span.line}"
             try:
-                picture = _picture(self._heeded(fields).pop(column, None), table.path, place)
-                numbers = self._finish_row(fields, labels)
+                picture = _picture(fields.pop(column, None), sheet.locator, place)
+                numbers = take_labels(fields)
             except (MalformedError, UnusableError) as error:
                 self._reject(table, span, error)
                 continue
             if self.read_picture(picture, "" if picture.data else place):
                 self.index.labels.extend(numbers)
 
+    def _rows(self, sheet: Sheet) -> Rows:
+        """Notes the split of each that becomes an example."""
+        column = sheet.split_column()
+        for span, fields in sheet.table.rows():
+            split = column and split_named(str(fields.pop(column, "")))
+            position = len(self.index)
+            yield span, self._heeded(fields)
+            if split and len(self.index) > position:
+                self.marked[split].append(position)
+
     def _heeded(self, fields: Fields) -> Fields:
         for name in self._ignored:
             fields.pop(name, None)
         return fields
 
-    def _finish_row(self, fields: Fields, labels: list[str]) -> list[int]:
-        """Returns its label's number, if it is to have one."""
-        values = [fields.pop(name, None) for name in labels]
-        self.leftovers.check(fields)
-        if len(values) > 1:
-            values = [_flagged(labels, values)]
-        return [self.labels.number(value) for value in values]
+    def _label_taker(self, sheet: Sheet, labels: list[str]) -> Callable[[Fields], list[int]]:
+        """It finishes a row, and returns its label's number if it is to have one."""
+        written = {value.lower() for name in labels for value in sheet.samples[name]}
+        has_zeros = bool(written & {"0", "0.0", "false"})
+
+        def take(fields: Fields) -> list[int]:
+            values = [fields.pop(name, None) for name in labels]
+            self.leftovers.check(fields)
+            if len(values) > 1:
+                values = [_flagged(labels, values, has_zeros)]
+            return [self.labels.number(value) for value in values]
+
+        return take
 
     def _input_columns(self, sheet: Sheet) -> list[str]:
         return [sheet.column("image")] if self._task is Task.IMAGES else sheet.text_columns()
@@ -210,6 +244,11 @@ class Reader:
         if isinstance(error, MalformedError):
             raise DataError(entry) from None
         self.findings.skip(f"Rows left out, since each {error}", entry)
+        if table.unit == "row" and table.names:
+            self.findings.advice.setdefault(
+                "In a workbook, merged cells have their value only in the first, and a formula "
+                "has one only once a spreadsheet has saved it."
+            )
 
     def _ignore(self, path: Path, heading: str) -> None:
         if not files.is_sidecar(path):
@@ -228,37 +267,20 @@ def _passage(text: str) -> Passage:
     return Passage(unix_line_ends(text), is_whole=False)  # the index knows which ends its file
 
 
-def _flagged(columns: list[str], values: list[object]) -> list[str]:
-    """The classes whose columns have a 1. Beside one, an empty cell is a 0."""
+def _flagged(columns: list[str], values: list[object], has_zeros: bool) -> list[str]:
+    """The classes whose columns have a 1. An empty cell is a 0, unless its row is unlabelled."""
     flags = [class_name(text_of(value, "label")).lower() for value in values]
-    if not any(flags) or "-1" in flags:
+    if (has_zeros and not any(flags)) or "-1" in flags:
         raise UnusableError("has no label")
     if odd := set(flags) - {"0", "1", "true", "false", ""}:
         raise MalformedError(f"has {quoted(min(odd))} in a class's column, which takes 0 and 1")
     return [name for name, flag in zip(columns, flags, strict=True) if flag in ("1", "true")]
 
 
-def _picture(value: object, table: Path, place: str) -> Picture:
+def _picture(value: object, locator: Locator, place: str) -> Picture:
     if data := embedded_image(value):
         return Picture(Path(place), None, data)
     name = text_of(value.get("path") if isinstance(value, dict) else value, "file name").strip()
     if not name or "\0" in name:
         raise UnusableError("has no file name")
-    return Picture(_locate(table, name), None)
-
-
-def _locate(table: Path, name: str) -> Path:
-    """Beside the table, or in the folders where data sets usually keep their images."""
-    # Windows writes backslashes, and macOS stores an accent apart from its letter.
-    slashed = name.replace("\\", "/")
-    composed, decomposed = (unicodedata.normalize(form, slashed) for form in ("NFC", "NFD"))
-    spellings = list(dict.fromkeys((name, slashed, composed, decomposed)))
-    if not files.is_image(name):
-        spellings += [slashed + suffix for suffix in (".jpg", ".png", ".jpeg", ".tif")]
-    stem = Path(table.name.removesuffix(".gz")).stem
-    for folder in ("", stem, "images", f"{stem}_images"):
-        for spelling in spellings:
-            with contextlib.suppress(OSError):
-                if (path := table.parent / folder / spelling).is_file():
-                    return path
-    return table.parent / slashed
+    return Picture(locator.locate(name), None)

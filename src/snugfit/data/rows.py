@@ -7,7 +7,7 @@ import json
 import re
 import unicodedata
 import warnings
-from collections.abc import Generator
+from collections.abc import Collection, Generator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
@@ -17,6 +17,11 @@ from snugfit.data.text_files import Span, TextFile, unix_line_ends
 
 Fields = dict[str, Any]  # by `column_key`
 Rows = Generator[tuple[Span, Fields], None, None]
+
+
+# As in systemPrompt.
+_PARTED = "system_prompt system_message system_instruction tool_calls tool_call_id function_call"
+_GLUED = {name.replace("_", ""): name for name in (*_PARTED.split(), "reasoning_content")}
 
 
 class Number(str):
@@ -45,6 +50,10 @@ class Table(Protocol):
     def names(self) -> tuple[str, ...]:
         """Of the columns, if each row is cells under one header."""
 
+    @property
+    def declared(self) -> Collection[str]:
+        """The columns that the file itself says are of classes."""
+
     def rows(self) -> Rows:
         """Without the header and the empty rows."""
 
@@ -52,7 +61,7 @@ class Table(Protocol):
 @dataclass(frozen=True)
 class TextTable(abc.ABC):
     file: TextFile
-    unit = "line"
+    unit, declared = "line", ()
 
     @property
     def path(self) -> Path:
@@ -67,7 +76,8 @@ class TextTable(abc.ABC):
 def column_key(name: str) -> str:
     """The same for "File Name", " file-name" and "FILE_NAME"."""
     name = unicodedata.normalize("NFKC", name[:200]).casefold()
-    return re.sub(r"[\s_\-\ufeff\u200b]+", "_", name).strip("_:*#")
+    name = re.sub(r"[\s_\-\ufeff\u200b]+", "_", name).strip("_:*#")
+    return _GLUED.get(name, name)
 
 
 def keyed(value: dict[Any, Any]) -> Fields:

@@ -1,5 +1,6 @@
 """One message of a chat, and a chat's list of tools, in the forms that people write."""
 
+import itertools
 import re
 from collections.abc import Collection
 from typing import Any
@@ -15,17 +16,31 @@ _ROLES = {
     **dict.fromkeys(("system", "developer"), "system"),
     **dict.fromkeys(("user", "human", "prompter"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "ai"), "assistant"),
+    "chatbot": "assistant",
     **dict.fromkeys(("function_call", "tool_call"), "assistant"),
     **dict.fromkeys(("tool", "function", "observation", "ipython"), "tool"),
     **dict.fromkeys(("tool_response", "function_response"), "tool"),
 }
-_CONTENT_NAMES = "content", "value", "text", "parts"
-_WEIGHT_NAMES = "weight", "loss_weight", "loss", "train", "training", "trainable", "loss_mask"
+_SWITCHES = "on", "off", "true", "false", "low", "medium", "high"
+_CONTENT_NAMES = "content", "value", "text", "parts", "message"
+_WEIGHT_NAMES = (
+    "weight",
+    "loss_weight",
+    "label",
+    "loss",
+    "train",
+    "training",
+    "trainable",
+    "loss_mask",
+)
 
 
 def read_turns(messages: Any, key: str, row: Fields, ignored: Collection[str]) -> list[Turn]:
     """What a message has besides goes into `row`, to be named."""
     messages = unfolded(messages)
+    if isinstance(messages, list) and messages[1:] and all(type(m) is str for m in messages):
+        roles = itertools.cycle(("user", "assistant"))
+        messages = [{"role": next(roles), "content": text} for text in messages]
     if not isinstance(messages, list) or not all(isinstance(each, dict) for each in messages):
         raise MalformedError(
             f'has {quoted(key)} that is not a list like [{{"role": "user", "content": "Hi"}}]'
@@ -77,16 +92,34 @@ def _turns(fields: Fields) -> list[Turn]:
         if written.lower().endswith("_call") and isinstance(unfolded(content), list | dict):
             calls, content = content, None
         content = take(fields, "refusal") if content is None else content
-        reasoning = text_of(take(fields, *REASONING_NAMES), "reasoning")
+        reasoning = take_reasoning(fields, *REASONING_NAMES)
         turn = Turn(role, "", reasoning, _calls(calls), is_context=_is_context(fields))
     else:
         for name in _WEIGHT_NAMES:  # it is not learned in any case
             fields.pop(name, None)
     if not (has_content or turn.calls or role == "assistant"):
         raise MalformedError('has a turn with neither "content" nor "value"')
-    if isinstance(content, list | dict):
-        return _with_parts(turn, content if isinstance(content, list) else [content])
-    return [turn._replace(content=text_of(content, "content"))]
+    return _with_content(turn, content)
+
+
+def said_in(content: Any) -> str:
+    """A text, which may be in parts."""
+    return _with_content(Turn("system", ""), content)[-1].content
+
+
+def take_reasoning(fields: Fields, *names: str) -> str:
+    """Some data sets have a switch of that name."""
+    thoughts = (name for name in names if str(fields.get(name)).lower() not in _SWITCHES)
+    return text_of(take(fields, *thoughts), "reasoning")
+
+
+def _with_content(turn: Turn, content: Any) -> list[Turn]:
+    if isinstance(content, dict) and ("parts" in content or content.keys() <= {"type", "text"}):
+        content = content.get("parts", [content])
+    if isinstance(content, list):
+        return _with_parts(turn, content)
+    text = as_json(content, "content") if isinstance(content, dict) else text_of(content, "content")
+    return [turn._replace(content=text)]
 
 
 def _with_parts(turn: Turn, parts: list[Any]) -> list[Turn]:
@@ -94,6 +127,8 @@ def _with_parts(turn: Turn, parts: list[Any]) -> list[Turn]:
     for part in parts:
         fields = keyed(part) if isinstance(part, dict) else {"text": part}
         kind = text_of(fields.get("type"), "type") or "text"
+        if fields.get("thought") is True:
+            kind = "reasoning"
         if take(fields, *MEDIA_NAMES) or re.search("image|audio|video|file|document", kind):
             raise UnusableError("has an image, a sound or a video")
         if kind in ("tool_use", "tool_call", "function_call"):

@@ -32,7 +32,7 @@ warnings.filterwarnings("ignore", category=UserWarning, module=r"openpyxl\.")
 
 
 class WorkbookTable:
-    unit = "row"
+    unit, declared = "row", ()
 
     def __init__(
         self,
@@ -61,7 +61,7 @@ class WorkbookTable:
         header, characters = self._header, 0
         with self._blame():
             for number, cells in enumerate(self._cells(self._book[self._title]), 1):
-                if number < header.line or not cells or cells == header.cells:
+                if number < header.line or not cells or cells == _trimmed(header.cells):
                     continue
                 characters += sum(map(len, cells))  # many cells can share one long text
                 require_modest(self.path, self._size_bytes, characters)
@@ -105,7 +105,10 @@ class WorkbookTable:
         return likely[0]
 
     def _sample(self, sheet: Any) -> list[list[str]]:
-        return list(itertools.islice(self._cells(sheet), SAMPLE_ROWS))
+        """A row ends at its last value, which may be before the table's last column."""
+        rows = list(itertools.islice(self._cells(sheet), SAMPLE_ROWS))
+        width = max(map(len, rows), default=0)
+        return [cells + [""] * (width - len(cells)) for cells in rows]
 
     def _cells(self, sheet: Any) -> Iterator[list[str]]:
         sheet.reset_dimensions()  # programs often state them wrongly
@@ -116,9 +119,7 @@ class WorkbookTable:
                     f"{shown(self.path)}, row {number} passes the limit of {_MAX_ROWS:,} rows and "
                     f"{MAX_COLUMNS:,} columns."
                 )
-            while cells and not cells[-1].strip():
-                cells.pop()
-            yield cells
+            yield _trimmed(cells)
 
     @contextlib.contextmanager
     def _blame(self) -> Iterator[None]:
@@ -129,6 +130,13 @@ class WorkbookTable:
         except Exception as error:  # its parsers raise nearly anything on a damaged file
             cause = quoted(str(error))
             raise DataError(f"{shown(self.path)} is cut short or damaged: {cause}.") from error
+
+
+def _trimmed(cells: list[str] | None) -> list[str]:
+    cells = list(cells or ())
+    while cells and not cells[-1].strip():
+        cells.pop()
+    return cells
 
 
 def _text(value: Any) -> str:

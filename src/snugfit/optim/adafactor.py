@@ -8,6 +8,7 @@ import math
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 from torch.optim.optimizer import ParamsT
 
 from snugfit.errors import OptionError
@@ -48,7 +49,9 @@ class Adafactor(InBackward):
     def add_param_group(self, param_group: Group) -> None:
         super().add_param_group(param_group)
         for weight in param_group["params"]:
-            if weight.requires_grad:  # now, so that a first step is like the rest
+            if weight.requires_grad and not is_lazy(
+                weight
+            ):  # now, so that a first step is like the rest
                 self._state_of(weight)
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:

@@ -14,7 +14,12 @@ from torch.nn import functional
 from snugfit.errors import SnugfitError
 from snugfit.ops.table import row_for
 from snugfit.optim.in_backward import has_optimizer
-from snugfit.torch_internals import argument_roles, without_overrides, wrapper_tensor
+from snugfit.torch_internals import (
+    argument_roles,
+    swap_keeping_hooks,
+    without_overrides,
+    wrapper_tensor,
+)
 
 # A smaller weight stays float32. So do vectors, whose values near 1 would move in steps of 1/256.
 _MIN_VALUES = 2**14
@@ -33,7 +38,7 @@ def store_in_bfloat16(parameters: Iterable[torch.Tensor]) -> None:
         is_settled = type(weight) is CompactWeight or weakref.getweakrefcount(weight)
         if is_worth_halving(weight) and not is_settled:
             compact = _parameter(weight.detach().to(torch.bfloat16), weight.requires_grad)
-            torch.utils.swap_tensors(weight, compact)  # in every module, so it stays tied
+            swap_keeping_hooks(weight, compact)  # in every module, so it stays tied
 
 
 def is_worth_halving(weight: torch.Tensor) -> bool:
@@ -66,11 +71,16 @@ class CompactWeight(torch.Tensor):
         if value is not self:
             raise SnugfitError("Move or convert the model before store_in_bfloat16, not after.")
 
+    def share_memory_(self) -> "CompactWeight":
+        self.stored.share_memory_()
+        return self
+
     def __tensor_flatten__(self) -> tuple[list[str], None]:
         return ["stored"], None
 
     def __deepcopy__(self, memo: dict[int, Any]) -> torch.Tensor:
-        copy = memo[id(self)] = _parameter(self.stored.clone(), self.requires_grad)
+        """In float32, since a copy may be a running average, whose small changes would vanish."""
+        copy = memo[id(self)] = torch.nn.Parameter(self.stored.float(), self.requires_grad)
         return copy
 
     def __reduce_ex__(self, protocol: Any) -> Any:
@@ -111,7 +121,8 @@ class CompactWeight(torch.Tensor):
             return args[0]
         if any(aliased and isinstance(given.get(name), cls) for name, aliased, _ in roles):
             views = operator(*_replaced(args, stored_values), **kwargs)
-            return cls(views) if isinstance(views, torch.Tensor) else [*map(cls, views)]
+            with torch.inference_mode(args[0].is_inference()):  # a view is of its base's kind
+                return cls(views) if isinstance(views, torch.Tensor) else [*map(cls, views)]
         args, kwargs = _replaced((args, kwargs), lambda weight: weight.stored.float())
         return operator(*args, **kwargs)
 

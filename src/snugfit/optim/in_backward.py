@@ -6,15 +6,20 @@ nothing changed in between. Everything else here is for noticing a loop that doe
 
 import inspect
 import weakref
+from collections import Counter
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
+from torch.nn.modules.module import register_module_forward_pre_hook
+from torch.nn.parameter import is_lazy
 from torch.optim import Optimizer
 from torch.utils.weak import WeakIdKeyDictionary
 
 from snugfit.errors import OptionError, warn
 from snugfit.optim.spent import SpentGradient, refusal
+from snugfit.torch_internals import cpu_address, glimpse
 
 Group = dict[str, Any]
 
@@ -47,6 +52,8 @@ class InBackward(Optimizer):
         self._begin_step()
         if any(type(weight.grad) is not SpentGradient for weight in updated):
             raise refusal("a gradient cannot be discarded or replaced before step()")
+        if any(_glimpse(weight) != seen for weight, seen in updated.items()):
+            raise refusal("a weight cannot be changed between backward() and step()")
         if settings != [_settings_of(group) for group in self.param_groups[: len(settings)]]:
             raise refusal("the learning rate and other settings must be set before backward()")
         for group in self.param_groups:
@@ -57,9 +64,7 @@ class InBackward(Optimizer):
         return loss
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if self._updated:
-            self._begin_step()
-            raise _stepless()
+        self._require_stepped()
         super().zero_grad(set_to_none)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -67,6 +72,7 @@ class InBackward(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         """`load_state_dict` comes here too."""
+        self._require_stepped()
         super().__setstate__(state)
         self._begin_step()
         for group in self.param_groups:
@@ -83,20 +89,42 @@ class InBackward(Optimizer):
         assert weight.grad is not None
         values = weight.grad.coalesce().values() if weight.grad.is_sparse else weight.grad
         norm: torch.Tensor = torch.linalg.vector_norm(values)
+        if group.get("nesterov"):  # it may add to the gradient, which backward() may still need
+            weight.grad = weight.grad.clone()
         self._update(group, [weight])
         return norm
 
     def _begin_step(self) -> None:
-        self._updated: set[torch.Tensor] = set()
+        vars(self).pop("_stop_watching", int)()
+        self._updated: dict[torch.Tensor, object] = {}  # with a glimpse of each afterwards
         # As the step's first gradient has found them.
         self._groups: dict[torch.Tensor, Group] = {}
         self._settings: list[Group] = []
 
+    def _begin_updates(self) -> None:
+        """Weights that share their memory, or are listed twice, wait for `step()`."""
+        listed = [(w, group) for group in self.param_groups for w in group["params"]]
+        places = [cpu_address(weight) or id(weight) for weight, _ in listed]
+        counts = Counter(places)
+        self._groups = dict(
+            pair for pair, at in zip(listed, places, strict=True) if counts[at] == 1
+        )
+        self._settings = [_settings_of(group) for group in self.param_groups]
+        hook = register_module_forward_pre_hook(partial(_before_forward, weakref.ref(self)))
+        self._stop_watching = weakref.finalize(self, hook.remove)
+
+    def _require_stepped(self) -> None:
+        if vars(self).get("_updated"):
+            self._begin_step()
+            raise _stepless()
+
     def _own(self, group: Group) -> None:
         for weight in group["params"]:
-            if weight.requires_grad and weight.is_leaf:
+            if weight.requires_grad and not is_lazy(weight) and weight.is_leaf:
                 if weight not in _OWNERS:
                     weight.register_post_accumulate_grad_hook(_after_gradient)
+                elif (owner := _OWNERS[weight]()) and owner is not self:
+                    owner._require_stepped()
                 _OWNERS[weight] = weakref.ref(self)
 
     def _take_gradient(self, weight: torch.Tensor) -> None:
@@ -105,21 +133,34 @@ class InBackward(Optimizer):
             warn("Ranks add their gradients up after backward(), so updates wait for step().")
             return
         if weight in self._updated:
-            self._begin_step()
-            raise _stepless()
-        if not self._groups:
-            self._groups = {w: group for group in self.param_groups for w in group["params"]}
-            self._settings = [_settings_of(group) for group in self.param_groups]
+            self._require_stepped()
+        if not self._settings:
+            self._begin_updates()
         if group := self._groups.get(weight):
+            is_sparse = weight.grad is not None and weight.grad.is_sparse
             with torch.no_grad():
-                weight.grad = SpentGradient(weight, self._update_one(group, weight))
-            self._updated.add(weight)
+                weight.grad = SpentGradient(weight, self._update_one(group, weight), is_sparse)
             # Fused kernels leave it. A node that has yet to read the old value must fail.
             torch.autograd.graph.increment_version(weight)
+            self._updated[weight] = _glimpse(weight)
 
 
 def has_optimizer(weight: torch.Tensor) -> bool:
     return weight in _OWNERS
+
+
+def _glimpse(weight: torch.Tensor) -> object:
+    """A compact weight has its values in another tensor."""
+    return glimpse(getattr(weight, "stored", weight))
+
+
+def _before_forward(optimizer: "weakref.ref[InBackward]", module: torch.nn.Module, _: Any) -> None:
+    if (owner := optimizer()) and any(w in owner._updated for w in module.parameters(False)):
+        owner._begin_step()
+        raise refusal(
+            "each backward() must be followed by step(). Gradients cannot be accumulated, and "
+            f"{type(module).__name__} cannot run in between, with its new weights"
+        )
 
 
 def _after_gradient(weight: torch.Tensor) -> None:

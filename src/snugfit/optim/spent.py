@@ -16,13 +16,22 @@ class SpentGradient(torch.Tensor):
 
     _weight: "weakref.ref[torch.Tensor]"
     _norm: torch.Tensor
+    _was_sparse: bool
 
     @staticmethod
-    def __new__(cls, weight: torch.Tensor, norm: torch.Tensor, **changes: Any) -> "SpentGradient":
+    def __new__(
+        cls, weight: torch.Tensor, norm: torch.Tensor, was_sparse: bool, **changes: Any
+    ) -> "SpentGradient":
         dtype, device = changes.get("dtype") or weight.dtype, changes.get("device") or weight.device
         spent: SpentGradient = wrapper_tensor(cls, weight.shape, weight.stride(), dtype, device)
-        spent._weight, spent._norm = weakref.ref(weight), norm
+        spent._weight, spent._norm, spent._was_sparse = weakref.ref(weight), norm, was_sparse
         return spent
+
+    def share_memory_(self) -> "SpentGradient":
+        return self
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        raise refusal("a gradient cannot be saved or copied")
 
     def __repr__(self, **_: Any) -> str:  # type: ignore[override]
         return f"SpentGradient({list(self.shape)}, norm {self._norm:.4g})"
@@ -36,11 +45,14 @@ class SpentGradient(torch.Tensor):
             for gradient in spent:
                 gradient.zero_()
             return None
+        if name is _aten._foreach_norm:
+            return [torch.linalg.vector_norm(gradient, *rest[:1]) for gradient in spent]
         if isinstance(spent, cls) and (weight := spent._weight()) is not None:
             if name in (_aten.detach, _aten.alias, _aten._to_copy):
-                return cls(weight, spent._norm, **kwargs or {})
+                return cls(weight, spent._norm, spent._was_sparse, **kwargs or {})
             if name is _aten.zero_:
-                weight.grad = torch.zeros_like(weight)
+                zeros = torch.zeros_like(weight)
+                weight.grad = zeros.to_sparse(1) if spent._was_sparse else zeros
                 return spent
             if name in (_aten.linalg_vector_norm, _aten.norm) and rest in ([], [2]):
                 return spent._norm.to(spent.device, kwargs.get("dtype", spent.dtype), copy=True)

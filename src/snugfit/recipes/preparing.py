@@ -214,7 +214,7 @@ def _check_options(job: Job, task: Task) -> None:
         "--image-size": (job.image_pixels, {Task.IMAGES}),
         "--augment": (job.augmentation, {Task.IMAGES}),
         "--pixel-range": (job.hints.pixel_range, {Task.IMAGES}),
-        "--pair-column": (job.hints.pair, {Task.TEXT}),
+        "--pair-column": (job.hints.pair, {Task.TEXT, Task.LANGUAGE}),
         "--labels": (job.hints.labelling, {Task.IMAGES, Task.TEXT}),
         "--max-length": (job.max_tokens, {Task.TEXT, Task.LANGUAGE}),
         **dict.fromkeys(for_lora, (True, {Task.LANGUAGE})),

@@ -38,6 +38,7 @@ NAMES = {
         _C._autograd.SavedTensor.unpack_hook Tensor._fix_weakref Tensor._use_count
         UntypedStorage._cdata _C._to_dlpack Tensor._make_wrapper_subclass _C.__file__
         _C._AutoDispatchBelowAutograd _C._any_requires_grad
+        Tensor._version Tensor._backward_hooks Tensor._post_accumulate_grad_hooks
     """,
     "compute": "_C._select_conv_backend _C._conv_determine_backend_memory_format",
     "gpu_memory": """

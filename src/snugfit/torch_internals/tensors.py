@@ -1,5 +1,6 @@
 """Finding tensors, and the memory behind them."""
 
+import ctypes
 import functools
 import gc
 import sys
@@ -62,6 +63,29 @@ def wrapper_tensor(
 ) -> Any:
     """A tensor of a subclass, with no memory. Its `__torch_dispatch__` does all."""
     return torch.Tensor._make_wrapper_subclass(kind, shape, strides, dtype=dtype, device=device)
+
+
+def swap_keeping_hooks(tensor: torch.Tensor, other: torch.Tensor) -> None:
+    """`swap_tensors` leaves hooks bound to the old values, and takes attributes away with them."""
+    attributes = dict(vars(tensor))
+    hooks = {n: getattr(tensor, n) for n in ("_backward_hooks", "_post_accumulate_grad_hooks")}
+    torch.utils.swap_tensors(tensor, other)
+    vars(tensor).update(attributes)
+    for name, registered in hooks.items():
+        if registered is not None:
+            setattr(tensor, name, registered)
+
+
+def cpu_address(tensor: torch.Tensor) -> int:
+    """0 unless it is ordinary. An override would call the patched `data_ptr`, which pins it."""
+    with without_overrides():
+        return tensor_address(tensor) if is_ordinary(tensor) else 0
+
+
+def glimpse(tensor: torch.Tensor) -> tuple[int, bytes]:
+    """It changes with nearly any write to a whole tensor, even through `.data` on the CPU."""
+    address = 0 if 0 in tensor.stride() else cpu_address(tensor)
+    return tensor._version, ctypes.string_at(address, min(tensor.nbytes, 64)) if address else b""
 
 
 def argument_roles(operator: Any) -> Iterator[tuple[str, bool, bool]]:
