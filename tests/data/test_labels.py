@@ -206,3 +206,11 @@ def test_a_run_of_format_1_keeps_its_classes(write):
     path = write("a.csv", "\n".join(["text,text_pair,label,weight", *rows]))
     data = open_dataset(path, Task.TEXT, Hints().for_format_1())
     assert (data.classes, data.has_pairs, data.skipped) == (("-1", "0", "0.5"), False, ())
+
+
+@pytest.mark.parametrize("labels", [[["a"], ["b"]], [["a, b"], ["c", "d"]], ["a, b|c", "c", "d"]])
+def test_an_evaluation_reads_labels_as_the_training_did(read, write, labels):
+    data = read(write("a.jsonl", lines(labels * 6)))
+    path = write("b.jsonl", lines([labels[0][:4]]))
+    scored = open_for_evaluation(path, Task.TEXT, Hints(labelling=data.labelling), data.classes)
+    assert scored.test[0].label in (0, (0,))

@@ -50,8 +50,8 @@ class Labelled:
         return self.labelling is Labelling.CLASSES
 
     def keep_whole(self, classes: Sequence[str]) -> None:
-        """For a model whose own classes have spaces in their names."""
-        if self._meaning.separator == " " and any(" " in name for name in classes):
+        """For a model whose own classes have the separator in their names."""
+        if any(self._meaning.separator in name for name in classes):
             self._meaning = dataclasses.replace(self._meaning, separator="")
 
     def with_labels(self, positions: Positions, classes: Sequence[str] | None = None) -> Positions:

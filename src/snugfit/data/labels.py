@@ -1,5 +1,6 @@
 """Labels as they are written: numbering them as they are met, and finding near misses."""
 
+import math
 import re
 import unicodedata
 from collections.abc import Iterable
@@ -7,7 +8,7 @@ from typing import Any
 
 from snugfit.data.findings import Findings, MalformedError, UnusableError, listing, quoted
 from snugfit.data.rows import text_of, unfolded
-from snugfit.data.tasks import Labelling
+from snugfit.data.tasks import Hints, Labelling
 
 MAX_CLASSES = 25_000
 MAX_LABEL_CHARACTERS = 255
@@ -42,17 +43,19 @@ def loosely(name: str) -> str:
 class Labels:
     """Numbers in order of appearance. What the labels mean is known only at the end."""
 
-    def __init__(self, labelling: Labelling | None) -> None:
+    def __init__(self, hints: Hints) -> None:
         self.numbers: dict[Label, int] = {}
         self._spellings: dict[str, int] = {}  # that differ from their label
-        self._takes_lists = labelling is not Labelling.CLASSES
-        self._may_split = labelling is Labelling.SEVERAL
+        self._most_parts = (
+            0 if hints.is_format_1 else 1 if hints.labelling is Labelling.CLASSES else math.inf
+        )
+        self._may_split = hints.labelling is Labelling.SEVERAL
         self._words = 0  # labels that can only be a class each
 
     def number(self, value: Any) -> int:
         if type(value) is str and (known := self.numbers.get(value)) is not None:
             return known
-        if self._takes_lists and isinstance(parts := _listed(value), list):
+        if isinstance(parts := _listed(value), list) and max(len(parts), 1) <= self._most_parts:
             names = tuple(self._name(part) for part in parts if part not in ("", None))
             return self._number(names[0] if len(names) == 1 else names)
         number = self._number(name := self._name(value))

@@ -22,12 +22,12 @@ from snugfit.data.folders import (
     by_split,
     note_unused,
     split_folders,
-    split_named,
     split_of,
     unwrapped,
 )
 from snugfit.data.records import MakeRoom
 from snugfit.data.rows import column_key
+from snugfit.data.table_files import find_tables, table_parts
 from snugfit.data.table_tasks import task_of
 from snugfit.data.tables import is_object
 from snugfit.data.tasks import Hints, Task
@@ -94,11 +94,13 @@ class Survey:
             return self._of_file(path)
         task, root = self.task, path if self.hints.class_depth else unwrapped(path)
         folders, _ = split_folders(root)
-        tables = self._tables(root, folders)
+        tables = find_tables(root, folders, self.hints, self.findings)
         has_classes = _has_class_folders(folders)
         if task is Task.IMAGES or (task is None and has_classes):
             if tables and self._prefers_tables(tables, has_classes):
-                return Layout(Task.IMAGES, Form.TABLES, self._table_parts(root, tables))
+                return Layout(
+                    Task.IMAGES, Form.TABLES, table_parts(root, tables, self.hints, self.findings)
+                )
             if task is None and any(split_of(table) for table in tables):
                 raise DataError(
                     f"{shown(root)} holds both class folders of images and "
@@ -107,7 +109,9 @@ class Survey:
             return self._of_classes(root, Task.IMAGES, files.is_image)
 
         if task is None and tables and self._lists_images(root, tables):
-            return Layout(Task.IMAGES, Form.TABLES, self._table_parts(root, tables))
+            return Layout(
+                Task.IMAGES, Form.TABLES, table_parts(root, tables, self.hints, self.findings)
+            )
 
         texts = [entry for entry in files.entries(root) if files.is_text(entry)]
         if task is Task.TEXT and not tables:
@@ -131,21 +135,6 @@ class Survey:
         is_nested = any(map(files.is_table, itertools.islice(files.walk(root), 10_000)))
         advice = " Name the folder that holds the tables." if is_nested else ""
         raise DataError(f"{shown(root)} has no {wanted}. It holds {names or 'nothing'}.{advice}")
-
-    def _tables(self, root: Path, folders: Parts) -> list[Path]:
-        """Those in the root, or else those in the splits' folders."""
-        for places in ([root], [folder for part in folders.values() for folder in part]):
-            found = [e for at in places for e in files.entries(at) if files.is_table(e)]
-            found = [entry for entry in found if not os.path.isdir(entry)]
-            # People keep the workbook from which they saved a table.
-            plain = {(t.parent, split_of(t)) for t in found if not files.is_packed(t)}
-            copies = [t for t in found if files.is_packed(t) and (t.parent, split_of(t)) in plain]
-            for copy in copies:
-                self.findings.count("Ignored, beside a plain table", f"{shown(copy)}.")
-            copies += filter(files.is_packed, found if self.hints.is_format_1 else ())
-            if found := [table for table in found if table not in copies]:
-                return found
-        return []
 
     def _sheet(self, path: Path) -> Sheet:
         return Sheet(path, self.hints, Findings(), self.make_room)
@@ -189,7 +178,7 @@ class Survey:
                 f"{shown(root)} holds both plain texts and {shown(tables[0].name)}. Name that "
                 "file to train on it, or pass --task lm to train on the texts."
             )
-        parts = self._table_parts(root, tables)
+        parts = table_parts(root, tables, self.hints, self.findings)
         first = next(parts[split][0] for split in Split if split in parts)
         return Layout(self.task or task_of(self._sheet(first), self.hints), Form.TABLES, parts)
 
@@ -262,47 +251,6 @@ class Survey:
                 if named and files.suffix_of(table) != ".json" and split_of(table) is Split.TRAIN:
                     raise
         return False
-
-    def _table_parts(self, root: Path, tables: list[Path]) -> Parts:
-        parts: Parts = {}
-        if tables[0].parent != root:
-            for split, folders in by_split(dict.fromkeys(t.parent for t in tables)).items():
-                parts[split] = [table for table in tables if table.parent in folders]
-        else:
-            parts = by_split(tables)
-            rest = [table for table in tables if not split_of(table)]
-            rest = [table for table in rest if files.stem_of(table) == "metadata"] or rest
-            if Split.TRAIN not in parts and (len(rest) == 1 or _are_numbered_shards(rest)):
-                parts[Split.TRAIN] = rest
-            for folder in () if self.hints.is_format_1 else files.subfolders(root):
-                inside = [entry for entry in files.entries(folder) if files.is_table(entry)]
-                if inside and (held_out := split_named(folder.name)):
-                    parts.setdefault(held_out, inside)
-        # The files of a split must be shards: train.csv and train_small.csv may hold the same rows.
-        unclear = [part for part in parts.values() if not _are_shards(part, self.hints)]
-        if unclear or not parts:
-            names = listing((shown(table.name) for table in (unclear or [tables])[0]), most=6)
-            raise DataError(
-                f"{shown(root)} holds several tables: {names}. Name the one to use, or keep one "
-                "called train, and at most one each called val and test."
-            )
-        for part in parts.values():
-            if len(part) > 1 and not _are_numbered_shards(part):
-                names = listing(shown(table.name) for table in part)
-                self.findings.note(f"These are read together, as parts of one table: {names}.")
-        used = {table for part in parts.values() for table in part}
-        note_unused((table for table in tables if table not in used), self.findings)
-        return parts
-
-
-def _are_shards(tables: list[Path], hints: Hints) -> bool:
-    number = r"\d+" if hints.is_format_1 else r"\b[0-9a-f]{16,}\b|(?<![v\d])\d+"  # not a version
-    return len({re.sub(number, "0", table.name.lower()) for table in tables}) == 1
-
-
-def _are_numbered_shards(tables: list[Path]) -> bool:
-    """As programs number them."""
-    return all(re.search(r"(?<!\d)00\d\d", table.name) for table in tables)
 
 
 def _has_class_folders(folders: Parts) -> bool:

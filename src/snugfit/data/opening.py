@@ -143,7 +143,7 @@ class _Opening:
 
     def own_part(self, train: Positions) -> Positions:
         """Without the rows that a column of theirs puts in another split, unless that is all."""
-        marked = {split: np.array(self.reader.marked[split], np.uint32) for split in Split}
+        marked = {split: train[np.isin(train, self.reader.marked[split])] for split in Split}
         rest: Positions = np.setdiff1d(train, np.r_[marked[Split.VALIDATION], marked[Split.TEST]])
         if len(rest):
             self._marked = marked

@@ -44,7 +44,7 @@ class Reader:
         self._chosen: Hints | None = None  # in the first table
         self._earlier: tuple[str, ...] = ()  # all of its columns
         self.index: Index = self.pictures if task is Task.IMAGES else self._spans
-        self.findings, self.labels = findings, Labels(hints.labelling)
+        self.findings, self.labels = findings, Labels(hints)
         self.leftovers = Leftovers(task, is_strict=not hints.is_format_1)
         self.labelled: Labelled | None = None  # once it is known what the labels mean
         self.empty_class_folders: list[Path] = []

@@ -4,6 +4,7 @@ A matrix's second moments are kept as the mean of each row and of each column. T
 through a piece of the gradient at a time, so it makes no tensor of the weight's size.
 """
 
+import copy
 import math
 from typing import Any
 
@@ -16,6 +17,7 @@ from snugfit.optim.compact import stored_values
 from snugfit.optim.in_backward import Group, InBackward
 from snugfit.optim.rounding import round_at_random
 from snugfit.torch_internals import define_update
+from snugfit.torch_internals.optimizers import undo_casts
 
 _TYPES = torch.float32, torch.bfloat16, torch.float64
 _MOMENTS = "row_moments", "column_moments"
@@ -56,15 +58,10 @@ class Adafactor(InBackward):
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """torch would round the moments to their weight's type."""
-        groups = zip(self.param_groups, state_dict["param_groups"], strict=False)
-        pairs = (zip(ours["params"], theirs["params"], strict=False) for ours, theirs in groups)
-        saved = {w: state_dict["state"].get(n) for group in pairs for w, n in group}
-        if any(state and not state.keys() >= set(_MOMENTS) for state in saved.values()):
+        if any(one and not one.keys() >= set(_MOMENTS) for one in state_dict["state"].values()):
             raise OptionError("This state is another optimizer's, and Adafactor cannot take it.")
-        super().load_state_dict(state_dict)
-        for weight, state in saved.items():
-            for name in _MOMENTS if state else ():
-                self.state[weight][name] = state[name].to(weight.device, copy=True)
+        super().load_state_dict(own := copy.deepcopy(state_dict))
+        undo_casts(self, own)
 
     def _update(self, group: Group, weights: list[torch.Tensor]) -> None:
         for weight in weights:

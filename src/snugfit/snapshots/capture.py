@@ -12,11 +12,11 @@ from snugfit.snapshots import tree
 from snugfit.snapshots.access import Access
 from snugfit.snapshots.arrays import View, describe_array, dtype_name, is_plain_dtype
 from snugfit.snapshots.manifest import MAX_DIMENSIONS, MAX_TEXT_BYTES, require_few_chunks
-from snugfit.snapshots.optimizers import MOMENTS
 from snugfit.snapshots.records import Array
 from snugfit.snapshots.stateful import get_random_state, stateful
 from snugfit.snapshots.tree import Keys, Special
 from snugfit.snapshots.writer import Draft
+from snugfit.torch_internals.optimizers import MOMENTS
 from snugfit.units import KIB, format_size
 
 _MAX_INLINE_BYTES = KIB

@@ -13,7 +13,7 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from snugfit.errors import BudgetError, SnapshotError, warn
-from snugfit.snapshots import access, optimizers, tree
+from snugfit.snapshots import access, tree
 from snugfit.snapshots.arrays import View, describe_array, is_writable
 from snugfit.snapshots.capture import identity, tensor_problem
 from snugfit.snapshots.loading import array_numbers, build, load_arrays
@@ -21,6 +21,7 @@ from snugfit.snapshots.reader import Readable
 from snugfit.snapshots.records import Array, chain
 from snugfit.snapshots.stateful import Stateful, set_random_state, stateful
 from snugfit.snapshots.tree import Keys, Special
+from snugfit.torch_internals import optimizers
 
 # Finishes a part of the state once the arrays are there, and returns what belongs in its place.
 _Finish = Callable[[], Any]
