@@ -104,6 +104,8 @@ def _turns(fields: Fields) -> list[Turn]:
 
 def said_in(content: Any) -> str:
     """A text, which may be in parts."""
+    if isinstance(parted := unfolded(content), dict) and "parts" in parted:
+        content = parted
     return _with_content(Turn("system", ""), content)[-1].content
 
 
