@@ -75,7 +75,7 @@ def test_auto_says_why_and_a_resumed_run_keeps_its_choice(tiny, tmp_path, monkey
     settings = {"max_steps": 5, "batch_size": 8}
     result = run(*job, tmp_path / "unbroken", heard := Listener(), Small(500 * MIB), **settings)
     assert result.optimizer is BFLOAT16
-    assert "AdamW needs 900 MiB and Adafactor needs 600 MiB. So 500 MiB gets" in heard.said[0]
+    assert "AdamW needs 900 MiB and Adafactor needs 600 MiB. So 500 MiB gets" in heard.said[1]
 
     with pytest.raises(Stopped):
         run(*job, out := tmp_path / "run", Stopper(2), optimizer=BFLOAT16, **settings)
@@ -100,6 +100,14 @@ def test_measuring_leaves_batch_norm_alone_and_an_adapter_keeps_adamw(tiny, colo
     with pytest.raises(OptionError, match="is for --full"):
         run(*job, optimizer=BFLOAT16)
     assert run(*job, None, Small(MIB), max_steps=1).optimizer is ADAMW
+
+
+def test_batch_norm_doubles_adafactors_rate():
+    def rates(layer):
+        model = SimpleNamespace(network=layer(4), learning_rate=1)
+        return [fitting.default_rate(model, one) for one in (ADAMW, ADAFACTOR, BFLOAT16)]
+
+    assert (rates(torch.nn.BatchNorm2d), rates(torch.nn.LayerNorm)) == ([1, 2, 2], [1, 1, 1])
 
 
 @pytest.mark.parametrize(

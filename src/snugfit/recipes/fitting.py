@@ -97,6 +97,12 @@ def choose(budgets: Budgets, budget_bytes: float) -> Choice:
     )
 
 
+def default_rate(model: Model, optimizer: Optimizer) -> float:
+    """With batch norm, Adafactor learns more slowly than AdamW at the same rate."""
+    has_norms = any(isinstance(module, nn.BatchNorm2d) for module in model.network.modules())
+    return model.learning_rate * (2 if has_norms and optimizer is not Optimizer.ADAMW else 1)
+
+
 def sparse_embeddings(network: nn.Module, *, alone: bool = False) -> list[nn.Embedding]:
     """The tables whose gradient can be just the rows that were used. Those `alone` are not tied."""
     uses = [weight for _, weight in network.named_parameters(remove_duplicate=False)]

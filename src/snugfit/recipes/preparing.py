@@ -77,7 +77,8 @@ class Setup:
         epochs = job.epochs or (None if job.max_steps else _DEFAULT_EPOCHS)
         self.steps = min(n for n in (epochs and epochs * self.steps_per_epoch, job.max_steps) if n)
         is_head_alone = job.trained_blocks == 0 and dataset.task is not Task.LANGUAGE
-        default_rate = _HEAD_LEARNING_RATE if is_head_alone else model.learning_rate
+        own_rate = fitting.default_rate(model, self.optimizer)
+        default_rate = _HEAD_LEARNING_RATE if is_head_alone else own_rate
         self.learning_rate = job.learning_rate or default_rate
         pass_tokens = origin.pass_tokens
         if pass_tokens is None:
