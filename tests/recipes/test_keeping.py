@@ -133,12 +133,12 @@ def test_a_run_does_not_write_among_its_data(tiny, tmp_path):
 
 def test_a_bad_test_example_is_found_before_training(tiny, tmp_path):
     model = shutil.copytree(tiny / "llama", tmp_path / "model")
-    refusal = "{% if messages[0].role == 'system' %}{{ raise_exception('No system') }}{% endif %}"
+    refusal = "{{ raise_exception('No Q') if messages[0].content == 'Q' }}"
     tokenizer(refusal + CHATML).save_pretrained(model)
     (data := tmp_path / "data").mkdir()
     for name in ("train", "val"):
         write_chats(data / f"{name}.jsonl")
-    (data / "test.jsonl").write_text(json.dumps({"system": "S", "instruction": "Q", "output": "A"}))
+    (data / "test.jsonl").write_text(json.dumps({"instruction": "Q", "output": "A"}))
     with pytest.raises(DataError, match=r"test\.jsonl"):
         run(model, data, tmp_path / "run", max_steps=1)
     assert not (tmp_path / "run/model").exists()
