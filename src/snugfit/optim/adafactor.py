@@ -16,8 +16,8 @@ from snugfit.errors import OptionError
 from snugfit.optim.compact import stored_values
 from snugfit.optim.in_backward import Group, InBackward
 from snugfit.optim.rounding import round_at_random
+from snugfit.optimizer_state import undo_casts
 from snugfit.torch_internals import define_update
-from snugfit.torch_internals.optimizers import undo_casts
 
 _TYPES = torch.float32, torch.bfloat16, torch.float64
 _MOMENTS = "row_moments", "column_moments"

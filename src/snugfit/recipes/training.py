@@ -59,12 +59,12 @@ def train(job: Job, host: Host, observer: Observer) -> Result:
     observer.begin("reading the data")
     dataset = open_data(job, host, origin)
     if host.ranks.is_first:
-        observer.say(in_short(dataset))
         for note in dataset.notes:
             warn(note)
     prepare_out(job, dataset if host.ranks.is_first else None)
     observer.begin("loading and checking the model")
     setup = Setup(job, dataset, host, origin)
+    observer.say(in_short(dataset))
     if precision := setup.model.precision:
         observer.say(f"Frozen weights stay in their file, and are multiplied in {precision.value}.")
     if setup.optimizer_reason:

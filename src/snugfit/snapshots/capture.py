@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from snugfit.errors import SnapshotError
+from snugfit.optimizer_state import MOMENTS
 from snugfit.snapshots import tree
 from snugfit.snapshots.access import Access
 from snugfit.snapshots.arrays import View, describe_array, dtype_name, is_plain_dtype
@@ -16,7 +17,6 @@ from snugfit.snapshots.records import Array
 from snugfit.snapshots.stateful import get_random_state, stateful
 from snugfit.snapshots.tree import Keys, Special
 from snugfit.snapshots.writer import Draft
-from snugfit.torch_internals.optimizers import MOMENTS
 from snugfit.units import KIB, format_size
 
 _MAX_INLINE_BYTES = KIB

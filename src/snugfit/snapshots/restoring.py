@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from torch.nn.parameter import is_lazy
 
+from snugfit import optimizer_state
 from snugfit.errors import BudgetError, SnapshotError, warn
 from snugfit.snapshots import access, tree
 from snugfit.snapshots.arrays import View, describe_array, is_writable
@@ -21,7 +22,6 @@ from snugfit.snapshots.reader import Readable
 from snugfit.snapshots.records import Array, chain
 from snugfit.snapshots.stateful import Stateful, set_random_state, stateful
 from snugfit.snapshots.tree import Keys, Special
-from snugfit.torch_internals import optimizers
 
 # Finishes a part of the state once the arrays are there, and returns what belongs in its place.
 _Finish = Callable[[], Any]
@@ -167,7 +167,7 @@ class _Plan:
         def finish() -> Any:
             _load_state(owner, loaded := state(), keys)
             if isinstance(target, torch.optim.Optimizer):
-                optimizers.undo_casts(target, loaded)
+                optimizer_state.undo_casts(target, loaded)
             return target
 
         return finish
@@ -200,17 +200,17 @@ class _Plan:
 
     def _optimizer(self, optimizer: torch.optim.Optimizer, saved: Any, keys: Keys) -> _Finish:
         own = optimizer.state_dict()
-        if (sizes := optimizers.group_sizes(own)) is None:
+        if (sizes := optimizer_state.group_sizes(own)) is None:
             return self.new(saved)  # a wrapper, with a state of its own making
-        if sizes != (saved_sizes := optimizers.group_sizes(saved)):
+        if sizes != (saved_sizes := optimizer_state.group_sizes(saved)):
             raise _mismatch(
                 keys, f"has groups of {sizes} parameters, but was saved with {saved_sizes}"
             )
-        if setting := optimizers.lacking_setting(own, saved):
+        if setting := optimizer_state.lacking_setting(own, saved):
             raise _mismatch(keys, f"was saved by another kind of optimizer, with no {setting!r}")
         if type(optimizer).__module__.startswith("torch.optim."):  # others may factor their moments
-            for parameter, key, item in optimizers.slots(optimizer, saved):
-                array = self._saved_array(item) if key in optimizers.MOMENTS else None
+            for parameter, key, item in optimizer_state.slots(optimizer, saved):
+                array = self._saved_array(item) if key in optimizer_state.MOMENTS else None
                 if array and not is_lazy(parameter) and array.shape != parameter.shape:
                     shape = list(parameter.shape)
                     problem = f"has a parameter of shape {shape}, but {key} of {_summary(array)}"
