@@ -38,7 +38,14 @@ _REJECTED = "rejected", "rejected_response", "non_preferred_output"
 _REASONING = *REASONING_NAMES, "cot", "complex_cot", "chain_of_thought"
 
 # Those that can be told from a title above a table.
-DIALOGUE_KEYS = *TURN_LISTS, *_REQUESTS, *_COMPLETIONS, *_CHOSEN, "answer", "problem", "solution"
+DIALOGUE_KEYS = (
+    *TURN_LISTS,
+    *_REQUESTS,
+    *_COMPLETIONS,
+    *_CHOSEN,
+    *SYSTEM_NAMES[1:],
+    *("answer", "problem", "solution"),
+)
 
 _VERDICTS = "label", "verdict", "correct", "is_correct", "accepted", "desirable", "kto_tag"
 _OPINIONS = "rating", "feedback", "quality", "vote", "score"  # whose numbers are on a scale
