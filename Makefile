@@ -21,7 +21,7 @@ ARM_TORCH ?= 2.10.0
 ARM_ROOT := build/arm/root-$(ARM_TORCH)
 ARM_PYTEST = -m pytest -v --timeout 1800 $(or $(ARGS),$(shell cat tools/arm/tests.txt))
 
-.PHONY: demo test test-newest cuda versions arm arm-user arm-exchange lint clean
+.PHONY: demo test test-newest cuda cuda-mock versions arm arm-user arm-exchange lint clean
 .PHONY: bench bench-every-weight bench-frozen bench-scripts bench-snapshots endurance
 .SECONDARY:
 
@@ -40,6 +40,11 @@ cuda:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 --require-cuda $(CUDA_TESTS) $(ARGS)
 	$(PYTHON) -m benchmarks cuda
+
+# torch's CUDA build with no GPU. It takes gigabytes, and x86-64.
+MOCK := LD_PRELOAD=$(CURDIR)/build/mock/libcuda.so.1 LD_LIBRARY_PATH=$(CURDIR)/build/mock
+cuda-mock: build/mock/libcuda.so.1
+	$(MOCK) build/versions/newest/bin/pytest -n 2 --dist worksteal --require-cuda $(or $(ARGS),$(CUDA_TESTS))
 
 versions: versions-oldest versions-newest
 
@@ -120,6 +125,13 @@ build/scripts/installed: benchmarks/scripts/requirements.txt
 build/scripts/built: build/scripts/installed pyproject.toml setup.py $(wildcard native/*/*)
 	$(@D)/bin/pip install --quiet --editable .
 	touch $@
+
+# NVIDIA's wheel lacks a few of the headers that its own include. Triton's has them.
+build/mock/libcuda.so.1: tests/support/mock_cuda.c build/versions/newest/built
+	mkdir -p $(@D)
+	packages=$$(echo build/versions/newest/lib/*/site-packages) && $(CC) -O2 -std=gnu2x -shared -fPIC -o $@ $< \
+		-I $$packages/nvidia/cu13/include -I $$packages/triton/backends/nvidia/include
+	ln -sf $(@F) $(@D)/libnvidia-ml.so.1
 
 # The tests' oracle for GGUF files.
 build/llama:

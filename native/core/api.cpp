@@ -9,6 +9,7 @@
 #include "heap.h"
 #include "python.h"
 #include "torch_allocator.h"
+#include "torch_cuda_alarm.h"
 #include "torch_mutexes.h"
 #include "torch_nodes.h"
 
@@ -106,6 +107,9 @@ const Binding bindings[] = {
     bind("hooked_allocations", hooked_allocations),
     bind("hooked_frees", hooked_frees),
     bind("fail_next_allocation", fail_next_allocation),
+    bind("hook_cuda_alarm", hook_cuda_alarm),
+    bind("set_cuda_alarm", [](int64_t state) { set_cuda_alarm(static_cast<CudaAlarm>(state)); }),
+    bind("cuda_alarm", [] { return static_cast<int64_t>(cuda_alarm()); }),
     bind("hook_mutexes", hook_torch_mutexes),
     bind("reserve_generator", reserve_generator),
     bind("release_generator", release_generator),

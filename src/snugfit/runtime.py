@@ -8,14 +8,16 @@ import threading
 import time
 from collections.abc import Iterator
 
+import torch
+
 from snugfit.compute.choosing import parse_request
 from snugfit.compute.engine import Compute
-from snugfit.errors import SnugfitError
+from snugfit.errors import SnugfitError, warn
 from snugfit.memory.alerts import Alerts
 from snugfit.memory.budget import Budget
 from snugfit.memory.cpu.core import load_core
 from snugfit.memory.cpu.saving import CoreAccess
-from snugfit.memory.cuda.device import Gpu, has_idle_cuda
+from snugfit.memory.cuda.device import Gpu, has_idle_cuda, is_sharing_memory, when_cuda_starts
 from snugfit.memory.cuda.manager import GpuManager
 from snugfit.memory.manager import Manager, Tuning
 from snugfit.memory.wear.write_limit import WriteLimit
@@ -31,6 +33,7 @@ from snugfit.system.drive import choose_swap_directory
 from snugfit.system.endurance import endurance_of
 from snugfit.system.forks import at_fork
 from snugfit.system.kernel import require_kernel
+from snugfit.torch_internals import interceptor
 from snugfit.units import KIB, MIB, parse_size, parse_write_limit
 
 # What writing a page or a trace takes: a base, and more for each operator of the step shown.
@@ -57,7 +60,7 @@ class Runtime:
     `optimize` tunes its share for "speed" or for "energy".
 
     `gpu_memory` is a second budget, for what torch reserves on the current CUDA device. It is
-    written like `memory`. Where the GPU shares the host's memory, `memory` then covers both.
+    written like `memory`. Where the GPU shares the host's memory, `memory` alone covers both.
     """
 
     _entered = threading.Lock()  # one process has one allocator, and so one runtime at a time
@@ -91,6 +94,8 @@ class Runtime:
     def _reset(self) -> None:
         self._access: CoreAccess | None = None
         self._gpu: GpuManager | None = None
+        # For a GPU that shares the host's memory, until the program begins to use a GPU.
+        self._gpu_stacks: tuple[contextlib.ExitStack, contextlib.ExitStack] | None = None
         self._steps, self._step_seconds = 0, 0.0
         self._alerts: Alerts | None = None
         self._compute = Compute(self._request)
@@ -115,16 +120,22 @@ class Runtime:
             manager = Manager(
                 budget, None if self._memory else automatic, write_limit, self._tuning
             )
+            around_host = stack.enter_context(contextlib.ExitStack())
             if gpu:
                 gpu_bytes = _size_or_auto(self._gpu_memory, gpu.total_bytes)
                 self._gpu = GpuManager(gpu, gpu_bytes, manager, self._tuning)
-                stack.enter_context(self._gpu.guarding())
+                around_host.enter_context(self._gpu.guarding())
             stack.enter_context(manager.running())
+            within_host = stack.enter_context(contextlib.ExitStack())
             if self._gpu:
-                stack.enter_context(self._gpu.running())
+                within_host.enter_context(self._gpu.running())
             self._access = CoreAccess(budget, manager.meter, gpu)
             stack.enter_context(access.using(self._access))
             self._manager, self._alerts = manager, Alerts(manager, has_gpu_budget=bool(gpu))
+            if not gpu:
+                self._gpu_stacks, self._thread = (around_host, within_host), threading.get_ident()
+                stack.enter_context(when_cuda_starts(self._on_cuda))
+                self._cover_shared_gpu()
             stack.callback(self._finish)
             self._alerts.at_entry(usable_bytes)
             stack.enter_context(self._compute.running(manager.device_host))
@@ -149,6 +160,7 @@ class Runtime:
             raise SnugfitError("A step is already running. Steps cannot be nested or overlap.")
         self._in_step = True
         try:
+            self._cover_shared_gpu()
             manager.await_credit()
             started = time.monotonic()
             gpu_step = self._gpu.step() if self._gpu else contextlib.nullcontext()
@@ -158,7 +170,7 @@ class Runtime:
             self._in_step = False
         self._steps += 1
         self._step_seconds += time.monotonic() - started
-        alerts.after_step(self._steps)
+        alerts.after_step()
 
     def stats(self) -> Stats:
         """The figures so far. After the block they stay as they were at its end."""
@@ -220,6 +232,31 @@ class Runtime:
                 "tensors inside `with runtime.step():` first."
             )
         write_text(path, render_trace(run))
+
+    def _on_cuda(self) -> None:
+        """Another thread could not turn this one's interception on. The next step will."""
+        if threading.get_ident() == self._thread:
+            self._cover_shared_gpu()
+
+    def _cover_shared_gpu(self) -> None:
+        """It waits for the program, since CUDA takes hundreds of MB, and survives no fork."""
+        stacks, manager, alerts = self._gpu_stacks, self._manager, self._alerts
+        if not (stacks and manager and alerts and torch.cuda.is_initialized()):
+            return
+        self._gpu_stacks = None
+        try:
+            gpu = Gpu() if is_sharing_memory() and os.getpid() == self._process else None
+        except SnugfitError as error:
+            warn(f"The GPU's tensors are outside the budget, in the host's memory. {error}")
+            return
+        if gpu:
+            with interceptor().paused():
+                self._gpu, alerts.has_gpu_budget = (
+                    GpuManager(gpu, None, manager, self._tuning),
+                    True,
+                )
+            stacks[0].enter_context(self._gpu.guarding())
+            stacks[1].enter_context(self._gpu.running())
 
     def _write_page(self, path: str | os.PathLike[str], training: Training | None) -> None:
         from snugfit.report.page import render_page

@@ -224,6 +224,13 @@ def test_any_two_columns_can_be_named(write):
     assert list(data.test) == [chat(Q, A._replace(content="T"))]
 
 
+def test_a_column_with_the_usual_name_of_a_chosen_one_is_named(write):
+    row = {"ask": "Q", "say": "A", "instruction": "I", "completion": "C"}
+    data = opened(write, row, task=Task.LANGUAGE, hints=Hints(text="ask", label="say"))
+    assert list(data.test) == [chat(Q, A)]
+    assert "'another instruction', 'another completion'" in data.notes[-1]
+
+
 def test_answers_beside_labels_need_a_task(write):
     row = {"question": "Q", "answer": "A", "category": "c"}
     with pytest.raises(DataError, match="--task lm or --task text"):

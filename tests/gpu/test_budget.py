@@ -1,5 +1,6 @@
 """What torch reserves on the GPU stays within `gpu_memory`, and the host within `memory`."""
 
+import random
 import resource
 import signal
 from unittest import mock
@@ -10,6 +11,7 @@ import torch
 import snugfit
 from snugfit.memory.cuda.device import Gpu
 from snugfit.units import MIB
+from snugfit.weights.files import Extent, File
 from support.budgets import digest, kernel_peak_bytes, kernel_written_bytes
 from support.cards import call, train_narrow
 from support.chains import chain
@@ -150,8 +152,26 @@ def test_cudnn_keeps_the_algorithm_that_it_fell_back_on_before_a_retry(card):
 
 
 def test_the_drive_takes_what_the_host_cannot(card):
-    runtime = card.assert_same_as_plain(train_narrow, 48, host_mib=56)
+    runtime = card.assert_same_as_plain(train_narrow, 48, host_mib=40)
     assert runtime.stats().swap_read_bytes > 0
+
+
+@pytest.mark.parametrize("host_mib", [40, 160], ids=["from the file", "from the pool first"])
+def test_what_is_in_a_file_already_is_never_written(card, tmp_path, host_mib):
+    size_bytes, path = 9 * MIB + 1, tmp_path / "weights"
+    with path.open("wb") as file:
+        file.writelines([random.Random(0).randbytes(MIB + 7)] * 127)
+    extents = [Extent(File(path), 3 + index * size_bytes, size_bytes) for index in range(14)]
+    with card.tight(48, host_mib=host_mib) as runtime:
+        tensors = [extent.send_to(torch.device(card.device)) for extent in extents]
+        while runtime._gpu.tiers.pool.size_bytes:
+            runtime._gpu.vtensors.shrink_pool()
+        for tensor, extent in zip(tensors, extents, strict=True):
+            for start in (0, 4 * MIB - 9, 8 * MIB):
+                expected = extent.part(start, start + 2 * MIB).read().to(card.device)
+                assert torch.equal(tensor[start : start + 2 * MIB], expected)
+        tensors.clear()
+    assert runtime._gpu.tiers.file.written_bytes == 0
 
 
 def test_the_pool_is_for_what_changes_and_gives_way_to_the_host(card):

@@ -23,6 +23,7 @@ def card(cuda_card):
 
 
 @pytest.mark.parametrize("backend", ["FLASH", "EFFICIENT"])
+@pytest.mark.usefixtures("real_card")
 def test_attention_with_dropout_is_recomputed(card, backend):
     def attend(value):
         return nn.functional.scaled_dot_product_attention(value, value, value, dropout_p=0.2)
@@ -38,6 +39,7 @@ def test_attention_with_dropout_is_recomputed(card, backend):
     assert card.assert_same_as_plain(work, 80, planner=slow_link).stats().recomputed_ops > 0
 
 
+@pytest.mark.usefixtures("real_card")
 def test_a_recomputation_leaves_the_dropout_of_an_rnn_alone(card):
     def work(step, device):
         torch.manual_seed(0)
@@ -87,7 +89,9 @@ def test_from_pretrained_onto_a_gpu_that_cannot_hold_the_model(card, tmp_path):
         transformers.BertModel(transformers.BertConfig(**sizes)).save_pretrained(tmp_path)
 
     def work(step, device):
-        model = transformers.AutoModel.from_pretrained(tmp_path, device_map=device)
+        model = transformers.AutoModel.from_pretrained(
+            tmp_path, device_map=device, use_kernels=False
+        )
         assert sum(weight.nbytes for weight in model.parameters()) > 120 * MIB
         with torch.no_grad():
             return digest(model(torch.arange(64, device=device)[None]).pooler_output)
@@ -112,6 +116,8 @@ def test_a_loader_with_workers_and_pinned_batches(card):
 
 
 def test_a_recipe_is_deterministic_where_it_can_be(card):
+    card.open()
+    torch.use_deterministic_algorithms(False)
     images = torch.rand(2, 3, 9, 9, device="cuda", requires_grad=True)
     determinism, undone = Determinism(images.device), []
 

@@ -1,4 +1,4 @@
-"""The `card` fixture, which runs a test on the stand-in and on CUDA."""
+"""The `card` fixture, which runs a test on the stand-in, and on CUDA or its mock."""
 
 import contextlib
 import ctypes
@@ -23,6 +23,7 @@ class Card:
 
     library: Path | None  # the stand-in's allocator
     gpu: object = None
+    mock: object = None  # its library's state, once it is open
 
     @property
     def device(self):
@@ -33,7 +34,7 @@ class Card:
         from support.stand_in_cuda import StandIn
 
         if not self.gpu:
-            self._prepare_process()
+            self.prepare_process(**stand_in)
             self.gpu = StandIn(self.library, **stand_in) if self.library else Gpu()
         return self.gpu
 
@@ -42,7 +43,7 @@ class Card:
         from support.processes import in_child
 
         def run():
-            self._prepare_process()
+            self.prepare_process()
             for option, value in ((_M_MMAP_MAX, 0), (_M_TRIM_THRESHOLD, 2**30)):
                 ctypes.CDLL(None).mallopt(option, value)  # page faults would take half of the time
             return work(contextlib.nullcontext, device=self.device)
@@ -114,14 +115,19 @@ class Card:
         self.gpu.start_libraries()
         Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of loading them
 
-    def _prepare_process(self):
+    def prepare_process(self, total_mib=4000, sharing=None, **_):
         import torch
+
+        from support.mock_card import Processor, is_preloaded, open_card
 
         gc.freeze()  # or each search for tensors would copy the parent's pages
         torch.set_num_threads(1)
         if not self.library:
-            os.environ["CUBLAS_WORKSPACE_CONFIG"] = ":16:8"
+            os.environ.update(CUBLAS_WORKSPACE_CONFIG=":16:8", CUBLASLT_WORKSPACE_SIZE="128")
             torch.use_deterministic_algorithms(True)
+            if is_preloaded():
+                self.mock = open_card(total_mib, is_jetson=sharing is not None)
+                self._processor = Processor(self.mock)
 
 
 def slow_link(trace, machine):
@@ -180,8 +186,28 @@ def card(request):
 
 
 @pytest.fixture
+def real_card(cuda_card):
+    from support.mock_card import is_preloaded
+
+    if is_preloaded():
+        pytest.skip("the mock has neither cuDNN nor fused attention")
+    return cuda_card
+
+
+@pytest.fixture
+def mock_card():
+    from support.mock_card import is_preloaded
+
+    if not is_preloaded():
+        pytest.skip("only `make cuda-mock` has the mock")
+    return Card(None)
+
+
+@pytest.fixture
 def cuda_card(request):
-    if not shutil.which("nvidia-smi") and not Path("/etc/nv_tegra_release").exists():
+    from support.mock_card import is_preloaded
+
+    if not (shutil.which("nvidia-smi") or Path("/etc/nv_tegra_release").exists() or is_preloaded()):
         required = request.config.getoption("--require-cuda")
         (pytest.fail if required else pytest.skip)("there is no CUDA GPU")
     return Card(None)

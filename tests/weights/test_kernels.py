@@ -7,7 +7,7 @@ import torch
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from snugfit.weights import kernels
+from snugfit.weights import kernels, on_gpu
 from snugfit.weights.kernels import PRECISIONS, Layout
 from snugfit.weights.precision import Precision
 
@@ -46,6 +46,25 @@ def test_every_decoder_has_the_bits_of_the_gguf_package():
             values = using.decode([torch.from_numpy(stored)], Layout(kind, *expected.shape))
             same = values.view(torch.int32) == expected.view(torch.int32)
             assert (same | (values.isnan() & expected.isnan())).all(), (kind.name, using.name)
+
+
+def test_the_decoders_for_a_gpu_have_the_same_bits():
+    native = kernels.available()[0]
+    cases = [
+        ([torch.from_numpy(random_bytes(kind, 16, 512))], Layout(kind, 16, 512, head_rows))
+        for kind in DECODED_BY_GGUF
+        for head_rows in (0, 8)
+    ]
+    codes = torch.randint(256, (7 * 45,), dtype=torch.uint8)
+    four_bit = Layout(kernels.encoding_named("NF4").number, 7, 90, scale_block=64)
+    cases.append(([codes, torch.randn(16), torch.randn(10).view(torch.uint8)], four_bit))
+    nested = [codes, torch.randn(273), codes[:10], torch.randn(3).view(torch.uint8)]
+    cases.append((nested, four_bit._replace(outer_block=4)))
+    for parts, layout in cases:
+        values, expected = on_gpu.decode(parts, layout), native.decode(parts, layout)
+        torch.testing.assert_close(
+            values, expected, rtol=0, atol=0, equal_nan=True, msg=str(layout)
+        )
 
 
 def test_products_on_every_encoding():

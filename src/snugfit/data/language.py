@@ -104,7 +104,8 @@ class Dialogues:
 
     def __call__(self, fields: Fields) -> Completion | Conversation:
         named = {role: fields.pop(column, None) for role, column in self._roles.items()}
-        fields.update(named)
+        # Any other column of such a name is left over, under a name that no step below takes.
+        fields.update({f"another {role}": fields[role] for role in named if role in fields} | named)
         if take(fields, *MEDIA_NAMES):
             raise UnusableError("has an image, a sound or a video")
         _require_good(fields)

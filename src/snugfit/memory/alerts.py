@@ -4,7 +4,6 @@ import math
 import time
 
 from snugfit.errors import BudgetError, warn
-from snugfit.memory.cuda.device import is_sharing_memory
 from snugfit.memory.manager import Manager
 from snugfit.system import limits
 from snugfit.units import MIB, SECONDS_PER_DAY, format_size
@@ -21,17 +20,12 @@ class Alerts:
         self._reported_peak_bytes = 0
         self._checked_at = -math.inf
         self._reported_writes = self._reported_snapshots = self._reported_workers = False
-        self._has_gpu_budget = has_gpu_budget
+        self.has_gpu_budget = has_gpu_budget
 
-    def after_step(self, steps: int) -> None:
+    def after_step(self) -> None:
         if time.monotonic() > self._checked_at + _CHECK_SECONDS:
             self._check_memory()
         self._check_snapshots()
-        if steps == 1 and not self._has_gpu_budget and is_sharing_memory():
-            warn(
-                "This GPU shares the host's memory, and its tensors are outside the budget. Pass "
-                'gpu_memory="auto", and `memory` covers them too.'
-            )
         self._check_writes()
 
     def at_exit(self) -> None:
@@ -97,7 +91,7 @@ class Alerts:
         manager = self._manager
         self.no_write_bytes = manager.reviewer.no_write_budget_bytes(manager.counters())
         step = manager.plan_cache.reported.step
-        if step and not self._has_gpu_budget and manager.make_room_to_plan(step.recording):
+        if step and not self.has_gpu_budget and manager.make_room_to_plan(step.recording):
             self.no_write_change = manager.optimizer_load.remedy(step)
 
     def _report_wear(self) -> None:

@@ -54,7 +54,7 @@ _ROWS = {
     "convolution": _pure("convolution"),
     "convolution_backward": Row(tiling="convolution_backward"),
     # snugfit's own
-    "frozen_product": Row(("cpu",), workspace=0),
+    "frozen_product": Row(_EVERYWHERE, workspace=0),
     "adafactor_update": Row(workspace=0),
     # Attention. On the CPU it is tagged as random, but takes no dropout.
     "_scaled_dot_product_flash_attention_for_cpu": _pure("attention"),

@@ -7,7 +7,7 @@ nothing changed in between. Everything else here is for noticing a loop that doe
 import inspect
 import weakref
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from functools import partial
 from typing import Any
 
@@ -19,7 +19,7 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from snugfit.errors import OptionError, warn
 from snugfit.optim.spent import SpentGradient, refusal
-from snugfit.torch_internals import cpu_address, glimpse
+from snugfit.torch_internals import cpu_address, glimpse, is_ordinary
 
 Group = dict[str, Any]
 
@@ -104,7 +104,7 @@ class InBackward(Optimizer):
     def _begin_updates(self) -> None:
         """Weights that share their memory, or are listed twice, wait for `step()`."""
         listed = [(w, group) for group in self.param_groups for w in group["params"]]
-        places = [cpu_address(weight) or id(weight) for weight, _ in listed]
+        places = [_place_of(weight) for weight, _ in listed]
         counts = Counter(places)
         self._groups = dict(
             pair for pair, at in zip(listed, places, strict=True) if counts[at] == 1
@@ -147,6 +147,13 @@ class InBackward(Optimizer):
 
 def has_optimizer(weight: torch.Tensor) -> bool:
     return weight in _OWNERS
+
+
+def _place_of(weight: torch.Tensor) -> Hashable:
+    """On a GPU a budget changes addresses, and an evicted weight has none."""
+    if weight.is_cuda and is_ordinary(weight, "cuda"):
+        return weight.untyped_storage(), weight.storage_offset()
+    return cpu_address(weight) or id(weight)
 
 
 def _glimpse(weight: torch.Tensor) -> object:

@@ -18,6 +18,7 @@ class Determinism:
 
     def __init__(self, device: torch.device) -> None:
         self._is_needed, self._is_strict = device.type == "cuda", True
+        self.is_settled = not self._is_needed  # a pass has shown which kernels the model needs
 
     def run(self, work: Callable[[], _Result], undo: Callable[[], None]) -> _Result:
         if not self._is_needed:
@@ -26,7 +27,8 @@ class Determinism:
         was_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
         try:
             torch.use_deterministic_algorithms(True, warn_only=not self._is_strict)
-            return work()
+            result, self.is_settled = work(), True
+            return result
         except RuntimeError as error:
             kernel, is_refusal, _ = str(error).partition(_REFUSAL)
             if not (is_refusal and self._is_strict):

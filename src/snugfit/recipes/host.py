@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from snugfit.data.records import Resources
+from snugfit.memory.cuda.device import is_sharing_memory
 from snugfit.ranks import Ranks
 from snugfit.runtime import Runtime
 from snugfit.units import MIB
@@ -53,12 +54,19 @@ class Host:
         return Resources(self.make_room, folder)
 
     def precision(self, wanted: Precision | None) -> Precision | None:
-        """For frozen weights. A GPU takes them as float32 tensors, and torch multiplies."""
-        return kernels.choose(wanted) if wanted and self.device.type == "cpu" else None
+        """For frozen weights. A GPU multiplies in float32."""
+        return wanted and (
+            kernels.choose(wanted) if self.device.type == "cpu" else Precision.FLOAT32
+        )
 
     @property
     def budget_bytes(self) -> float:
         return self._manager.budget.total_bytes if self._manager else math.inf
+
+    @property
+    def is_one_memory(self) -> bool:
+        """Whether the model's tensors count against `budget_bytes`."""
+        return self.device.type == "cpu" or is_sharing_memory()
 
     @property
     def bytes_per_day(self) -> float:

@@ -133,9 +133,9 @@ class Setup:
         }
 
     def _find_budgets(self) -> fitting.Budgets:
-        """An adapter's state is small as it is, and a GPU has a budget of another kind."""
-        is_on_cpu = self.host.device.type == "cpu" and self.host.budget_bytes < math.inf
-        if self.model.has_adapter or not is_on_cpu:
+        """An adapter's state is small as it is, and a card's tensors leave with no writes."""
+        is_short = self.host.is_one_memory and self.host.budget_bytes < math.inf
+        if self.model.has_adapter or not is_short:
             return {}
         sample = self.train.batch([int(self.train.tokens.argmax())])
         rows = min(self.batch_size, len(self.train))

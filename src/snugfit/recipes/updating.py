@@ -21,6 +21,7 @@ from snugfit.recipes.models.base import Batch
 from snugfit.recipes.passes import Rows
 from snugfit.recipes.preparing import Setup
 from snugfit.recipes.replicas import add_gradients
+from snugfit.system.patching import replaced
 
 _WARM_UP_SHARE = 0.1
 _MAX_GRADIENT_NORM = 1.0
@@ -163,7 +164,11 @@ class Updater:
     def _learn(self, batch: Batch | None, scale: float, rate: float | None) -> float:
         """With no rate, it only accumulates."""
         work = functools.partial(self._step, batch, scale, rate)
-        return self._determinism.run(work, undo=self.optimizer.zero_grad)
+        optimizer, determinism = self.optimizer, self._determinism
+        # A pass that may have to start again, with other kernels, must not update as it goes.
+        waits = not determinism.is_settled and isinstance(optimizer, Adafactor)
+        with replaced(optimizer, "in_backward", False) if waits else contextlib.nullcontext():
+            return determinism.run(work, undo=optimizer.zero_grad)
 
     def _step(self, batch: Batch | None, scale: float, rate: float | None) -> float:
         host = self._setup.host
@@ -196,12 +201,11 @@ def _explaining_batch_norm() -> Iterator[None]:
 def _make_optimizer(setup: Setup, weights: list[nn.Parameter]) -> torch.optim.Optimizer:
     if setup.optimizer is Optimizer.ADAMW:
         return torch.optim.AdamW(_groups(weights), setup.learning_rate)
-    for table in sparse_embeddings(setup.model.network) if setup.host.ranks.count == 1 else ():
+    is_alone_on_cpu = setup.host.ranks.count == 1 and setup.host.device.type == "cpu"
+    for table in sparse_embeddings(setup.model.network) if is_alone_on_cpu else ():
         table.sparse = True
-    # On a GPU a step may have to start again, with other kernels.
     is_whole = setup.model.give_gradients_once() and setup.step_batches == 1
-    in_backward = is_whole and setup.host.device.type == "cpu"
-    return Adafactor(weights, setup.learning_rate, in_backward=in_backward)
+    return Adafactor(weights, setup.learning_rate, in_backward=is_whole)
 
 
 def _groups(weights: list[nn.Parameter]) -> list[dict[str, Any]]:

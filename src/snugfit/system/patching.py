@@ -3,8 +3,8 @@
 import contextlib
 import ctypes
 import functools
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable, Hashable, Iterator
+from typing import Any, ClassVar
 
 _METH_VARARGS_AND_KEYWORDS = 3
 
@@ -37,17 +37,44 @@ _new_builtin = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(
 )
 
 
+class _Layer(contextlib.ExitStack):
+    """One wrapper of a function. If it ends while a later one lasts, it only lets calls through."""
+
+    _piles: ClassVar[dict[Hashable, list["_Layer"]]] = {}
+
+    def __init__(self, wrapper: Callable[..., Any]) -> None:
+        super().__init__()
+        self.wrapper = wrapper
+
+    @contextlib.contextmanager
+    def on(self, key: Hashable, patch: contextlib.AbstractContextManager[None]) -> Iterator[None]:
+        self.enter_context(patch)
+        (pile := self._piles.setdefault(key, [])).append(self)
+        try:
+            yield
+        finally:
+            self.wrapper = _let_through
+            while pile and pile[-1].wrapper is _let_through:
+                pile.pop().close()
+            if not pile:
+                del self._piles[key]
+
+
+def _let_through(original: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    return original(*args, **kwargs)
+
+
 def wrapped(
     owner: object, name: str, wrapper: Callable[..., Any]
 ) -> contextlib.AbstractContextManager[None]:
     """Calls go to `wrapper`, with the original before their arguments."""
-    original = getattr(owner, name)
+    original, layer = getattr(owner, name), _Layer(wrapper)
 
     @functools.wraps(original)
     def function(*args: Any, **kwargs: Any) -> Any:
-        return wrapper(original, *args, **kwargs)
+        return layer.wrapper(original, *args, **kwargs)
 
-    return replaced(owner, name, function)
+    return layer.on((id(owner), name), replaced(owner, name, function))
 
 
 @contextlib.contextmanager
@@ -73,15 +100,22 @@ def removed(owner: object, name: str) -> Iterator[None]:
         setattr(owner, name, own)
 
 
-@contextlib.contextmanager
-def diverted(builtin: Callable[..., Any], wrapper: Callable[..., Any]) -> Iterator[None]:
+def diverted(
+    builtin: Callable[..., Any], wrapper: Callable[..., Any]
+) -> contextlib.AbstractContextManager[None]:
     """As `wrapped`, for a function written in C, by whatever name it has been imported."""
+    layer = _Layer(wrapper)
+    return layer.on(id(builtin), _diverted(builtin, layer))
+
+
+@contextlib.contextmanager
+def _diverted(builtin: Callable[..., Any], layer: _Layer) -> Iterator[None]:
     fields = _Builtin.from_address(id(builtin) + object.__basicsize__)
     before = bytes(fields)
     original = _new_builtin(fields.method, fields.self, fields.module)
 
     def function(*args: Any, **kwargs: Any) -> Any:  # its frame keeps it alive during a call
-        return wrapper(original, *args, **kwargs)
+        return layer.wrapper(original, *args, **kwargs)
 
     after = _Builtin(ctypes.addressof(_CALL_SELF), id(function), fields.module)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(function))  # the collector finds it in `fields`

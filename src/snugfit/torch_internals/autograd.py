@@ -1,10 +1,11 @@
 """What autograd has saved, and who else holds it."""
 
+import contextlib
 import functools
 import sys
 import traceback
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import torch
@@ -31,6 +32,18 @@ def saved_tensors(node: Any) -> Iterator[tuple[torch.Tensor, torch.Tensor | None
         for slot in slots if type(slots) is tuple else (slots,):
             if slot.unpack_hook is None and (tensor := slot.data) is not None:
                 yield tensor, tensor._base
+
+
+def saved_in_graphs(tensors: Iterable[torch.Tensor]) -> Iterator[torch.Tensor]:
+    """What the built-in nodes behind these keep."""
+    waiting: list[Any] = [tensor.grad_fn for tensor in tensors]
+    seen: set[Any] = {None}
+    while waiting:
+        if (node := waiting.pop()) not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+            with contextlib.suppress(RuntimeError):  # its backward has run, and has freed them
+                yield from (tensor for tensor, _ in saved_tensors(node))
 
 
 def saved_self(node: Any) -> torch.Tensor | None:

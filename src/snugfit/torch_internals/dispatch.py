@@ -92,16 +92,17 @@ class _ThreadState(threading.local):
 class Interceptor:
     """Sends each operator of the threads where it is on to `handler`.
 
-    A `gate` keeps it on, and gets every operator first. See `gating.py`.
+    A `gate` keeps it on, except where `is_dozing` says so, and gets every operator first.
     """
 
     def __init__(self) -> None:
         self.handler: Handler | None = None
         self.gate: Handler | None = None
+        self.is_dozing: Callable[[], bool] = bool
         self._handled_threads: set[int] = set()
         self._thread = _ThreadState()
         self._key = _C._parse_dispatch_key(KEY_NAME)
-        self._keys = _C.DispatchKeySet(self._key)
+        self._keys, self.key_number = _C.DispatchKeySet(self._key), int(self._key)
         self._everything_else: Any = None
         self.send_others_to(torch.library.fallthrough_kernel)
         self._aten = torch.library.Library("aten", "IMPL")
@@ -110,7 +111,7 @@ class Interceptor:
             if name.startswith("aten::") and touches_memory(name):
                 registry.impl(name, KEY_NAME, self.entry(name), False)
         self._let_higher_order_operators_through()
-        self._let_functorch_gradients_through()
+        self._wrap_backward()
         self._let_torchscript_traces_through()
         os.register_at_fork(after_in_child=self._stop_in_child)
 
@@ -120,7 +121,8 @@ class Interceptor:
         self.follow_gate()
 
     def follow_gate(self) -> None:
-        is_on = bool(self.gate) or threading.get_ident() in self._handled_threads
+        is_gated = bool(self.gate) and not self.is_dozing()
+        is_on = is_gated or threading.get_ident() in self._handled_threads
         _C._dispatch_tls_set_dispatch_key_included(self._key, is_on)
 
     def stop(self) -> None:
@@ -205,18 +207,25 @@ class Interceptor:
         for operator in ops._higher_order_ops.values():
             operator.fallthrough(self._key)
 
-    def _let_functorch_gradients_through(self) -> None:
-        """Under `torch.func`, backward passes wrapped scalars that torch cannot hand to Python."""
+    def _wrap_backward(self) -> None:
+        """Under `torch.func`, backward passes wrapped scalars that torch cannot hand to Python.
+
+        And a gate that was dozing may have woken on one of autograd's threads.
+        """
         autograd: Any = torch.autograd
         run_backward = autograd._engine_run_backward
 
         @functools.wraps(run_backward)
         def run(outputs: Any, *args: Any, **kwargs: Any) -> Any:
             is_wrapped = _C._functorch.is_functorch_wrapped_tensor
-            if not any(isinstance(root, torch.Tensor) and is_wrapped(root) for root in outputs):
-                return run_backward(outputs, *args, **kwargs)
-            with self.paused():
-                return run_backward(outputs, *args, **kwargs)
+            is_func = any(isinstance(root, torch.Tensor) and is_wrapped(root) for root in outputs)
+            was_dozing = self.is_dozing()
+            try:
+                with self.paused() if is_func else contextlib.nullcontext():
+                    return run_backward(outputs, *args, **kwargs)
+            finally:
+                if was_dozing:
+                    self.follow_gate()
 
         autograd._engine_run_backward = run
 

@@ -9,9 +9,11 @@ import torch
 
 from snugfit.torch_internals.dispatch import KEY_NAME, OWN_NAMESPACE, interceptor
 
+_Kernels = dict[str, Callable[..., Any]]  # by their dispatch keys
+
 
 def define_operator(
-    schema: str, kernel: Callable[..., Any], outline: Callable[..., Any], function: Any
+    schema: str, kernels: _Kernels, outline: Callable[..., Any], function: Any
 ) -> Callable[..., torch.Tensor]:
     """`outline` gives its result on the meta device. Its facts go in the operator table.
 
@@ -19,7 +21,7 @@ def define_operator(
     dispatch before the arguments. `register_autograd` would take longer than a small product.
     """
     library, name = _library(), schema.partition("(")[0]
-    operator = _define(schema, kernel, "CPU", outline)
+    operator = _define(schema, {**kernels, "Meta": outline})
 
     def below_autograd(*args: Any) -> torch.Tensor:
         with torch._C._AutoDispatchBelowAutograd():
@@ -37,7 +39,7 @@ def define_update(
     schema: str, kernel: Callable[..., Any], outline: Callable[..., Any]
 ) -> Callable[..., torch.Tensor]:
     """An operator with no gradient, whose kernel is torch's own operators on any device."""
-    return _define(schema, kernel, "CompositeExplicitAutograd", outline)
+    return _define(schema, {"CompositeExplicitAutograd": kernel, "Meta": outline})
 
 
 def parallel_for_address() -> int | None:
@@ -45,15 +47,13 @@ def parallel_for_address() -> int | None:
     return ctypes.cast(ctypes.CDLL(torch._C.__file__).torch_parallel_for, ctypes.c_void_p).value
 
 
-def _define(
-    schema: str, kernel: Callable[..., Any], backend: str, outline: Callable[..., Any]
-) -> Callable[..., torch.Tensor]:
+def _define(schema: str, kernels: _Kernels) -> Callable[..., torch.Tensor]:
     library, name = _library(), schema.partition("(")[0]
     # The key is only ever on once there is an interceptor, and making one takes time.
     entry = functools.cache(lambda: interceptor().entry(f"{OWN_NAMESPACE}::{name}"))
     library.define(schema)
-    library.impl(name, kernel, backend)
-    library.impl(name, outline, "Meta")
+    for backend, kernel in kernels.items():
+        library.impl(name, kernel, backend)
     library.m.impl(name, KEY_NAME, lambda *args: entry()(*args), False)
     operator: Callable[..., torch.Tensor] = getattr(getattr(torch.ops, OWN_NAMESPACE), name).default
     return operator

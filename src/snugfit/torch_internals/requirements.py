@@ -38,7 +38,8 @@ NAMES = {
         _C._autograd.SavedTensor.unpack_hook Tensor._fix_weakref Tensor._use_count
         UntypedStorage._cdata _C._to_dlpack Tensor._make_wrapper_subclass _C.__file__
         _C._AutoDispatchBelowAutograd _C._any_requires_grad
-        Tensor._version Tensor._backward_hooks Tensor._post_accumulate_grad_hooks
+        _C.TensorBase.untyped_storage Tensor._version
+        Tensor._backward_hooks Tensor._post_accumulate_grad_hooks
     """,
     "compute": "_C._select_conv_backend _C._conv_determine_backend_memory_format",
     "gpu_memory": """
@@ -57,7 +58,9 @@ NAMES = {
         UntypedStorage._share_cuda_ UntypedStorage._write_file
     """,
     "collectives": "_C._distributed_c10d.Work.unbox",  # only builds with `distributed` have it
-    "CUDA": "_C._host_emptyCache _C._cuda_getCurrentRawStream cuda.memory._snapshot",
+    "CUDA": """
+        _C._host_emptyCache _C._cuda_getCurrentRawStream cuda.memory._snapshot cuda._lazy_init
+    """,
 }
 
 

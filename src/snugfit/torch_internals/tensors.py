@@ -23,6 +23,9 @@ ADDRESS_GIVERS = tuple(
 # The methods that replace a storage's memory without the dispatcher.
 STORAGE_REPLACERS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")
 
+# In `torch.cuda`. torch's C++ looks it up anew before it makes its first tensor on a GPU.
+CUDA_STARTER = "_lazy_init"
+
 without_overrides: Callable[[], AbstractContextManager[None]] = _C.DisableTorchFunction
 
 to_dlpack: Callable[..., Any] = _C._to_dlpack
@@ -147,7 +150,9 @@ def storages_in(value: Any) -> Iterator[torch.UntypedStorage]:
     ):
         yield from storages_in(inner)
     elif _C._has_storage(value):
-        yield value.untyped_storage()
+        with without_overrides():  # a frozen weight's own method would decode it
+            storage = _C.TensorBase.untyped_storage(value)
+        yield storage
 
 
 def existing_tensors() -> Iterator[torch.Tensor]:

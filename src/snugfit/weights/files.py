@@ -11,7 +11,10 @@ from typing import NamedTuple
 import torch
 
 from snugfit.errors import DataError, StorageError
-from snugfit.units import round_up
+from snugfit.sources import set_source
+from snugfit.units import MIB, round_up
+
+_SENT_BYTES = 2 * MIB  # at a time
 
 _LIBC = ctypes.CDLL(None, use_errno=True)
 _LIBC.mmap.restype = ctypes.c_ssize_t
@@ -40,21 +43,26 @@ class File:
         return torch.frombuffer(pages, dtype=torch.uint8)[offset - start :][:size_bytes]
 
     def read(self, offsets: Sequence[int], size_bytes: int) -> torch.Tensor:
-        """So many bytes from each offset. They pass through the page cache, and do not stay."""
+        """So many bytes from each offset."""
         data = bytearray(len(offsets) * size_bytes)
+        self.read_into(memoryview(data), offsets)
+        return torch.frombuffer(data or bytearray(1), dtype=torch.uint8)[: len(data)]
+
+    def read_into(self, data: memoryview, offsets: Sequence[int]) -> None:
+        """An equal part from each offset. They pass through the page cache, and do not stay."""
+        size_bytes = len(data) // max(len(offsets), 1)
         ranges = {_pages(offset, size_bytes) for offset in offsets} if data else ()
         try:
             for start, length in ranges:  # so that the drive has them all to work on
                 os.posix_fadvise(self._fd, start, length, os.POSIX_FADV_WILLNEED)
             for index, offset in enumerate(offsets):
-                into = memoryview(data)[index * size_bytes :][:size_bytes]
+                into = data[index * size_bytes :][:size_bytes]
                 if os.preadv(self._fd, [into], offset) != size_bytes:
                     raise DataError(f"{self.path} has been cut short while it was in use.")
             for start, length in ranges:
                 os.posix_fadvise(self._fd, start, length, os.POSIX_FADV_DONTNEED)
         except OSError as error:
             raise StorageError(f"{self.path} cannot be read: {error.strerror}.") from error
-        return torch.frombuffer(data or bytearray(1), dtype=torch.uint8)[: len(data)]
 
 
 class Extent(NamedTuple):
@@ -70,6 +78,18 @@ class Extent(NamedTuple):
 
     def read(self) -> torch.Tensor:
         return self.file.read([self.offset], self.size_bytes)
+
+    def send_to(self, device: torch.device) -> torch.Tensor:
+        """A GPU's budget can evict the result with no write, and read it from here again."""
+
+        def read_into(data: memoryview, start: int) -> None:
+            self.file.read_into(data, [self.offset + start])
+
+        tensor = torch.empty(self.size_bytes, dtype=torch.uint8, device=device)
+        for start in range(0, self.size_bytes, _SENT_BYTES):
+            tensor[start : start + _SENT_BYTES] = self.part(start, start + _SENT_BYTES).read()
+        set_source(tensor.untyped_storage(), read_into)
+        return tensor
 
 
 def _pages(offset: int, size_bytes: int) -> tuple[int, int]:

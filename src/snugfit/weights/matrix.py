@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -19,7 +19,11 @@ from snugfit.weights.precision import Precision
 # is cut finely, since the loss has the logits of a whole slab at once.
 _MAX_SLAB_BYTES, _MAX_WHOLE_ROWS, SLAB_ROWS = 48 * MIB, 30_000, 2048
 
+_MAX_GPU_VALUES = 2**23  # a GPU decodes a whole slab at once
+
 _MAX_PARTS = 256
+
+_CPU = torch.device("cpu")
 
 PIECE_VALUES = 2**19  # at a time, where all of a matrix is read in turn
 
@@ -56,6 +60,7 @@ class Matrix:
     head_rows: int = 0
     scales: Scales | None = None
     update: LowRank | None = None  # of an adapter that has been merged
+    device: torch.device = _CPU  # of its slabs, its update, and what `take` gives
 
     @property
     def rows(self) -> int:
@@ -72,8 +77,21 @@ class Matrix:
         count = self.rows if is_whole else SLAB_ROWS
         if not is_whole and self.rows <= _MAX_WHOLE_ROWS:
             count = -(-self.rows // -(-self.extent.size_bytes // _MAX_SLAB_BYTES))
+        load = Extent.map
+        if self.device != _CPU:
+            cuts = -(-math.prod(self.shape) // _MAX_GPU_VALUES)
+            count = min(count, -(-self.rows // cuts))
+            load = functools.partial(Extent.send_to, device=self.device)
         with torch.inference_mode(False):
-            return [self._slab(*rows, is_mapped=True) for rows in self._cut(count)]
+            return [self._slab(*rows, load) for rows in self._cut(count)]
+
+    def to(self, device: torch.device) -> "Matrix":
+        """Its slabs go to a GPU as they are encoded, when they are first asked for."""
+        if device == self.device:
+            return self
+        if update := self.update:
+            update = update._replace(down=update.down.to(device), up=update.up.to(device))
+        return dataclasses.replace(self, device=device, update=update)
 
     def multiply(
         self,
@@ -130,17 +148,17 @@ class Matrix:
         if numbers and not 0 <= min(numbers) <= max(numbers) < self.rows:
             raise IndexError("index out of range in self")
         if not self.has_plain_rows:
-            return self.decode()[rows]
+            return self.decode()[numbers].to(self.device)
         size_bytes = self.encoding.size_bytes(self.shape[-1])
         offsets = [self.extent.offset + number * size_bytes for number in numbers]
         layout = Layout(self.encoding.number, len(numbers), self.shape[-1])
         values = kernels.available()[0].decode([self.extent.file.read(offsets, size_bytes)], layout)
-        return self._updated(values, rows)
+        return self._updated(values.to(self.device), rows)
 
     def pieces(self, unit_rows: int = 1) -> Iterator[torch.Tensor]:
-        """All of its rows in turn, in float32, with little in memory at a time."""
+        """All of its rows in turn, in float32 on the CPU, with little in memory at a time."""
         for start, stop in self._cut(PIECE_VALUES // self.shape[-1] + 1, unit_rows):
-            _, layout, parts = self._slab(start, stop, is_mapped=False)
+            _, layout, parts = self._slab(start, stop, Extent.read)
             yield self._updated(kernels.available()[0].decode(parts, layout), slice(start, stop))
 
     def decode(self) -> torch.Tensor:
@@ -177,7 +195,9 @@ class Matrix:
         return merged
 
     def _updated(self, values: torch.Tensor, rows: torch.Tensor | slice) -> torch.Tensor:
-        return values.addmm_(self.update.up[rows], self.update.down) if self.update else values
+        if not self.update:
+            return values
+        return values.addmm_(self.update.up[rows].to(values), self.update.down.to(values))
 
     def _cut(self, count: int, unit_rows: int = 1) -> Iterator[tuple[int, int]]:
         """Into about so many rows. No cut parts a head, or values that share a scale."""
@@ -186,20 +206,20 @@ class Matrix:
         count += -count % unit
         return ((start, min(start + count, self.rows)) for start in range(0, self.rows, count))
 
-    def _slab(self, start: int, stop: int, *, is_mapped: bool) -> Slab:
+    def _slab(self, start: int, stop: int, load: Callable[[Extent], torch.Tensor]) -> Slab:
         columns, encoding, scales = self.shape[-1], self.encoding, self.scales
 
         def part(extent: Extent, values: int, size_bytes: int) -> torch.Tensor:
             """`extent` has so many bytes for each so many values."""
             first, last = start * columns // values, -(-stop * columns // values)
-            extent = extent.part(first * size_bytes, last * size_bytes)
-            return extent.map() if is_mapped else extent.read()
+            return load(extent.part(first * size_bytes, last * size_bytes))
 
         layout = Layout(encoding.number, stop - start, columns, self.head_rows)
         parts = [part(self.extent, encoding.block_values, encoding.block_bytes)]
         if scales:
             layout = layout._replace(scale_block=scales.block, outer_block=scales.outer_block)
-            parts += scales.table, part(scales.scales, scales.block, 1 if scales.outer_block else 4)
+            table = scales.table.to(parts[0].device)
+            parts += table, part(scales.scales, scales.block, 1 if scales.outer_block else 4)
         if scales and scales.outer_scales:
             parts.append(part(scales.outer_scales, scales.block * scales.outer_block, 4))
         return Slab(start, layout, parts)

@@ -13,8 +13,8 @@ from typing import Any
 
 import torch
 
-from snugfit.torch_internals import define_operator
-from snugfit.weights import kernels
+from snugfit.torch_internals import bare_kernels, define_operator
+from snugfit.weights import kernels, on_gpu
 from snugfit.weights.kernels import Layout
 
 
@@ -50,9 +50,26 @@ def _product(
     return result
 
 
+def _product_on_gpu(
+    inputs: torch.Tensor,
+    parts: list[torch.Tensor],
+    layout: list[int],
+    precision: int,
+    is_transposed: bool,
+    narrow: torch.Tensor | None,
+    up: torch.Tensor | None,
+    *_: Any,
+) -> torch.Tensor:
+    with bare_kernels():  # autocast is on in a backward pass that a program starts under it
+        result = on_gpu.multiply(inputs, parts, Layout(*layout), is_transposed)
+        if narrow is not None and up is not None:
+            result.addmm_(narrow, up if is_transposed else up.T)
+    return result
+
+
 def _thin(few_rows: torch.Tensor, large: torch.Tensor, *, is_transposed: bool) -> torch.Tensor:
     """With the large matrix in the weights' place. On such shapes MKL can be ten times as slow."""
-    if torch.is_grad_enabled():  # for a second derivative, which weights do not get
+    if large.is_cuda or torch.is_grad_enabled():  # weights get no second derivative
         return few_rows @ (large if is_transposed else large.T)
     weights = [large.contiguous()], Layout(0, *large.shape), 0
     return product(few_rows, *weights, is_transposed, None, None, None, 1.0)
@@ -84,7 +101,7 @@ class _Product(torch.autograd.Function):
 product = define_operator(
     "frozen_product(Tensor inputs, Tensor[] parts, int[] layout, int precision, "
     "bool is_transposed, Tensor? narrow, Tensor? up, Tensor? down, float scaling) -> Tensor",
-    _product,
+    {"CPU": _product, "CUDA": _product_on_gpu},
     _new_product,
     _Product,
 )

@@ -57,7 +57,7 @@ class FrozenWeight(torch.Tensor):
         shape, strides = (len(range(rows)[view.rows]), *rest), None
         if view.is_turned:
             shape, strides = shape[::-1], (1, shape[1])
-        weight: FrozenWeight = wrapper_tensor(cls, shape, strides)
+        weight: FrozenWeight = wrapper_tensor(cls, shape, strides, device=content.held.device)
         weight._content, weight._view = content, view
         return weight
 
@@ -80,7 +80,13 @@ class FrozenWeight(torch.Tensor):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
-        if isinstance(value, FrozenWeight) and value.shape == self.shape:
+        if isinstance(value, FrozenWeight) and value.device != self.device:
+            moved = FrozenWeight(value._content, value._view)
+            vars(moved).update(vars(self) | vars(moved))
+            torch.utils.swap_tensors(self, moved)
+            if matrix := matrix_of(self):
+                _ = matrix.slabs  # now, so that a first step is like the rest
+        elif isinstance(value, FrozenWeight) and value.shape == self.shape:
             self._content, self._view = value._content, value._view
         else:
             self._become(value, self.requires_grad)
@@ -131,12 +137,10 @@ class FrozenWeight(torch.Tensor):
     ) -> Any:
         if (view := _view_after(operator, *args)) is not None:
             return FrozenWeight(args[0]._content, view)
-        if (
-            operator is _aten.clone.default
-            and (matrix := _stored(args[0]))
-            and not args[0]._view.is_turned
+        if (device := _device_of_copy(operator, args[0], kwargs or {})) and (
+            matrix := _stored(args[0])
         ):
-            return frozen(matrix, args[0].precision)
+            return frozen(matrix.to(device), args[0].precision)
         roles = list(argument_roles(operator))
         given = dict(zip((name for name, *_ in roles), args, strict=False)) | (kwargs or {})
         plain = {n: _values_of(given[n], widens=aliased) for n, aliased, _ in roles if n in given}
@@ -161,7 +165,7 @@ def pieces_of(weight: torch.Tensor, unit_rows: int = 1) -> Iterator[torch.Tensor
     """The values of any weight in order, a multiple of so many rows at a time."""
     if matrix := matrix_of(weight.detach()):
         return matrix.pieces(unit_rows)
-    values: torch.Tensor = _values_of(weight.detach(), widens=False)
+    values: torch.Tensor = _values_of(weight.detach(), widens=False).cpu()
     if values.ndim < 2 or not values.numel():
         return iter([values])
     return iter(torch.split(values, round_up(PIECE_VALUES // values[0].numel() + 1, unit_rows)))
@@ -175,12 +179,14 @@ def linear(
 ) -> torch.Tensor | None:
     """None if torch must do it. `options` are those of `Matrix.multiply`."""
     matrix = matrix_of(weight)
-    if not (matrix and len(matrix.shape) == 2 and input.is_cpu and input.is_floating_point()):
+    if not (matrix and len(matrix.shape) == 2 and input.is_floating_point()):
         return None
-    if torch.is_autocast_enabled("cpu"):
-        with torch.autocast("cpu", enabled=False):
+    if input.device != matrix.device:
+        return None
+    if torch.is_autocast_enabled(kind := input.device.type):
+        with torch.autocast(kind, enabled=False):
             result = linear(input.float(), weight, bias, **options)
-        return None if result is None else result.to(torch.get_autocast_dtype("cpu"))
+        return None if result is None else result.to(torch.get_autocast_dtype(kind))
     rows = input.reshape(input.shape[:-1].numel(), input.shape[-1]).float()
     result = matrix.multiply(rows, weight.precision, **options)
     result = result if bias is None else result + bias
@@ -244,6 +250,16 @@ def _view_after(operator: Any, weight: Any = None, *args: Any) -> _View | None:
     return _View(slice(kept.start, kept.stop), is_turned) if is_plain else None
 
 
+def _device_of_copy(operator: Any, weight: Any, options: dict[str, Any]) -> torch.device | None:
+    """If an operator only copies a weight, to where it can stay encoded."""
+    if operator not in (_aten.clone.default, _aten._to_copy.default) or weight._view.is_turned:
+        return None
+    device = torch.device(options.get("device") or weight.device)
+    if options.get("dtype") not in (None, torch.float32) or device.type not in ("cpu", "cuda"):
+        return None
+    return torch.empty(0, device=device).device  # with its index
+
+
 def _stored(weight: FrozenWeight) -> Matrix | None:
     """Its rows, if they are still in their file."""
     held, rows = weight._content.held, weight._view.rows
@@ -261,9 +277,9 @@ def _values_of(value: Any, *, widens: bool) -> Any:
     content, view = value._content, value._view
     with torch.inference_mode(False), torch.no_grad():
         if not widens and (matrix := _stored(value)):
-            return view._replace(rows=slice(None)).of(matrix.decode())
+            return view._replace(rows=slice(None)).of(matrix.decode().to(matrix.device))
         if isinstance(content.held, Matrix):
-            content.held = content.held.decode()
+            content.held = content.held.decode().to(content.held.device)
         return view.of(content.held)
 
 

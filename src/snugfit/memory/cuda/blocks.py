@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 import torch
 
 from snugfit.memory.cuda.tiers import Piece, Transfer
+from snugfit.sources import source_of
 from snugfit.torch_internals import storage_address, storage_bytes
 from snugfit.trace.recording import BlockRecord
 
@@ -44,6 +45,11 @@ class Block:
 
     def storage(self) -> torch.UntypedStorage | None:
         return self.reference()
+
+    @property
+    def is_in_file(self) -> bool:
+        """As a frozen weight is. It can leave with no write."""
+        return source_of(self.reference()) is not None
 
     @property
     def rest_bytes(self) -> int:
@@ -158,7 +164,9 @@ class Ledger:
 
     def _record(self, block: Block, ended: int) -> BlockRecord:
         older = block.born_in_step != self._steps or block.number < self._first_traced
-        return BlockRecord(block.size_bytes, ended, older, False, self.is_changing(block))
+        return BlockRecord(
+            block.size_bytes, ended, older, block.is_in_file, self.is_changing(block)
+        )
 
 
 def _has_memory(storage: torch.UntypedStorage) -> bool:

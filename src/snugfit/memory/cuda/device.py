@@ -3,13 +3,15 @@
 import contextlib
 import functools
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from snugfit.errors import OptionError, SnugfitError
+from snugfit.system.patching import wrapped
 from snugfit.torch_internals import (
+    CUDA_STARTER,
     current_raw_stream,
     expands_segments,
     release_pinned_memory,
@@ -120,9 +122,13 @@ class Gpu:
         """torch rounds the size up to a power of two."""
         return torch.empty(size_bytes, dtype=torch.uint8, device="cpu", pin_memory=True)
 
+    def drain(self) -> None:
+        """Waits for every stream."""
+        torch.cuda.synchronize(self.device)
+
     def release_pinned(self) -> None:
         """torch keeps a buffer until the streams that have used it are past its freeing."""
-        torch.cuda.synchronize(self.device)
+        self.drain()
         release_pinned_memory()
 
     def usage(self) -> Usage:
@@ -172,8 +178,19 @@ def has_idle_cuda() -> bool:
 
 
 def is_sharing_memory() -> bool:
-    """Whether the program has begun to use a GPU whose memory is the host's."""
-    return torch.cuda.is_initialized() and bool(torch.cuda.get_device_properties().is_integrated)
+    """Whether the GPU's memory is the host's. It starts CUDA."""
+    return bool(torch.cuda.get_device_properties().is_integrated)
+
+
+def when_cuda_starts(callback: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
+    """Calls back before the first tensor is made on a GPU, and maybe again after that."""
+
+    def start(original: Callable[[], None]) -> None:
+        original()
+        callback()
+
+    is_built = torch.backends.cuda.is_built()
+    return wrapped(torch.cuda, CUDA_STARTER, start) if is_built else _UNCHANGED
 
 
 def is_out_of_memory(error: BaseException) -> bool:

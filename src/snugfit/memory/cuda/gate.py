@@ -10,6 +10,7 @@ import torch
 from snugfit.memory.backend import Taping
 from snugfit.memory.cuda.backend import CudaBackend
 from snugfit.memory.cuda.blocks import Block
+from snugfit.memory.cuda.dozing import Dozer
 from snugfit.memory.cuda.grouping import in_groups
 from snugfit.memory.cuda.launcher import Launcher
 from snugfit.memory.cuda.operators import Operator, storages_of
@@ -33,13 +34,19 @@ class Gate:
     """Threads take turns under `lock`, which a kernel holds only while it is queued."""
 
     def __init__(
-        self, vtensors: VTensors, launcher: Launcher, backend: CudaBackend, loop: StepLoop
+        self,
+        vtensors: VTensors,
+        launcher: Launcher,
+        backend: CudaBackend,
+        loop: StepLoop,
+        dozer: Dozer,
     ) -> None:
         self.lock = threading.RLock()
         self.device_type = backend.device_type
-        self.step_thread: int | None = None  # None while the loop is to see no operators
+        self._step_thread: int | None = None  # of the last step
+        self._is_looping = False  # the step loop is to see its operators
         self._vtensors, self._gpu, self._ledger = vtensors, vtensors.gpu, vtensors.ledger
-        self._launcher, self._backend, self._loop = launcher, backend, loop
+        self._launcher, self._backend, self._loop, self._dozer = launcher, backend, loop, dozer
         self._interceptor = interceptor()
         self._group_bytes = int(_GROUP_SHARE * vtensors.budget.total_bytes)
         self._foreign_threads: list[int] = []  # those inside another library's operator
@@ -57,9 +64,20 @@ class Gate:
             results = [self._run(Operator(self._gpu, info, group, kwargs)) for group in groups]
             return None if results[0] is None else [item for items in results for item in items]
 
+    def begin_step(self, *, is_ample: bool) -> None:
+        self._step_thread, self._is_looping = threading.get_ident(), not is_ample
+        if is_ample:
+            self._dozer.begin_step()
+
+    def end_step(self, *, has_finished: bool) -> None:
+        self._is_looping = False
+        self._dozer.end_step(has_finished=has_finished)
+
     def run_foreign(self, run: Callable[[], Any], arguments: list[Any]) -> Any:
         with self._interceptor.paused():
-            self.leave_alone(storages_in(arguments))
+            if storages := list(filter(self._gpu.owns, storages_in(arguments))):
+                self._dozer.is_allowed = False
+                self.leave_alone(storages)
         self._foreign_threads.append(thread := threading.get_ident())
         try:
             return run()
@@ -133,12 +151,14 @@ class Gate:
         if operator.info.row.hidden_writes:  # a copy of such an argument would go stale
             self.leave_alone(storages_in(operator.secretly_written()))
         if thread in self._foreign_threads or in_transform() or not gpu.is_current(gpu.compute):
+            self._dozer.is_allowed = False
             self.leave_alone(operator.storages)
             result = launcher.launch(operator, [None] * len(operator.storages)).result
             self.leave_alone(storages_in(result))
             return result
-        is_in_step = self.step_thread and (thread == self.step_thread or in_backward())
-        if not (is_in_step and self._loop.run):
+        is_own_thread = thread == self._step_thread or in_backward()
+        self._dozer.is_allowed &= is_own_thread or not self._step_thread
+        if not (is_own_thread and self._is_looping and self._loop.run):
             return self._backend.launch_operator(operator, Taping.NO).result
         try:
             self._backend.current = operator

@@ -13,7 +13,13 @@ from snugfit.memory.cuda.device import is_out_of_memory, requested_bytes
 from snugfit.memory.cuda.operators import Operator, OperatorProfile, OperatorProfiles
 from snugfit.memory.cuda.vtensors import VTensors
 from snugfit.memory.recompute.generators import Draw, drawing
-from snugfit.torch_internals import bare_kernels, storage_bytes
+from snugfit.torch_internals import (
+    bare_kernels,
+    existing_tensors,
+    saved_in_graphs,
+    storage_bytes,
+    storages_in,
+)
 from snugfit.units import MIB
 
 _Result = TypeVar("_Result")
@@ -52,6 +58,7 @@ class Launcher:
     def __init__(self, vtensors: VTensors) -> None:
         self.exact = True
         self.retries = 0
+        self.largest_bytes = 0  # of an operator's results and workspace
         self.is_timing = self.is_in_kernel = False
         self.profiles = OperatorProfiles()
         self._vtensors, self._gpu = vtensors, vtensors.gpu
@@ -61,6 +68,15 @@ class Launcher:
     def blocks_of(self, storages: Iterable[torch.UntypedStorage]) -> list[Block | None]:
         ledger = self._ledger
         return [ledger.find(s) or ledger.add(s, is_new=False) for s in storages]
+
+    def find_tensors(self) -> None:
+        """Takes on those that were made, or resized, where no gate saw it."""
+        for block in list(self._ledger.blocks.values()):
+            if block.is_present and (storage := block.storage()) is not None:
+                self._forget_if_resized(storage, block)
+        tensors = list(existing_tensors())
+        self.blocks_of(filter(self._gpu.owns, storages_in([*tensors, *saved_in_graphs(tensors)])))
+        self.look_at_memory()
 
     def launch(
         self, operator: Operator, blocks: Sequence[Block | None], state: torch.Tensor | None = None
@@ -75,12 +91,15 @@ class Launcher:
                 operator, needed, lambda: self._attempt(operator, blocks, profile, state)
             )
         if operator.info.resizes:
-            self._forget_resized(operator, blocks)
+            for storage, block in dict(zip(operator.storages, blocks, strict=True)).items():
+                self._forget_if_resized(storage, block)
         made = [s for s in operator.made_storages(result, self._gpu) if not self._ledger.find(s)]
         created = [block.number for s in made if (block := self._ledger.add(s, is_new=True))]
         self._launches += 1
         if not profile.is_measured or self._launches % _OPERATORS_PER_LOOK == 0:
             profile.is_measured = True
+            taken_bytes = profile.result_bytes + profile.workspace_bytes
+            self.largest_bytes = max(self.largest_bytes, taken_bytes)
             self.look_at_memory()
         return Launch(result, created, profile, draw)
 
@@ -122,9 +141,18 @@ class Launcher:
         self._vtensors.make_room(0)
         self._gpu.release_cache()
         while (excess_bytes := self._gpu.usage().reserved_bytes - self._budget.cap_bytes) > 0:
-            if not self._vtensors.evict(excess_bytes):
+            if not (self._vtensors.prepare_to_move() and self._vtensors.evict(excess_bytes)):
                 return
             self._gpu.release_cache()
+
+    def give_up_exactness(self, operator: object) -> None:
+        if self.exact:
+            self.exact = False
+            warn(
+                f"{operator} was refused a workspace on the GPU, and did without. Its results may "
+                "differ from plain PyTorch's in their last bits. More gpu_memory keeps them "
+                "identical."
+            )
 
     def _insist(
         self, subject: object, blocks: Sequence[Block], work: Callable[[], _Result]
@@ -142,7 +170,11 @@ class Launcher:
                 asked_bytes = requested_bytes(error)
             self.retries += 1
             self.look_at_memory()
-            if self._budget.widen(asked_bytes) or (asked_bytes and vtensors.make_gap(asked_bytes)):
+            if self._budget.widen(asked_bytes):
+                continue
+            if not vtensors.prepare_to_move():
+                raise self._explain(subject, blocks, asked_bytes)
+            if asked_bytes and vtensors.make_gap(asked_bytes):
                 continue
             if vtensors.evict(relief_bytes := max(2 * relief_bytes, asked_bytes)):
                 if not asked_bytes:  # the driver may have refused a library, which has no cache
@@ -213,7 +245,7 @@ class Launcher:
             if isinstance(error, BudgetError) or not (failures or is_out_of_memory(error)):
                 raise
             if failures > 1 and is_out_of_memory(error):  # cuDNN remembers what it fell back on
-                self._give_up_exactness(operator)
+                self.give_up_exactness(operator)
             if not operator.is_repeatable:
                 raise _Unrepeatable(requested_bytes(error)) from None
             raise torch.OutOfMemoryError(str(error)) from None
@@ -231,19 +263,9 @@ class Launcher:
                 spare_bytes = self._budget.cap_bytes - after.allocated_bytes
                 profile.workspace_bytes = max(min(handed_out_bytes - kept_bytes, spare_bytes), 0)
             if after.failures > before.failures:
-                self._give_up_exactness(operator)
+                self.give_up_exactness(operator)
         return result
 
-    def _forget_resized(self, operator: Operator, blocks: Sequence[Block | None]) -> None:
-        for storage, block in dict(zip(operator.storages, blocks, strict=True)).items():
-            if block and storage_bytes(storage) != block.size_bytes:
-                self._vtensors.forget(block)
-
-    def _give_up_exactness(self, operator: Operator) -> None:
-        if self.exact:
-            self.exact = False
-            warn(
-                f"{operator} was refused a workspace on the GPU, and did without. Its results may "
-                "differ from plain PyTorch's in their last bits. More gpu_memory keeps them "
-                "identical."
-            )
+    def _forget_if_resized(self, storage: torch.UntypedStorage, block: Block | None) -> None:
+        if block and storage_bytes(storage) != block.size_bytes:
+            self._vtensors.forget(block)

@@ -53,9 +53,12 @@ def machine_for(
 ) -> Machine:
     """The link counts as slower by the drive's time for the share of the bytes that reach it."""
     file, pool = tiers.file, tiers.pool
-    moved_bytes = file.written_bytes + file.read_bytes
+    moved_bytes = file.written_bytes + tiers.fetched_from_drive_bytes
     drive_speed = moved_bytes / file.seconds if file.seconds else _UNTIMED_BYTES_PER_SECOND
-    share = tiers.peak_on_drive_bytes / max(tiers.peak_on_drive_bytes + pool.size_bytes, 1)
+    share = max(
+        tiers.peak_on_drive_bytes / max(tiers.peak_on_drive_bytes + pool.size_bytes, 1),
+        min(tiers.fetched_from_drive_bytes / max(tiers.fetched_bytes, 1), 1),  # frozen weights too
+    )
     down, up = (1 / (1 / speed + share / drive_speed) for speed in speeds[:2])
     return Machine(
         room_bytes,

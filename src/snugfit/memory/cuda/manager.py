@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import os
-import threading
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -14,6 +13,7 @@ from snugfit.memory.cuda.backend import CudaBackend
 from snugfit.memory.cuda.blocks import Ledger
 from snugfit.memory.cuda.budget import GpuBudget
 from snugfit.memory.cuda.device import Gpu
+from snugfit.memory.cuda.dozing import Dozer
 from snugfit.memory.cuda.gate import Gate
 from snugfit.memory.cuda.launcher import Launcher
 from snugfit.memory.cuda.patches import patches
@@ -25,7 +25,7 @@ from snugfit.memory.manager import Manager, Tuning
 from snugfit.memory.plan_cache import PlanCache
 from snugfit.memory.review import Spill
 from snugfit.memory.step_loop import StepLoop
-from snugfit.torch_internals import existing_tensors, gating, interceptor, require, storages_in
+from snugfit.torch_internals import gating, interceptor, require
 from snugfit.units import KIB, format_size
 
 _SMALLEST_BYTES = 128 * KIB
@@ -52,7 +52,9 @@ class GpuManager:
         self.tape = backend.tape
         self.plan_cache = PlanCache(tuning.planner, host.make_room_to_plan)
         self.loop = StepLoop(backend, self.tape, self.plan_cache, recomputes=tuning.recompute)
-        self._gate = Gate(self.vtensors, self.launcher, backend, self.loop)
+        self._dozer = Dozer(self.vtensors, self.launcher)
+        self.vtensors.prepare_to_move = self._dozer.prepare_to_move
+        self._gate = Gate(self.vtensors, self.launcher, backend, self.loop, self._dozer)
         self._guards = contextlib.ExitStack()
         self._steps = 0
         self._process = os.getpid()
@@ -87,8 +89,7 @@ class GpuManager:
             stack.callback(self.budget.end)
             with self._alone():
                 self.budget.start()
-                storages = storages_in(list(existing_tensors()))
-                self.launcher.blocks_of(filter(self.gpu.owns, storages))
+                self.launcher.find_tensors()
                 self.launcher.fit_under_cap()
             if (peak_bytes := self.gpu.usage().peak_reserved_bytes) > self.budget.total_bytes:
                 warn(
@@ -115,13 +116,13 @@ class GpuManager:
                 self._host.counters().fixed_bytes, traced=True
             )
             self.loop.begin(room_bytes=room_bytes, is_ample=is_ample, drops_greedily=False)
-            self._gate.step_thread = None if is_ample else threading.get_ident()
+            self._gate.begin_step(is_ample=is_ample)
         try:
             yield
             has_finished = True
         finally:
             with self._alone():
-                self._gate.step_thread = None
+                self._gate.end_step(has_finished=has_finished)
                 self.loop.end(has_finished=has_finished)
                 self.ledger.end_step()
         with self._alone():

@@ -39,6 +39,13 @@ _COMPARING_PACKAGES = ("safetensors", "huggingface_hub", "transformers", "torch"
 
 @contextlib.contextmanager
 def patches(gpu: Gpu, ledger: Ledger, gate: Gate) -> Iterator[None]:
+    def block_of(storage: torch.UntypedStorage) -> Block | None:
+        """One that was made while the gate dozed has none yet."""
+        if (block := ledger.find(storage)) or storage.device.type != "cuda":
+            return block
+        with gate.lock:
+            return ledger.add(storage, is_new=False) if gpu.owns(storage) else None
+
     def give(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
         with interceptor().paused(), without_overrides():
             gate.leave_alone(storages_in(owner))
@@ -52,17 +59,17 @@ def patches(gpu: Gpu, ledger: Ledger, gate: Gate) -> Iterator[None]:
     def address(original: _Method, tensor: torch.Tensor) -> Any:
         if not (is_ordinary(tensor, gpu.device.type) and _is_caller_comparing()):
             return export(original, tensor)
-        block = ledger.find(tensor.untyped_storage())
+        block = block_of(tensor.untyped_storage())
         offset_bytes = tensor.storage_offset() * tensor.element_size()
         return _name_of(block) + offset_bytes if block else original(tensor)
 
     def size(original: _Method, storage: torch.UntypedStorage) -> Any:
         block = ledger.find(storage)
-        return block.size_bytes if block else original(storage)
+        return block.size_bytes if block and not block.is_present else original(storage)
 
     def name(original: _Method, storage: torch.UntypedStorage) -> Any:
         """Savers tell tied tensors by their storage's address, and a real one would be reused."""
-        block = ledger.find(storage)
+        block = block_of(storage)
         return _name_of(block) if block else original(storage)
 
     def reaching(*, writes: bool) -> _Method:

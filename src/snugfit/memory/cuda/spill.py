@@ -13,6 +13,7 @@ import torch
 from snugfit.memory.budget import Budget
 from snugfit.memory.cpu.core import CoreOutOfMemory
 from snugfit.memory.cuda.extents import Extents
+from snugfit.sources import Source
 from snugfit.units import MIB, round_up
 
 BUFFER_BYTES = 4 * MIB
@@ -36,8 +37,14 @@ class SpillFile:
     def write(self, extent: range) -> None:
         self.written_bytes += self._transfer(os.pwritev, extent)
 
-    def read(self, extent: range) -> None:
-        self.read_bytes += self._transfer(os.preadv, extent)
+    def read(self, extent: range, source: Source | None) -> None:
+        """From the source instead, if there is one."""
+        if not source:
+            self.read_bytes += self._transfer(os.preadv, extent)
+            return
+        started = time.perf_counter()
+        source(memoryview(self._memory)[: len(extent)], extent.start)
+        self.seconds += time.perf_counter() - started
 
     def close(self) -> None:
         if self._fd is not None:

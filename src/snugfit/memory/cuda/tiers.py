@@ -15,6 +15,7 @@ import torch
 from snugfit.memory.cuda.device import Event, Gpu, Stream
 from snugfit.memory.cuda.pool import PinnedPool
 from snugfit.memory.cuda.spill import ALIGNMENT_BYTES, BUFFER_BYTES, SpillFile
+from snugfit.sources import Source
 from snugfit.torch_internals import bare_kernels
 from snugfit.units import round_up
 
@@ -25,6 +26,14 @@ class Piece(NamedTuple):
     start: int  # in its storage
     extent: range  # of the pool or the file
     on_drive: bool
+    source: Source | None = None  # it is in a model's own file, and `extent` is of its storage
+
+
+class _Part(NamedTuple):
+    """A piece, cut to the GPU's bytes that go with it."""
+
+    piece: Piece
+    data: torch.Tensor
 
 
 class Transfer(NamedTuple):
@@ -41,12 +50,15 @@ class Tiers:
     def __init__(self, gpu: Gpu, pool: PinnedPool, file: SpillFile) -> None:
         self.pool, self.file = pool, file
         self.sent_bytes = self.fetched_bytes = self.on_drive_bytes = self.peak_on_drive_bytes = 0
+        self.fetched_from_drive_bytes = 0
         self.stall_seconds = 0.0  # spent waiting for the drive
         self._gpu = gpu
         self._down, self._up, self._drives = (gpu.new_stream() for _ in range(3))
         self._worker = ThreadPoolExecutor(1, "snugfit spill")  # in order, so reads follow writes
 
-    def place(self, start: int, stop: int, make_room: Callable[[], bool]) -> list[Piece]:
+    def place(
+        self, start: int, stop: int, source: Source | None, make_room: Callable[[], bool]
+    ) -> list[Piece]:
         """Finds places for these bytes of a storage. `make_room` may free some of the pool."""
         pieces = []
         while start < stop:
@@ -56,24 +68,26 @@ class Tiers:
             elif make_room():
                 continue
             else:
-                pieces.append(self._place_on_drive(start, size_bytes))
+                pieces.append(self._place_on_drive(start, size_bytes, source))
             start += len(pieces[-1].extent)
         return pieces
 
     def free(self, pieces: list[Piece]) -> None:
-        for _, extent, on_drive in pieces:
-            (self.file.extents if on_drive else self.pool).give(extent)
-            self.on_drive_bytes -= len(extent) * on_drive
+        for _, extent, on_drive, source in pieces:
+            if not source:
+                (self.file.extents if on_drive else self.pool).give(extent)
+                self.on_drive_bytes -= len(extent) * on_drive
 
     def send(self, pieces: list[Piece], data: torch.Tensor, start: int) -> Transfer:
         """`data` is a storage's bytes from `start` on."""
-        parts = list(_parts(pieces, data, start))
-        self.sent_bytes += sum([len(extent) for _, extent, _ in parts])
+        parts = [part for part in _parts(pieces, data, start) if not part.piece.source]
+        self.sent_bytes += sum([len(part.piece.extent) for part in parts])
         return self._start(self._down, parts)
 
     def fetch(self, pieces: list[Piece], data: torch.Tensor) -> Transfer:
         """Fills `data`, which is a storage's first bytes."""
         self.fetched_bytes += data.nbytes
+        self.fetched_from_drive_bytes += sum([len(p.extent) for p in pieces if p.on_drive])
         return self._start(self._up, list(_parts(pieces, data, 0)))
 
     def fetch_again(self, failed: Transfer) -> Transfer:
@@ -85,19 +99,19 @@ class Tiers:
         if transfer.job:
             self._await(transfer.job)
 
-    def demote(self, piece: Piece) -> list[Piece]:
+    def demote(self, piece: Piece, source: Source | None) -> list[Piece]:
         """Moves a piece from the pool to the drive. Its transfers must have been finished."""
         lower: list[Piece] = []
         while (done := sum(len(p.extent) for p in lower)) < len(piece.extent):
-            lower.append(self._place_on_drive(piece.start + done, len(piece.extent) - done))
-        parts = list(_parts(lower, self.pool.view(piece.extent), piece.start))
+            lower.append(self._place_on_drive(piece.start + done, len(piece.extent) - done, source))
+        parts = [] if source else list(_parts(lower, self.pool.view(piece.extent), piece.start))
         self._gpu.mark(self._gpu.compute).synchronize()
 
         def write() -> None:
             with bare_kernels():
-                for _, extent, part in parts:
-                    self.file.buffer[: len(part)].copy_(part)
-                    self.file.write(extent)
+                for lowered, data in parts:
+                    self.file.buffer[: len(data)].copy_(data)
+                    self.file.write(lowered.extent)
 
         try:
             self._await(self._submit(write))
@@ -112,36 +126,38 @@ class Tiers:
         self.file.close()
         self.pool.close()
 
-    def _place_on_drive(self, start: int, max_bytes: int) -> Piece:
+    def _place_on_drive(self, start: int, max_bytes: int, source: Source | None) -> Piece:
+        if source:
+            return Piece(start, range(start, start + min(max_bytes, BUFFER_BYTES)), True, source)
         extent = self.file.extents.take(min(max_bytes, BUFFER_BYTES))
         self.on_drive_bytes += len(extent)
         self.peak_on_drive_bytes = max(self.peak_on_drive_bytes, self.on_drive_bytes)
         return Piece(start, extent, True)
 
-    def _start(self, stream: Stream, parts: list[tuple[bool, range, torch.Tensor]]) -> Transfer:
+    def _start(self, stream: Stream, parts: list[_Part]) -> Transfer:
         gpu, is_down = self._gpu, stream is self._down
         ready = gpu.mark(gpu.compute)
         stream.wait_event(ready)
-        for on_drive, extent, part in parts:
-            if not on_drive:
-                pinned = self.pool.view(extent)
-                gpu.copy(stream, *((pinned, part) if is_down else (part, pinned)))
-        spilled = [(extent, part) for on_drive, extent, part in parts if on_drive]
+        for piece, data in parts:
+            if not piece.on_drive:
+                pinned = self.pool.view(piece.extent)
+                gpu.copy(stream, *((pinned, data) if is_down else (data, pinned)))
+        spilled = [part for part in parts if part.piece.on_drive]
         work = functools.partial(self._spill, ready, spilled, is_down)
         return Transfer(gpu.mark(stream), self._submit(work) if spilled else None, work)
 
-    def _spill(self, ready: Event, parts: list[tuple[range, torch.Tensor]], is_down: bool) -> None:
+    def _spill(self, ready: Event, parts: list[_Part], is_down: bool) -> None:
         gpu, stream, file = self._gpu, self._drives, self.file
         stream.wait_event(ready)
         with bare_kernels():
-            for extent, part in parts:
-                buffer = file.buffer[: len(part)]
+            for piece, data in parts:
+                buffer = file.buffer[: len(data)]
                 if not is_down:
-                    file.read(extent)
-                gpu.copy(stream, *((buffer, part) if is_down else (part, buffer)))
+                    file.read(piece.extent, piece.source)
+                gpu.copy(stream, *((buffer, data) if is_down else (data, buffer)))
                 gpu.mark(stream).synchronize()
                 if is_down:
-                    file.write(extent)
+                    file.write(piece.extent)
 
     def _submit(self, job: Callable[[], None]) -> Future[None]:
         try:
@@ -160,13 +176,12 @@ class Tiers:
             self.stall_seconds += time.perf_counter() - started
 
 
-def _parts(
-    pieces: list[Piece], data: torch.Tensor, start: int
-) -> Iterator[tuple[bool, range, torch.Tensor]]:
-    """For each piece that has some of `data`: its tier, its extent, and that part."""
+def _parts(pieces: list[Piece], data: torch.Tensor, start: int) -> Iterator[_Part]:
+    """Of each piece that has some of `data`, which is a storage's bytes from `start` on."""
     size_bytes = data.nbytes
     for piece in pieces:
         first = piece.start - start
         if extent := piece.extent[: max(size_bytes - first, 0)]:
             is_whole = len(extent) == size_bytes
-            yield piece.on_drive, extent, data if is_whole else data[first : first + len(extent)]
+            own = data if is_whole else data[first : first + len(extent)]
+            yield _Part(piece._replace(extent=extent), own)

@@ -10,7 +10,7 @@ from typing import Concatenate, ParamSpec, TypeVar
 
 import torch
 
-from snugfit.errors import StorageError
+from snugfit.errors import DataError, StorageError
 from snugfit.memory.cuda.blocks import Block, Ledger
 from snugfit.memory.cuda.budget import GpuBudget
 from snugfit.memory.cuda.device import Gpu, is_out_of_memory
@@ -18,6 +18,7 @@ from snugfit.memory.cuda.fragments import cheapest_to_clear
 from snugfit.memory.cuda.spill import ALIGNMENT_BYTES
 from snugfit.memory.cuda.tiers import Tiers
 from snugfit.memory.recompute.calls import bytes_of
+from snugfit.sources import source_of
 from snugfit.system.signals import Uninterrupted
 from snugfit.torch_internals import bare_kernels, resize_storage, storage_address
 from snugfit.units import round_up
@@ -51,6 +52,7 @@ class VTensors:
     def __init__(self, gpu: Gpu, budget: GpuBudget, ledger: Ledger, tiers: Tiers) -> None:
         self.gpu, self.budget, self.ledger, self.tiers = gpu, budget, ledger, tiers
         self.evicted_bytes = 0  # outside any plan
+        self.prepare_to_move: Callable[[], bool] = lambda: True  # false if nothing may move now
         self._avoids_writes = self._is_moving = False
         # Each by number, and in order.
         self._leaving: dict[int, Block] = {}
@@ -104,9 +106,9 @@ class VTensors:
 
     def make_room(self, size_bytes: int) -> None:
         """As far as it can. A step that avoids writes uses up the slack first."""
-        if self._shortage(size_bytes) > 0 and self._await_room(size_bytes) > 0:
-            short_bytes = self._shortage(size_bytes)
-            self.evict(short_bytes, only_saved=self._avoids_writes)
+        is_short = self._shortage(size_bytes) > 0 and self._await_room(size_bytes) > 0
+        if is_short and self.prepare_to_move():
+            self.evict(self._shortage(size_bytes), only_saved=self._avoids_writes)
 
     def evict(self, size_bytes: int, *, only_saved: bool = False) -> bool:
         """Frees this much if it can, the longest unused first. Returns whether it freed any."""
@@ -114,8 +116,10 @@ class VTensors:
         while self._leaving and self.ledger.resident_bytes > target_bytes:
             self._finish(next(iter(self._leaving.values())))
         idle = [block for block in self.ledger.resident.values() if not block.pins]
+        if self.tiers.pool.is_full:
+            idle.sort(key=lambda block: not block.is_in_file)
         if self._avoids_writes:
-            saved = [block for block in idle if block.saved_bytes >= block.size_bytes]
+            saved = [b for b in idle if b.saved_bytes >= b.size_bytes or b.is_in_file]
             idle = saved if only_saved else list(dict.fromkeys(saved + idle))
         short_bytes, victims = self.ledger.resident_bytes - target_bytes, []
         for block in idle:
@@ -240,7 +244,8 @@ class VTensors:
         if start >= stop:
             self._release(block)
             return
-        pieces = self.tiers.place(start, stop, functools.partial(self._make_room_in_pool, block))
+        make_room = functools.partial(self._make_room_in_pool, block)
+        pieces = self.tiers.place(start, stop, source_of(storage), make_room)
         data = bytes_of(source)
         block.transfer = self.tiers.send(pieces, data[start - offset :] if start else data, start)
         block.pieces, block.held = block.pieces + pieces, storage
@@ -270,7 +275,7 @@ class VTensors:
         is_leaving = block.number in self._leaving
         try:
             self.tiers.finish(block.transfer)
-        except StorageError:
+        except (StorageError, DataError):
             if is_leaving:
                 self._stay(block)
             else:
@@ -333,4 +338,6 @@ class VTensors:
         for piece in list(block.pieces):
             if not piece.on_drive and piece.extent.start >= start:
                 index = block.pieces.index(piece)
-                block.pieces[index : index + 1] = self.tiers.demote(piece)
+                block.pieces[index : index + 1] = self.tiers.demote(
+                    piece, source_of(block.storage())
+                )
