@@ -109,13 +109,13 @@ def slow_drive(workload: str, turns: int) -> list[dict]:
 
 
 def together(workload: str, turns: int) -> list[dict]:
-    """The tuner needs five calls of each shape, and some come once a step."""
+    """torch on both cores is the limit."""
     contenders = [
-        Contender("plain", "plain", one_thread=True),
-        Contender("snugfit, CPU", "snugfit", AMPLE_MIB, one_thread=True),
+        replace(TUNED, label="tuned plain, both cores"),
+        replace(TUNED, label="tuned plain, one core", one_thread=True),
         Contender("snugfit, OpenCL", "snugfit", AMPLE_MIB, compute="opencl", one_thread=True),
     ]
-    return race(workload, contenders, turns, warm_up_steps=5)
+    return race(workload, contenders, turns)
 
 
 def no_help(workload: str, turns: int) -> list[dict]:
@@ -124,7 +124,7 @@ def no_help(workload: str, turns: int) -> list[dict]:
         Contender("snugfit, CPU", "snugfit", AMPLE_MIB),
         Contender("snugfit, OpenCL", "snugfit", AMPLE_MIB, compute="opencl"),
     ]
-    return race(workload, contenders, turns, warm_up_steps=5)
+    return race(workload, contenders, turns)
 
 
 def planning(operators: str, turns: int) -> list[dict]:
@@ -158,7 +158,7 @@ SUITES = {
     "compiled": Suite(functools.partial(against, "torch.compile", "compile"), _LARGE, 3),
     "forecast": Suite(lambda _, turns: forecast_errors("microsoft/resnet-50", turns), ("R",), 3),
     "kernels": Suite(lambda _, turns: kernel_seconds(turns), ("all",), 15),
-    "together": Suite(together, ("D", "R"), 3),
+    "together": Suite(together, ("D", "R", "ViT", "Q"), 3),
     "no-help": Suite(no_help, ("D", "R"), 20),
     "cards": Suite(lambda case, _: simulated_cards(case), _LARGE, 1),
     "cuda": Suite(gpu.race_on_gpu, tuple(gpu.CASES), 7),

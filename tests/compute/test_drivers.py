@@ -58,16 +58,17 @@ def test_operators_keep_the_rules_of_a_route(stand_in, traits, route):
     script = f"""
         import ctypes
         from support.devices import *
-        device = open_device(variants_of("cpu")[0], Route.{route})
+        device = open_device(route=Route.{route})
         assert check_random_cases(device, random_product, range(30))
         assert check_random_cases(device, random_convolution, range(30))
+        assert check_random_cases(device, random_attention, range(10))
         assert ctypes.CDLL(None).stand_in_live_buffers() == 0
     """
     ended = run_script(script, **stand_in(traits))
     assert (ended.returncode, ended.stderr) == (0, "")
 
 
-@pytest.mark.parametrize("traits", ["fail", "silent"])
+@pytest.mark.parametrize("traits", ["fail", "silent", "watchdog"])
 def test_a_device_that_fails_in_mid_run_is_dropped(stand_in, traits):
     script = """
         import os

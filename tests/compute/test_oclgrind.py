@@ -20,9 +20,10 @@ SCRIPT = """
     import pyopencl.characterize  # it asks every device what only NVIDIA's can answer
     pyopencl.characterize.nv_compute_capability = lambda device: None
     # Copies end exactly where their tensors do.
-    device = open_device(variants_of({family!r})[0], Route.COPY)
+    device = open_device(route=Route.COPY, variant=variants_of({family!r})[0])
     split = check_random_cases(device, random_product, range({cases}), most=24)
     split += check_random_cases(device, random_convolution, range({cases}), most=4)
+    split += check_random_cases(device, random_attention, range({cases} - 1), most=12)
     assert split
 """
 

@@ -1,19 +1,26 @@
 """Shared operators against float64, and all else against plain PyTorch."""
 
 import copy
+import itertools
+import random
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
+from snugfit.compute.jobs.frozen import ENCODINGS
 from snugfit.compute.opencl.buffers import Route
 from snugfit.compute.sharing import Sharing, Unmanaged
+from snugfit.weights import kernels
+from snugfit.weights.kernels import Layout
+from snugfit.weights.operators import product
 from support.budgets import digest
 from support.devices import (
     assert_as_close_as_torch,
     check_random_cases,
     open_device,
+    random_attention,
     random_convolution,
     random_product,
     sharing,
@@ -23,17 +30,19 @@ from support.devices import (
 
 pytestmark = pytest.mark.usefixtures("opencl")
 
-CPU, GPU = variants_of("cpu")[0], variants_of("gpu")[0]
+FAMILIES = ["cpu", "gpu"]
 
 
-@pytest.mark.parametrize("variant", [CPU, GPU])
-def test_random_shapes_strides_and_shares(variant):
-    device = open_device(variant)
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("route", [None, Route.COPY], ids=["best route", "copying"])
+def test_random_shapes_strides_and_shares(family, route):
+    device = open_device(family, route)
+    assert check_random_cases(device, random_attention, range(60)) > 15
     assert check_random_cases(device, random_product, range(80)) > 20
     assert check_random_cases(device, random_convolution, range(120)) > 25
 
 
-@pytest.mark.parametrize("family", ["cpu", "gpu"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_results_span_many_tiles_and_no_variant_changes_a_bit(family):
     torch.manual_seed(0)
     cases = [
@@ -45,7 +54,7 @@ def test_results_span_many_tiles_and_no_variant_changes_a_bit(family):
     ]
     digests = set()
     for variant in variants_of(family):
-        device = open_device(variant)
+        device = open_device(family, variant=variant)
         if not digests:
             assert all(assert_as_close_as_torch(device, 1.0, *case).device_ops for case in cases)
         with sharing(device, 1.0):
@@ -53,9 +62,9 @@ def test_results_span_many_tiles_and_no_variant_changes_a_bit(family):
     assert len(digests) == 1
 
 
-@pytest.mark.parametrize("variant", [CPU, GPU])
+@pytest.mark.parametrize("family", FAMILIES)
 @pytest.mark.parametrize("route", [Route.HOST_POINTER, Route.COPY])
-def test_weights_at_odd_addresses(variant, route):
+def test_weights_at_odd_addresses(family, route):
     """As `from_pretrained` leaves them."""
 
     def odd(skew_bytes, *shape):
@@ -63,7 +72,7 @@ def test_weights_at_odd_addresses(variant, route):
         memory = bytearray(skew_bytes) + values.numpy().tobytes()
         return torch.frombuffer(memory, dtype=torch.float32, offset=skew_bytes).view(shape)
 
-    device = open_device(variant, route)
+    device = open_device(family, route)
     for function, operands, shared_ops in (
         (functional.linear, [torch.randn(32, 40), odd(1, 48, 40), odd(2, 48)], 3),
         (functional.conv2d, [torch.randn(2, 16, 9, 9), odd(3, 16, 16, 3, 3), odd(1, 16)], 2),
@@ -71,28 +80,74 @@ def test_weights_at_odd_addresses(variant, route):
         assert assert_as_close_as_torch(device, 0.5, function, operands).device_ops == shared_ops
 
 
+@pytest.mark.parametrize("family", FAMILIES)
+def test_frozen_weights_are_decoded_on_the_device(family):
+    """Against float64 on the CPU's own decoded values, with the gradients of an adapter."""
+    device, rng = open_device(family), random.Random(0)
+    for number, is_transposed in itertools.product(ENCODINGS, (False, True)):
+        encoding, rows = kernels.available()[0].encodings[number], rng.choice([24, 72, 536])
+        layout = Layout(number, rows, 512 if encoding.block_values > 1 else 264, rng.choice([0, 8]))
+        # With bit 6 clear in every byte, no scale is large.
+        stored = torch.randint(256, (1 + encoding.size_bytes(rows * layout.columns),)).byte()[1:]
+        stored &= 0xBF
+        weights = kernels.available()[0].decode([stored], layout).double()
+        up = torch.randn((4, layout.columns) if is_transposed else (rows, 4))
+
+        def multiply(inputs, narrow, up, case=(stored, layout, weights, is_transposed)):
+            stored, layout, weights, is_transposed = case
+            if inputs.dtype is torch.float32:
+                return product(inputs, [stored], layout, 0, is_transposed, narrow, up, None, 1.0)
+            return (
+                inputs @ weights + narrow @ up
+                if is_transposed
+                else inputs @ weights.T + narrow @ up.T
+            )
+
+        operands = [
+            torch.randn(45, rows if is_transposed else layout.columns),
+            torch.randn(45, 4),
+            up,
+        ]
+        shared = assert_as_close_as_torch(device, rng.choice([0.5, 1.0]), multiply, operands)
+        assert shared.device_ops >= 2
+
+
+def test_short_launches_change_no_bit():
+    torch.manual_seed(0)
+    cases = [
+        (functional.linear, [torch.randn(700, 600), torch.randn(90, 600), torch.randn(90)]),
+        (functional.scaled_dot_product_attention, [torch.randn(1, 2, 700, 8) for _ in range(3)]),
+    ]
+    device, outcomes = open_device("gpu"), []
+    for max_flops in (1e15, 1e3):
+        device.pace.max_flops, device.pace.learn = max_flops, lambda *_: None
+        with sharing(device, 1.0):
+            outcomes.append(digest(*(result for case in cases for result in with_gradients(*case))))
+    assert outcomes[0] == outcomes[1]
+
+
 def test_a_long_sum_stays_accurate():
     torch.manual_seed(0)
     operands = [torch.rand(16, 200_000), torch.rand(200_000, 16)]
-    assert assert_as_close_as_torch(open_device(CPU), 1.0, torch.mm, operands).device_ops == 3
+    assert assert_as_close_as_torch(open_device(), 1.0, torch.mm, operands).device_ops == 3
 
 
 def test_copies_give_the_same_bits_and_are_counted():
     left, right, outcomes = torch.randn(64, 50), torch.randn(50, 30), []
     for route in (Route.HOST_POINTER, Route.COPY):
-        with sharing(open_device(CPU, route), 0.5) as shared:
+        with sharing(open_device(route=route), 0.5) as shared:
             outcomes.append((digest(left @ right), shared.moved_bytes))
     result_bytes = 32 * 30 * 4
     assert outcomes[0][1] == 0
     assert outcomes[1] == (outcomes[0][0], left.nbytes // 2 + right.nbytes + 2 * result_bytes)
 
 
-@pytest.mark.parametrize("variant", [CPU, GPU])
-def test_a_nan_reaches_only_the_results_that_depend_on_it(variant):
+@pytest.mark.parametrize("family", FAMILIES)
+def test_a_nan_reaches_only_the_results_that_depend_on_it(family):
     images, weight = torch.randn(2, 4, 12, 12), torch.randn(8, 4, 3, 3)
     images[0, 1, 3, 11], images[1, 0, 0, 0] = torch.nan, torch.inf
     expected = functional.conv2d(images.double(), weight.double(), padding=1)
-    with sharing(open_device(variant), 1.0) as shared:
+    with sharing(open_device(family), 1.0) as shared:
         torch.testing.assert_close(
             functional.conv2d(images, weight, padding=1), expected.float(), equal_nan=True
         )
@@ -122,7 +177,7 @@ def test_anything_else_passes_through_untouched():
         under_autocast,
     ]
     expected = [digest(call()) for call in calls]
-    with sharing(open_device(CPU), 1.0) as shared:
+    with sharing(open_device(), 1.0) as shared:
         assert [digest(call()) for call in calls] == expected
     assert shared.device_ops == 0
 
@@ -147,7 +202,7 @@ def test_torch_raises_its_own_errors():
         return str(raised.value)
 
     expected = list(map(message, calls))
-    with sharing(open_device(CPU), 1.0):
+    with sharing(open_device(), 1.0):
         assert list(map(message, calls)) == expected
 
 
@@ -158,13 +213,13 @@ def test_a_part_that_torch_refuses_is_redone_whole(monkeypatch):
     x = torch.randn(64, 64)
     expected = x @ x
     monkeypatch.setattr(torch, "mm", refuse)
-    with sharing(open_device(CPU), 0.5):
+    with sharing(open_device(), 0.5):
         assert torch.equal(x @ x, expected)
 
 
 def test_small_operators_are_left_alone_and_so_is_all_after_the_block():
     small, large = torch.randn(200, 200), torch.randn(300, 300)
-    shared = Sharing(open_device(CPU), Unmanaged(), 0.5)
+    shared = Sharing(open_device(), Unmanaged(), 0.5)
     with shared.running():
         small @ small
         assert shared.device_ops == 0
@@ -187,7 +242,7 @@ def test_second_gradients_transforms_and_inference_mode():
             return [model(images), mapped, *(p.grad for p in model.parameters())]
 
     expected = work(copy.deepcopy(model))
-    with sharing(open_device(CPU), 0.5) as shared:
+    with sharing(open_device(), 0.5) as shared:
         torch.testing.assert_close(work(model), expected, rtol=1e-4, atol=1e-4)
     assert shared.device_ops > 8
 
@@ -202,6 +257,6 @@ def test_an_interrupt_waits_for_the_device(monkeypatch):
 
     x = torch.ones(1024, 1024)
     monkeypatch.setattr(torch, "mm", interrupt)
-    with sharing(open_device(CPU), 0.75), pytest.raises(KeyboardInterrupt):
+    with sharing(open_device(), 0.75), pytest.raises(KeyboardInterrupt):
         x @ x
     assert results[0][768 * 1024 - 1] == 1024

@@ -1,17 +1,20 @@
 """Opening devices without the probe, and judging operators against float64."""
 
 import contextlib
+import functools
 import random
 import warnings
 
+import pytest
 import torch
 from torch.nn import functional
 
 import snugfit
 from snugfit.compute.opencl.buffers import Route
+from snugfit.compute.opencl.checks import find_route
 from snugfit.compute.opencl.device import Device, Program
 from snugfit.compute.opencl.driver import identities
-from snugfit.compute.opencl.variants import VARIANTS
+from snugfit.compute.opencl.variants import VARIANTS, family_for
 from snugfit.compute.sharing import Sharing, Unmanaged
 
 # A shared result may be this many times as far from float64 as torch's own is.
@@ -22,8 +25,16 @@ def variants_of(family):
     return [name for name, variant in VARIANTS.items() if variant.family == family]
 
 
-def open_device(variant, route=Route.HOST_POINTER):
-    return Device(identities()[0], route, Program(variant), Program(variant))
+def open_device(family=None, route=None, variant=None):
+    """By default with the family and the route that the probe would choose."""
+    own_family = family_for(identity := identities()[0])
+    if family == "cpu" != own_family:
+        pytest.skip("this driver does not compile the CPU family")
+    program = Program(variant or variants_of(family or own_family)[0])
+    device = Device(identity, route or Route.COPY, program, program)
+    if not route:
+        find_route(device)
+    return device
 
 
 @contextlib.contextmanager
@@ -103,6 +114,24 @@ def random_convolution(rng, most=20):
     convolve = functional.conv2d if sides == 2 else functional.conv1d
     settings = {"stride": stride, "padding": padding, "dilation": dilation, "groups": groups}
     return lambda *tensors: convolve(*tensors, **settings), operands
+
+
+def random_attention(rng, most=40):
+    count, groups, sharing_heads = (rng.choice(c) for c in ([1, 2, 3, 5], [1, 2], [1, 1, 3]))
+    length, width = rng.randrange(1, most), rng.choice([4, 8, 20])
+    keys = rng.choice([length, rng.randrange(1, most)])
+
+    def heads(count_of_heads, places):
+        order = rng.choice([[0, 1, 2, 3], [0, 2, 1, 3]])
+        return torch.empty_permuted((count, count_of_heads, places, width), order).normal_()
+
+    operands = [heads(groups * sharing_heads, length), heads(groups, keys), heads(groups, keys)]
+    options = {"enable_gqa": sharing_heads > 1, "scale": rng.choice([None, 0.3])}
+    if (kind := rng.choice(["causal", "masked", "whole"])) == "masked":
+        shape = rng.choice([(length, keys), (count, 1, 1, keys), (count, 1, length, keys)])
+        options["attn_mask"] = torch.rand(shape) < 0.6  # some rows see nothing
+    attend = functools.partial(functional.scaled_dot_product_attention, is_causal=kind == "causal")
+    return functools.partial(attend, **options), operands
 
 
 def with_gradients(function, operands, seed=0):

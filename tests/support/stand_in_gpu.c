@@ -6,7 +6,8 @@
 //     mali      that too, and cl_arm_import_memory_host, as revision 5 of its specification has it
 //     picky     it refuses a host pointer to write-protected memory
 //     liar      with mali: an import is a copy
-//     crash, fail, silent, wrong
+//     wrong     every product comes out doubled
+//     crash, fail, silent, watchdog
 //               what each launch does after the first GOOD_LAUNCHES of its process
 #define _GNU_SOURCE
 #include <dlfcn.h>
@@ -19,6 +20,7 @@
 
 enum { DEVICE_TYPE = 0x1000, DEVICE_NAME = 0x102B, DEVICE_EXTENSIONS = 0x1030, TYPE_GPU = 4 };
 enum { ACCESS_FLAGS = 7, USE_HOST_PTR = 8, COPY_HOST_PTR = 32 };
+enum { ALPHA_PLACE = 8 };  // in the record of a product
 enum { OUT_OF_RESOURCES = -5, INVALID_VALUE = -30, INVALID_OPERATION = -59 };
 
 #define REAL(name) ((__typeof__(name)*)dlsym(dlopen(getenv("LOADER"), RTLD_NOW), #name))
@@ -82,6 +84,7 @@ int clGetDeviceInfo(void* device, unsigned name, size_t size, void* to, size_t* 
 }
 
 void* clCreateBuffer(void* context, uint64_t flags, size_t size, void* host, int* status) {
+  if (is("wrong") && flags & COPY_HOST_PTR && size > 64) ((float*)host)[ALPHA_PLACE] = 2;
   if (!(flags & USE_HOST_PTR)) return REAL(clCreateBuffer)(context, flags, size, host, status);
   if (is("picky") && !is_writable(host)) return *status = OUT_OF_RESOURCES, NULL;
   if (is("copying") || is("mali")) flags ^= USE_HOST_PTR | COPY_HOST_PTR;
@@ -149,11 +152,12 @@ int clEnqueueNDRangeKernel(void* queue, void* kernel, unsigned dims, const size_
                            const size_t* global, const size_t* local, unsigned count, void* events,
                            void** event) {
   static int launches;
+  const size_t fewer[] = {global[0], global[1], global[2] - 1};
   if (++launches > atoi(getenv("GOOD_LAUNCHES") ?: "0")) {
     if (is("crash")) abort();
     if (is("fail")) return OUT_OF_RESOURCES;
     if (is("silent")) return REAL(clEnqueueMarkerWithWaitList)(queue, count, events, event);
-    if (is("wrong")) global = local;  // the first work-group alone
+    if (is("watchdog")) global = fewer;  // the last work-group does not run
   }
   return REAL(clEnqueueNDRangeKernel)(queue, kernel, dims, offset, global, local, count, events,
                                       event);

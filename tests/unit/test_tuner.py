@@ -34,6 +34,14 @@ def test_it_settles_near_the_best_way(exponent, contention, seed):
     assert seconds <= 1.07 * min(1, device_seconds, contention / (1 + 1 / device_seconds))
 
 
+@pytest.mark.parametrize(("device_seconds", "contention"), [(1, 1), (3, 1), (9, 1), (1, 2.6)])
+def test_it_has_settled_after_three_calls(device_seconds, contention):
+    tuner = Tuner()
+    run(tuner, 3, 1, device_seconds, contention)
+    seconds, _ = run(tuner, 3, 1, device_seconds, contention)
+    assert seconds <= 1.04 * min(1, contention / (1 + 1 / device_seconds))
+
+
 def test_a_device_that_does_not_help_costs_little_and_gets_nothing():
     tuner = Tuner()
     run(tuner, 10, 1, 1, contention=2.6)
@@ -43,7 +51,7 @@ def test_a_device_that_does_not_help_costs_little_and_gets_nothing():
 
 def test_a_machine_that_speeds_up_during_the_trials_is_not_taken_for_the_devices_gain():
     tuner = Tuner()
-    for call in range(5):
+    for call in range(3):
         seconds = 0.9**call
         run(tuner, 1, seconds, 1.05 * seconds, contention=2.2)
     assert run(tuner, 9, seconds, 1.05 * seconds, contention=2.2)[1] == 0

@@ -1,4 +1,4 @@
-"""The one thing that a device computes: a product of matrices that are views of tensors.
+"""What a device computes: products of matrices that are views of tensors, and a softmax between.
 
 An index along an axis has up to three digits, such as image, row and column. Each digit has a
 stride, so the patches of an image are a matrix too, and no convolution needs a copy of them.
@@ -64,6 +64,7 @@ class Matrix:
     batch_stride: int = 0
     offset: int = 0  # of the first element, which is negative if that is padding
     window: Window | None = None
+    encoding: int = 0  # as in a GGUF file. Only a right operand has one, and only in whole eights
 
     @property
     def transposed(self) -> "Matrix":
@@ -85,6 +86,16 @@ class Product:
     bias: Matrix | None = None
     alpha: float = 1.0
     beta: float = 1.0
+    accumulates: bool = False  # it adds to the result, and has no bias
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        """In the order of the kernel's arguments. A missing bias is never read."""
+        return self.left, self.right, self.bias or self.left, self.result
+
+    @property
+    def written(self) -> tuple[Matrix, ...]:
+        return (self.result,)
 
     @property
     def sizes(self) -> tuple[int, int, int]:
@@ -102,6 +113,35 @@ class Product:
         )
 
 
+@dataclass(frozen=True, slots=True)
+class Softmax:
+    """Turns each row of attention's scores into its weights. Both are contiguous.
+
+    With no `slopes` it gives `totals`, each row's logarithm of its sum. Otherwise it takes them,
+    and also turns the weights' gradient in `slopes` into that of the scores.
+    """
+
+    scores: Matrix
+    totals: Matrix
+    slopes: Matrix | None = None
+    causal_rows: int = 0  # of each head, if a row sees no column after its own
+
+    @property
+    def matrices(self) -> tuple[Matrix, ...]:
+        return self.scores, self.totals, self.slopes or self.scores
+
+    @property
+    def written(self) -> tuple[Matrix, ...]:
+        return self.scores, self.slopes or self.totals
+
+    @property
+    def sizes(self) -> tuple[int, int]:
+        return _length(self.scores.rows), _length(self.scores.columns)
+
+
+Step = Product | Softmax
+
+
 def matrix_product(
     left: Layout,
     right: Layout,
@@ -112,13 +152,13 @@ def matrix_product(
 ) -> Product:
     """Of matrices, or of batches of them. The bias has the result's shape."""
     batches = math.prod(result.shape[:-2])
-    added = _matrix(bias) if bias else None
+    added = as_matrix(bias) if bias else None
     return Product(
-        _matrix(left), _matrix(right).transposed, _matrix(result), batches, added, alpha, beta
+        as_matrix(left), as_matrix(right).transposed, as_matrix(result), batches, added, alpha, beta
     )
 
 
-def _matrix(layout: Layout) -> Matrix:
+def as_matrix(layout: Layout) -> Matrix:
     *batch, rows, columns = map(Digit, layout.shape, layout.strides)
     return Matrix(layout.memory, (rows,), (columns,), batch[0].stride if batch else 0)
 

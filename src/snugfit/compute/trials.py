@@ -19,7 +19,7 @@ Work = Callable[[], object]
 # Each way's fixed share. Together, it is tuned.
 WAYS = {"cpu": 0.0, "device": 1.0, "together": None}
 
-_SETTLING_CALLS = 8  # for the tuner
+_SETTLING_CALLS = 4  # for the tuner
 _ROUNDS = 3  # the ways take turns, so that heat and load hit all alike
 
 

@@ -16,7 +16,9 @@ _MIN_CHARGE = 0.05
 _MARGIN = 1.03
 
 _REMEMBERED = 3  # costs of each way
-_FIRST_SHARE = 0.25  # low, since a device may be very slow at a shape
+_FIRST_SHARE = 0.25  # of the first shape. It is low, since a device may be very slow
+
+_ALONE_BALANCE = 0.55  # above which the device may be better off with the CPU at rest
 
 _MAX_SHAPES = 4096
 
@@ -83,15 +85,17 @@ class Tuner:
 
     def __init__(self) -> None:
         self._shapes: dict[Hashable, _Shape] = {}
+        self._usual_balance = _FIRST_SHARE  # from which a new shape starts
 
     def share(self, key: Hashable, *, can_split: bool) -> float:
         if key not in self._shapes and len(self._shapes) >= _MAX_SHAPES:
             del self._shapes[next(iter(self._shapes))]
         shape = self._shapes.get(key) or self._shapes.setdefault(key, _Shape())
-        balance = shape.balance or _FIRST_SHARE
-        # A shape's first run sets kernels up, and the first shared ones find the balance.
-        trials = {Way.CPU: 2, Way.TOGETHER: _REMEMBERED} if can_split else {Way.CPU: 2}
-        if not can_split or balance > 1 / 2:
+        balance = shape.balance or self._usual_balance
+        # Three calls decide, so a shape that comes once a step settles in three. The first also
+        # sets kernels up, and only shows the balance.
+        trials = {Way.TOGETHER: 2, Way.CPU: 1} if can_split else {Way.CPU: 2, Way.DEVICE: 1}
+        if can_split and shape.balance and balance > _ALONE_BALANCE:
             trials[Way.DEVICE] = 1
         return {Way.CPU: 0.0, Way.TOGETHER: balance, Way.DEVICE: 1.0}[shape.contest.pick(trials)]
 
@@ -104,6 +108,7 @@ class Tuner:
             cpu_pace, device_pace = cpu_seconds / (1 - share), device_seconds / share
             balance = cpu_pace / (cpu_pace + device_pace)
             shape.balance = (balance + (shape.balance or balance)) / 2
+            self._usual_balance += (balance - self._usual_balance) / 4
 
     def note_refusal(self, key: Hashable, share: float, wall_seconds: float) -> None:
         """The share could not be had, and the CPU did it all. That counts as a clear loss."""

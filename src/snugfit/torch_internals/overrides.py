@@ -6,7 +6,8 @@ torch's own kernels stay registered.
 """
 
 import contextlib
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -33,8 +34,14 @@ def standing_in(namespace: str, entries: Mapping[str, Callable[..., Any]]) -> It
         library._destroy()
 
 
-def overriding(names: Iterable[str], override: Override) -> contextlib.AbstractContextManager[None]:
-    return standing_in("aten", {name: _entry(name, override) for name in names})
+@contextlib.contextmanager
+def overriding(names: Collection[str], override: Override) -> Iterator[None]:
+    """Names are such as "aten::mm". One of snugfit's own need not be defined yet."""
+    with contextlib.ExitStack() as stack:
+        for namespace in {name.partition("::")[0] for name in names}:
+            own = [name for name in names if name.startswith(f"{namespace}::")]
+            stack.enter_context(standing_in(namespace, {n: _entry(n, override) for n in own}))
+        yield
 
 
 def gives_channels_last(
@@ -47,12 +54,14 @@ def gives_channels_last(
 
 
 def _entry(name: str, override: Override) -> Callable[..., Any]:
-    redispatch = getattr(torch.ops.aten, name).default.redispatch
+    redispatch = functools.cache(
+        lambda: functools.reduce(getattr, name.split("::"), torch.ops).default.redispatch
+    )
     own_key = _C.DispatchKey.BackendSelect
 
     def entry(keys: Any, *args: Any, **kwargs: Any) -> Any:
         with _C.DisableTorchFunction():
             below = keys.remove(own_key)
-            return override(name, args, kwargs, lambda: redispatch(below, *args, **kwargs))
+            return override(name, args, kwargs, lambda: redispatch()(below, *args, **kwargs))
 
     return entry

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.compute.products import FLOAT_BYTES, Layout, Product
+from snugfit.compute.products import FLOAT_BYTES, Layout, Step
 from snugfit.torch_internals import is_ordinary, tensor_address
 
 # The two sides never write the same line of a cache, which not every device could merge.
@@ -41,7 +41,7 @@ class Job(ABC):
 
     @property
     def largest_bytes(self) -> int:
-        spans = [len(layout_of(operand).memory) for operand in self.operands]
+        spans = [len(layout_of(t).memory) // FLOAT_BYTES * t.element_size() for t in self.operands]
         return max(math.prod(self._shape) * FLOAT_BYTES, *spans)
 
     def count_for(self, share: float) -> int:
@@ -56,7 +56,7 @@ class Job(ABC):
         self._results.clear()
 
     @abstractmethod
-    def begin(self, count: int) -> list[Product]:
+    def begin(self, count: int) -> Sequence[Step]:
         """Allocates the results, and returns the device's work."""
 
     @abstractmethod

@@ -9,7 +9,7 @@ from typing import Any
 
 from snugfit.compute.opencl.driver import extension_function, opencl
 from snugfit.compute.opencl.regions import Region, has_pages_to_itself, regions_of
-from snugfit.compute.products import Product
+from snugfit.compute.products import Step
 
 ARM_IMPORT = "cl_arm_import_memory_host"
 
@@ -46,9 +46,9 @@ class Buffers:
         self._cl, self._queue, self._reserve = opencl(), queue, reserve
         self._lent: dict[Region, tuple[Any, Route]] = {}
 
-    def lend(self, products: Sequence[Product], route: Route) -> None:
+    def lend(self, steps: Sequence[Step], route: Route) -> None:
         """Whatever cannot take this route is copied."""
-        regions = regions_of(products, whole_pages=route is not Route.COPY)
+        regions = regions_of(steps, whole_pages=route is not Route.COPY)
         for region in regions:
             buffer = None
             if route is Route.HOST_POINTER:

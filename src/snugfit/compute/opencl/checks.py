@@ -18,18 +18,18 @@ from snugfit.compute.opencl.buffers import Route
 from snugfit.compute.opencl.device import Device, Program
 from snugfit.compute.opencl.driver import DeviceError, Identity, opencl
 from snugfit.compute.opencl.profiles import Kernels
-from snugfit.compute.opencl.variants import VARIANTS
+from snugfit.compute.opencl.variants import VARIANTS, family_for
 from snugfit.compute.products import FLOAT_BYTES, Layout, Product, matrix_product
 
 _Array = NDArray[np.float32]
 
 _TIMED_SIZE = 512
-_TIMINGS = 3
+_TIMINGS = 6  # the first ones are in short launches
 
 
 def tune(identity: Identity) -> Kernels:
     """Builds each variant of the device's family, and times those that work."""
-    family = "cpu" if identity.kind == "cpu" else "gpu"
+    family = family_for(identity)
     square = [_array(_TIMED_SIZE, _TIMED_SIZE) for _ in range(3)]
     images, weight, output = _array(1, 32, 56, 56), _array(32, 1, 3, 3), _array(1, 32, 56, 56)
     wide = matrix_product(_layout(square[0]), _layout(square[1]), _layout(square[2]))
@@ -91,9 +91,9 @@ def _shares_memory(device: Device) -> bool:
     """Whether each side sees the other's writes with no map, which is where a driver would copy."""
     left, right, result = _array(48, 64), _array(64, 45), _array(48, 45)
     product = matrix_product(_layout(left), _layout(right), _layout(result))
-    with device.lending([product], device.route) as buffers:
+    with device.lending([product], device.route) as queued:
         for _ in range(2):
-            device.enqueue(product, buffers).wait()
+            device.enqueue(product, queued).wait()
             if not np.array_equal(result, left @ right):
                 return False
             left += 1
@@ -103,11 +103,16 @@ def _shares_memory(device: Device) -> bool:
 def _seconds(device: Device, product: Product) -> float:
     def once() -> float:
         started = time.perf_counter()
-        device.enqueue(product, buffers).wait()
+        device.enqueue(product, queued).wait()
         return time.perf_counter() - started
 
-    with device.lending([product], Route.COPY) as buffers:
-        return min(once() for _ in range(_TIMINGS))
+    seconds = []
+    with device.lending([product], Route.COPY) as queued:
+        for _ in range(_TIMINGS):
+            flops = queued.flops
+            seconds.append(once())
+            device.pace.learn(queued.flops - flops, seconds[-1])
+    return min(seconds)
 
 
 def _array(*shape: int, skew_bytes: int = 0) -> _Array:

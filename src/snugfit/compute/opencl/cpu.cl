@@ -1,7 +1,7 @@
 // For CPU devices. A work-item makes one large tile of the result, alone. It packs blocks of both
-// operands to fit the caches, and keeps REGISTER_ROWS x 16 sums in vector registers.
+// operands to fit the caches, and keeps REGISTER_ROWS x PANEL sums in vector registers.
 
-#define PANEL 16   // columns of the result that are summed at once
+#define VECTORS (PANEL / 16)
 #define STRIP 96   // rows of the left operand that are packed at once
 #define TABLE (TILE_COLUMNS > SUM_BLOCK ? TILE_COLUMNS : SUM_BLOCK)
 
@@ -9,19 +9,10 @@
 #define LINE_FLOATS (SUM_BLOCK + 16)
 #define PANEL_FLOATS (SUM_BLOCK * PANEL + 16)
 
-#define EACH(i, count) _Pragma("unroll") for (int i = 0; i < (count); ++i)
-
-// A tensor need not be aligned for a vector, or even for a float. `vload8` would allow for the
-// first, but PoCL does not inline it, which costs a sixth of the speed.
-typedef struct __attribute__((packed)) {
-  float8 floats;
-} Unaligned;
 typedef struct __attribute__((packed)) {
   float value;
 } UnalignedFloat;
 
-#define EIGHT(pointer) (((global Unaligned*)(pointer))->floats)
-#define READ_EIGHT(pointer) (((global const Unaligned*)(pointer))->floats)
 #define GROUP(array, index) (*(const int8*)((array) + (index)))
 
 // The places of a stretch of an axis, in groups of eight. Past its end the last is repeated.
@@ -70,10 +61,6 @@ INLINE float8 gather(global const float* data, int8 at) {
                   f[at.s5].value, f[at.s6].value, f[at.s7].value);
 }
 
-INLINE global const float* tensor_in(global const float* buffer, constant Matrix* matrix) {
-  return (global const float*)((global const uchar*)(buffer + matrix->start) + matrix->skew);
-}
-
 // In three rounds, each of which is one shuffle a vector on AVX.
 INLINE void transpose(float8 v[8]) {
   float8 t[8], u[8];
@@ -98,6 +85,12 @@ INLINE void read_square(float8 v[8], global const float* data, const Matrix* mat
                         const Table* lines, int line, const Table* lanes, int lane) {
   const int8 offsets = origin + GROUP(lanes->offset, lane);
   const int step = lanes->step[lane / 8];
+  if (matrix->encoding) {
+    EACH(i, 8) {
+      v[i] = decode_eight((Bytes)data, matrix->encoding, offsets.s0 + lines->offset[line + i]);
+    }
+    return;
+  }
   if (step == 1 && !matrix->is_padded) {
     EACH(i, 8) v[i] = READ_EIGHT(data + offsets.s0 + lines->offset[line + i]);
     return;
@@ -132,10 +125,11 @@ INLINE void read_square(float8 v[8], global const float* data, const Matrix* mat
 // Puts the element at (u, v) in `to[u * u_floats + v / PANEL * panel_floats + v % PANEL]`. It is
 // read along whichever of the two lies closer together.
 static void pack(float* to, int u_floats, int panel_floats, global const float* buffer,
-                 constant Matrix* source, const Table* us, const Table* vs, bool along_u) {
+                 constant Matrix* source, int batch, const Table* us, const Table* vs,
+                 bool along_u) {
   const Matrix matrix = *source;
-  global const float* data = tensor_in(buffer, source);
-  const int origin = first_offset(source);
+  global const float* data = (global const float*)bytes_in(buffer, source);
+  const int origin = first_offset(source, batch);
   const Table *lines = along_u ? vs : us, *lanes = along_u ? us : vs;
   for (int line = 0; line < lines->count; line += 8) {
     for (int lane = 0; lane < lanes->count; lane += 8) {
@@ -187,67 +181,78 @@ INLINE void add_eight(const Target* target, int row, int column, float8 sums) {
 
 INLINE void multiply_panel(const Target* target, int row, int column, const float* strip,
                            const float* panel, int depth) {
-  float16 sums[REGISTER_ROWS];
-  EACH(r, REGISTER_ROWS) sums[r] = 0;
+  float16 sums[REGISTER_ROWS][VECTORS];
+  EACH(r, REGISTER_ROWS) EACH(v, VECTORS) sums[r][v] = 0;
 #pragma unroll 4
   for (int term = 0; term < depth; ++term) {
-    const float16 right = ((const float16*)panel)[term];
-    EACH(r, REGISTER_ROWS) sums[r] = strip[r * LINE_FLOATS + term] * right + sums[r];
+    float16 right[VECTORS];
+    EACH(v, VECTORS) right[v] = ((const float16*)panel)[term * VECTORS + v];
+    EACH(r, REGISTER_ROWS) {
+      EACH(v, VECTORS) sums[r][v] = strip[r * LINE_FLOATS + term] * right[v] + sums[r][v];
+    }
   }
   const Table* columns = &target->columns;
-  const bool is_whole = row + REGISTER_ROWS <= target->rows.count &&
-                        column + PANEL <= columns->count && columns->step[column / 8] == 1 &&
-                        columns->step[column / 8 + 1] == 1;
+  bool is_whole = row + REGISTER_ROWS <= target->rows.count && column + PANEL <= columns->count;
+  EACH(i, PANEL / 8) is_whole = is_whole && columns->step[column / 8 + i] == 1;
   if (is_whole && !(target->is_first && target->bias)) {  // the common case, from the registers
-    const int low = columns->offset[column], high = columns->offset[column + 8];
     const bool is_first = target->is_first;
     const float alpha = target->alpha;
-    EACH(r, REGISTER_ROWS) {
-      global float* line = target->result + target->rows.offset[row + r];
-      EIGHT(line + low) = alpha * sums[r].lo + (is_first ? 0 : EIGHT(line + low));
-      EIGHT(line + high) = alpha * sums[r].hi + (is_first ? 0 : EIGHT(line + high));
+    EACH(v, VECTORS) {
+      const int low = columns->offset[column + 16 * v], high = columns->offset[column + 16 * v + 8];
+      EACH(r, REGISTER_ROWS) {
+        global float* line = target->result + target->rows.offset[row + r];
+        EIGHT(line + low) = alpha * sums[r][v].lo + (is_first ? 0 : EIGHT(line + low));
+        EIGHT(line + high) = alpha * sums[r][v].hi + (is_first ? 0 : EIGHT(line + high));
+      }
     }
     return;
   }
-  float16 spilled[REGISTER_ROWS];
-  EACH(r, REGISTER_ROWS) spilled[r] = sums[r];
+  float16 spilled[REGISTER_ROWS][VECTORS];
+  EACH(r, REGISTER_ROWS) EACH(v, VECTORS) spilled[r][v] = sums[r][v];
   for (int r = 0; r < min(REGISTER_ROWS, target->rows.count - row); ++r) {
-    add_eight(target, row + r, column, spilled[r].lo);
-    if (column + 8 < columns->count) add_eight(target, row + r, column + 8, spilled[r].hi);
+    for (int at = 0; at < min(PANEL, columns->count - column); at += 8) {
+      add_eight(target, row + r, column + at, ((const float8*)spilled[r])[at / 8]);
+    }
   }
 }
 
-kernel __attribute__((reqd_work_group_size(1, 1, 1))) void multiply(
-    constant Product* p, global const float* left, global const float* right,
-    global const float* bias, global float* result) {
+// On Intel's processors, LLVM would otherwise make two vectors of each 16 floats.
+#if PANEL > 16 && defined(__clang__)
+__attribute__((min_vector_width(512)))
+#endif
+KERNEL multiply(constant Product* p, global const float* left, global const float* right,
+                global const float* bias, global float* result, global int* tally) {
   float strip[STRIP * LINE_FLOATS] __attribute__((aligned(64)));
   float panels[TILE_COLUMNS / PANEL * PANEL_FLOATS] __attribute__((aligned(64)));
   Table left_rows, left_terms, right_rows, right_terms;
   Target target;
-  target.result = result + p->result.start + first_offset(&p->result);
-  target.bias = p->has_bias ? tensor_in(bias, &p->bias) + first_offset(&p->bias) : 0;
+  const Corner corner = find_corner(p);
+  const int batch = corner.batch, all_terms = p->span.stop_term;
+  target.result = result + p->result.start + first_offset(&p->result, batch);
+  target.bias = (global const float*)bytes_in(bias, &p->bias) + first_offset(&p->bias, batch);
+  if (!p->has_bias) target.bias = 0;
   target.alpha = p->alpha;
   target.beta = p->beta;
 
-  const int top = get_global_id(1) * TILE_ROWS, bottom = min(top + TILE_ROWS, p->rows);
-  const int edge = get_global_id(0) * TILE_COLUMNS, columns = min(TILE_COLUMNS, p->columns - edge);
+  const int top = corner.top, bottom = min(top + TILE_ROWS, p->rows);
+  const int edge = corner.edge, columns = min(TILE_COLUMNS, p->columns - edge);
   tabulate(&right_rows, &p->right.rows, edge, columns);
   tabulate(&target.columns, &p->result.columns, edge, columns);
   if (target.bias) tabulate(&target.bias_columns, &p->bias.columns, edge, columns);
 
   // Packing fills whole squares only. Stale floats beside them could be slow denormals.
-  const int reach = min(SUM_BLOCK, p->depth);
+  const int reach = min(SUM_BLOCK, all_terms);
   for (int i = 0; i < reach * PANEL; ++i) panels[(columns - 1) / PANEL * PANEL_FLOATS + i] = 0;
   for (int r = 0; r < min(STRIP, bottom - top + REGISTER_ROWS); ++r) {
     for (int i = 0; i < reach; ++i) strip[r * LINE_FLOATS + i] = 0;
   }
 
-  for (int done = 0; done == 0 || done < p->depth; done += SUM_BLOCK) {
-    const int depth = min(SUM_BLOCK, p->depth - done);
-    target.is_first = done == 0;
+  for (int done = 0; done == 0 || done < all_terms; done += SUM_BLOCK) {
+    const int depth = min(SUM_BLOCK, all_terms - done);
+    target.is_first = done == 0 && !p->accumulates;
     tabulate(&left_terms, &p->left.columns, done, depth);
     tabulate(&right_terms, &p->right.columns, done, depth);
-    pack(panels, PANEL, PANEL_FLOATS, right, &p->right, &right_terms, &right_rows,
+    pack(panels, PANEL, PANEL_FLOATS, right, &p->right, batch, &right_terms, &right_rows,
          !p->right.is_column_major);
 
     for (int first = top; first < bottom; first += STRIP) {
@@ -255,7 +260,7 @@ kernel __attribute__((reqd_work_group_size(1, 1, 1))) void multiply(
       tabulate(&left_rows, &p->left.rows, first, rows);
       tabulate(&target.rows, &p->result.rows, first, rows);
       if (target.bias && target.is_first) tabulate(&target.bias_rows, &p->bias.rows, first, rows);
-      pack(strip, LINE_FLOATS, PANEL, left, &p->left, &left_rows, &left_terms,
+      pack(strip, LINE_FLOATS, PANEL, left, &p->left, batch, &left_rows, &left_terms,
            p->left.is_column_major);
       for (int row = 0; row < rows; row += REGISTER_ROWS) {
         for (int column = 0; column < columns; column += PANEL) {
@@ -265,4 +270,5 @@ kernel __attribute__((reqd_work_group_size(1, 1, 1))) void multiply(
       }
     }
   }
+  sign_off(tally);
 }

@@ -1,15 +1,12 @@
 // For GPUs. A work-group makes one tile of the result. It stages both operands in local memory, a
 // slice at a time, and each work-item keeps ITEM_ROWS x ITEM_COLUMNS sums in registers.
 
-#define TILE_ROWS (GROUP_ROWS * ITEM_ROWS)
-#define TILE_COLUMNS (GROUP_COLUMNS * ITEM_COLUMNS)
-#define GROUP_SIZE (GROUP_ROWS * GROUP_COLUMNS)
+#define ITEM_ROWS (TILE_ROWS / GROUP_ROWS)
+#define ITEM_COLUMNS (TILE_COLUMNS / GROUP_COLUMNS)
 #define SLICE 16
 
 // One more float in each line of a slice spreads a column over the banks of local memory.
 #define LINE(count) ((count) + 1)
-
-INLINE int item_index(void) { return (int)(get_local_id(1) * GROUP_COLUMNS + get_local_id(0)); }
 
 // An index past the end stands for the last.
 INLINE void tabulate(local Place* places, int count, constant Axis* axis, int first, int length) {
@@ -25,8 +22,9 @@ INLINE float read(global const float* data, constant Matrix* matrix, int index) 
 
 // Neighbouring work-items read neighbouring floats, whichever way the matrix lies.
 INLINE void stage(local float* slice, global const float* data, constant Matrix* matrix,
-                  local const Place* rows, int count, local const Place* terms, int depth) {
-  const int first = matrix->start + first_offset(matrix);
+                  int batch, local const Place* rows, int count, local const Place* terms,
+                  int depth) {
+  const int first = matrix->start + first_offset(matrix, batch);
   for (int i = item_index(); i < count * SLICE; i += GROUP_SIZE) {
     const int row = matrix->is_column_major ? i % count : i / SLICE;
     const int term = matrix->is_column_major ? i / count : i % SLICE;
@@ -39,59 +37,91 @@ INLINE void stage(local float* slice, global const float* data, constant Matrix*
   }
 }
 
-INLINE int index_of(constant Matrix* matrix, int row, int column) {
-  return matrix->start + first_offset(matrix) + locate(&matrix->rows, row).offset +
+// The same for encoded weights, of which each work-item takes eight.
+INLINE void stage_encoded(local float* slice, global const float* data, constant Matrix* matrix,
+                          local const Place* rows, int count, local const Place* terms, int depth) {
+  const int step = matrix->is_column_major ? 1 : LINE(count);
+  for (int i = 8 * item_index(); i < count * SLICE; i += 8 * GROUP_SIZE) {
+    const int row = matrix->is_column_major ? i % count : i / SLICE;
+    const int term = matrix->is_column_major ? i / count : i % SLICE;
+    const int index = (rows[row].offset + terms[term].offset) & ~7;
+    float8 values = 0;
+    if (term < depth) values = decode_eight(bytes_in(data, matrix), matrix->encoding, index);
+    EACH(j, 8) {
+      slice[term * LINE(count) + row + j * step] = values.s0;
+      values = values.s12345670;
+    }
+  }
+}
+
+INLINE int index_of(constant Matrix* matrix, int batch, int row, int column) {
+  return matrix->start + first_offset(matrix, batch) + locate(&matrix->rows, row).offset +
          locate(&matrix->columns, column).offset;
 }
 
-#define EACH_SUM                                        \
-  _Pragma("unroll") for (int r = 0; r < ITEM_ROWS; ++r) \
-      _Pragma("unroll") for (int c = 0; c < ITEM_COLUMNS; ++c)
+#define EACH_SUM EACH(r, ITEM_ROWS) EACH(c, ITEM_COLUMNS)
 
-kernel __attribute__((reqd_work_group_size(GROUP_COLUMNS, GROUP_ROWS, 1))) void multiply(
-    constant Product* p, global const float* left, global const float* right,
-    global const float* bias, global float* result) {
+// Each of this work-item's places in the result. Arrays are indexed only in `EACH_SUM`, by
+// constants, so that they can stay in registers.
+#define EACH_PLACE                                                       \
+  for (int i = 0, row, column; i < ITEM_ROWS * ITEM_COLUMNS; ++i)        \
+    if (row = corner.top + i / ITEM_COLUMNS * GROUP_ROWS + y,            \
+        column = corner.edge + i % ITEM_COLUMNS * GROUP_COLUMNS + x,     \
+        row < p->rows && column < p->columns)
+
+KERNEL multiply(constant Product* p, global const float* left, global const float* right,
+                global const float* bias, global float* result, global int* tally) {
   local Place left_rows[TILE_ROWS], right_rows[TILE_COLUMNS];
   local Place left_terms[SLICE], right_terms[SLICE];
   local float left_slice[SLICE * LINE(TILE_ROWS)], right_slice[SLICE * LINE(TILE_COLUMNS)];
 
-  const int top = get_group_id(1) * TILE_ROWS, edge = get_group_id(0) * TILE_COLUMNS;
-  const int y = get_local_id(1), x = get_local_id(0);
-  tabulate(left_rows, TILE_ROWS, &p->left.rows, top, p->rows);
-  tabulate(right_rows, TILE_COLUMNS, &p->right.rows, edge, p->columns);
+  const Corner corner = find_corner(p);
+  const int batch = corner.batch, y = get_local_id(1), x = get_local_id(0);
+  const int stop = p->span.stop_term;
+  tabulate(left_rows, TILE_ROWS, &p->left.rows, corner.top, p->rows);
+  tabulate(right_rows, TILE_COLUMNS, &p->right.rows, corner.edge, p->columns);
 
   float sums[ITEM_ROWS][ITEM_COLUMNS], totals[ITEM_ROWS][ITEM_COLUMNS];
   EACH_SUM sums[r][c] = totals[r][c] = 0;
+  const bool goes_on = p->accumulates || p->span.first_term > 0;
+  if (goes_on || p->has_bias) {
+    EACH_PLACE {
+      const float before =
+          goes_on ? result[index_of(&p->result, batch, row, column)]
+                  : p->beta * read(bias, &p->bias, index_of(&p->bias, batch, row, column));
+      EACH_SUM totals[r][c] = i == r * ITEM_COLUMNS + c ? before : totals[r][c];
+    }
+  }
 
-  for (int done = 0; done < p->depth; done += SLICE) {
-    tabulate(left_terms, SLICE, &p->left.columns, done, p->depth);
-    tabulate(right_terms, SLICE, &p->right.columns, done, p->depth);
+  for (int done = p->span.first_term; done < stop; done += SLICE) {
+    tabulate(left_terms, SLICE, &p->left.columns, done, stop);
+    tabulate(right_terms, SLICE, &p->right.columns, done, stop);
     barrier(CLK_LOCAL_MEM_FENCE);  // the places are there, and the last slices are used up
-    stage(left_slice, left, &p->left, left_rows, TILE_ROWS, left_terms, p->depth - done);
-    stage(right_slice, right, &p->right, right_rows, TILE_COLUMNS, right_terms, p->depth - done);
+    const int depth = stop - done;
+    stage(left_slice, left, &p->left, batch, left_rows, TILE_ROWS, left_terms, depth);
+    if (p->right.encoding) {
+      stage_encoded(right_slice, right, &p->right, right_rows, TILE_COLUMNS, right_terms, depth);
+    } else {
+      stage(right_slice, right, &p->right, batch, right_rows, TILE_COLUMNS, right_terms, depth);
+    }
     barrier(CLK_LOCAL_MEM_FENCE);
     for (int term = 0; term < SLICE; ++term) {
       local const float* a = left_slice + term * LINE(TILE_ROWS) + y;
       local const float* b = right_slice + term * LINE(TILE_COLUMNS) + x;
       EACH_SUM sums[r][c] = a[r * GROUP_ROWS] * b[c * GROUP_COLUMNS] + sums[r][c];
     }
-    if ((done + SLICE) % SUM_BLOCK == 0) {
+    if ((done + SLICE) % SUM_BLOCK == 0 || depth <= SLICE) {
       EACH_SUM {
-        totals[r][c] += sums[r][c];
+        totals[r][c] = p->alpha * sums[r][c] + totals[r][c];
         sums[r][c] = 0;
       }
     }
   }
 
-  EACH_SUM totals[r][c] += sums[r][c];
-  for (int i = 0; i < ITEM_ROWS * ITEM_COLUMNS; ++i) {
-    const int row = top + i / ITEM_COLUMNS * GROUP_ROWS + y;
-    const int column = edge + i % ITEM_COLUMNS * GROUP_COLUMNS + x;
-    if (row >= p->rows || column >= p->columns) continue;
-    float total = 0;  // picked with constant indexes, so that the array can stay in registers
+  EACH_PLACE {
+    float total = 0;
     EACH_SUM total = i == r * ITEM_COLUMNS + c ? totals[r][c] : total;
-    float added = 0;
-    if (p->has_bias) added = p->beta * read(bias, &p->bias, index_of(&p->bias, row, column));
-    result[index_of(&p->result, row, column)] = p->alpha * total + added;
+    result[index_of(&p->result, batch, row, column)] = total;
   }
+  sign_off(tally);
 }

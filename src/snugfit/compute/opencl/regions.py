@@ -8,7 +8,7 @@ import mmap
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
-from snugfit.compute.products import Product
+from snugfit.compute.products import Step
 
 
 class Region(NamedTuple):
@@ -19,10 +19,10 @@ class Region(NamedTuple):
         return self.memory.start <= memory.start and memory.stop <= self.memory.stop
 
 
-def regions_of(products: Sequence[Product], *, whole_pages: bool) -> list[Region]:
+def regions_of(steps: Sequence[Step], *, whole_pages: bool) -> list[Region]:
     """Drivers share whole pages most readily, so those that are only read may be widened."""
-    written = _merged(product.result.memory for product in products)
-    read = [m.memory for p in products for m in (p.left, p.right, p.bias) if m]
+    results = {matrix.memory for step in steps for matrix in step.written}
+    written, read = _merged(results), [*{m.memory for s in steps for m in s.matrices} - results]
     if whole_pages:
         read = [_widened(memory, written) for memory in read]
     return [Region(m, False) for m in _merged(read)] + [Region(m, True) for m in written]

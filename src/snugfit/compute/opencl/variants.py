@@ -1,14 +1,20 @@
-"""The kernels that can be built, and how a product is put to them."""
+"""The kernels that can be built, and how a step is put to them."""
 
+import math
 import struct
 from collections.abc import Callable
 from dataclasses import dataclass
 from importlib import resources
 
-from snugfit.compute.products import FLOAT_BYTES, Axis, Digit, Matrix, Product, Window
+from snugfit.compute.opencl.driver import Identity
+from snugfit.compute.opencl.launches import Span, Work
+from snugfit.compute.products import FLOAT_BYTES, Axis, Digit, Softmax, Step, Window
 
 # A product with fewer rows than this, such as a depthwise convolution, is thin.
 _THIN_ROWS = 8
+
+# A score takes about as long as this many operations of a product.
+_SOFTMAX_FLOPS = 200
 
 _EVERYWHERE = Window(0, 0, 1, 1)
 
@@ -20,40 +26,41 @@ class Variant:
     family: str
     tile: tuple[int, int]  # of the result, for one work-group
     group: tuple[int, int] = (1, 1)  # of work-items
-    register_rows: int = 0  # in the CPU family
+    registers: tuple[int, int] = (0, 0)  # the sums that the CPU family keeps in them
 
     @property
     def name(self) -> str:
-        return "{}-{}x{}-{}x{}-{}".format(self.family, *self.tile, *self.group, self.register_rows)
+        sizes = self.group if self.family == "gpu" else self.registers
+        return "{}-{}x{}-{}x{}".format(self.family, *self.tile, *sizes)
 
     @property
     def source(self) -> str:
-        (rows, columns), (group_rows, group_columns) = self.tile, self.group
-        sizes = {"TILE_ROWS": rows, "TILE_COLUMNS": columns, "REGISTER_ROWS": self.register_rows}
-        if self.family == "gpu":
-            sizes = {
-                "GROUP_ROWS": group_rows,
-                "GROUP_COLUMNS": group_columns,
-                "ITEM_ROWS": rows // group_rows,
-                "ITEM_COLUMNS": columns // group_columns,
-            }
+        names = "TILE_ROWS", "TILE_COLUMNS", "GROUP_ROWS", "GROUP_COLUMNS", "REGISTER_ROWS", "PANEL"
+        sizes = zip(names, (*self.tile, *self.group, *self.registers), strict=True)
         folder = resources.files("snugfit.compute.opencl")
-        files = [(folder / f"{name}.cl").read_text() for name in ("product", self.family)]
-        return "\n".join([*(f"#define {name} {size}" for name, size in sizes.items()), *files])
+        parts = "product", "encodings", "softmax", self.family
+        files = [(folder / f"{name}.cl").read_text() for name in parts]
+        return "\n".join([*(f"#define {name} {size}" for name, size in sizes), *files])
 
-    def work_sizes(self, product: Product) -> tuple[tuple[int, ...], tuple[int, ...]]:
+    def work(self, step: Step) -> Work:
+        if isinstance(step, Softmax):
+            (rows, columns), items = step.sizes, math.prod(self.group)
+            return Work(-(-rows // items), 1, items * columns * _SOFTMAX_FLOPS)
+        rows, columns, depth = step.sizes
+        tiles = -(-rows // self.tile[0]) * -(-columns // self.tile[1])
+        return Work(step.batches * tiles, depth, 2 * math.prod(self.tile))
+
+    def work_sizes(self, span: Span) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The global size and the local one."""
-        rows, columns, _ = product.sizes
-        down = -(-rows // self.tile[0]) * self.group[0]
-        across = -(-columns // self.tile[1]) * self.group[1]
-        return (across, down, product.batches), (self.group[1], self.group[0], 1)
+        return (*self.group[::-1], span.groups), (*self.group[::-1], 1)
 
 
 VARIANTS = {
     variant.name: variant
     for variant in (
-        Variant("cpu", (1152, 512), register_rows=6),  # for 16 registers of 8 floats, or 32 of 4
-        Variant("cpu", (1152, 512), register_rows=12),  # for 32 of 16
+        Variant("cpu", (1152, 512), registers=(6, 16)),  # for 16 registers of 8 floats, or 32 of 4
+        Variant("cpu", (1152, 512), registers=(12, 16)),  # for 32 of 8
+        Variant("cpu", (1152, 512), registers=(12, 32)),  # for 32 of 16
         Variant("gpu", (32, 32), (8, 8)),
         Variant("gpu", (64, 64), (16, 16)),
         Variant("gpu", (64, 64), (8, 16)),
@@ -62,19 +69,19 @@ VARIANTS = {
 }
 
 
-def is_thin(product: Product) -> bool:
-    return product.sizes[0] < _THIN_ROWS
+def family_for(identity: Identity) -> str:
+    """Mesa compiles a kernel as a shader even for the CPU, and never finishes the CPU family's."""
+    return "cpu" if identity.kind == "cpu" and "rusticl" not in identity.driver else "gpu"
 
 
-def matrices(product: Product) -> tuple[Matrix, ...]:
-    """In the order of the kernel's arguments. A missing bias is never read."""
-    return product.left, product.right, product.bias or product.left, product.result
+def is_thin(step: Step) -> bool:
+    return step.sizes[0] < _THIN_ROWS
 
 
-def encode(product: Product, buffer_address: Callable[[range], int]) -> bytes:
-    """As `Product` in `product.cl`. The callback gives the start of the buffer around a tensor."""
+def encode(step: Step, buffer_address: Callable[[range], int]) -> bytes:
+    """As its record in `product.cl`, after the span. The callback gives the start of a buffer."""
     numbers: list[int] = []
-    for matrix in matrices(product):
+    for matrix in step.matrices:
         memory, is_padded = matrix.memory, matrix.window is not None
         numbers += (
             *divmod(memory.start - buffer_address(memory), FLOAT_BYTES),
@@ -82,13 +89,18 @@ def encode(product: Product, buffer_address: Callable[[range], int]) -> bytes:
             matrix.offset,
             matrix.batch_stride,
             matrix.is_column_major,
+            matrix.encoding,
             is_padded,
             *(matrix.window or _EVERYWHERE),
             *_digits(matrix.rows, is_padded),
             *_digits(matrix.columns, is_padded),
         )
-    head = *product.sizes, product.bias is not None, product.alpha, product.beta
-    return struct.pack(f"4i2f{len(numbers)}i", *head, *numbers)
+    if isinstance(step, Softmax):
+        head = struct.pack("4i", *step.sizes, step.causal_rows, step.slopes is not None)
+    else:
+        settings = step.bias is not None, step.accumulates, step.alpha, step.beta
+        head = struct.pack("4i2f", *step.sizes[:2], *settings)
+    return head + struct.pack(f"{len(numbers)}i", *numbers)
 
 
 def _digits(axis: Axis, is_padded: bool) -> list[int]:
