@@ -22,7 +22,7 @@ ARM_ROOT := build/arm/root-$(ARM_TORCH)
 ARM_PYTEST = -m pytest -v --timeout 1800 $(or $(ARGS),$(shell cat tools/arm/tests.txt))
 
 .PHONY: demo test test-newest cuda cuda-mock versions arm arm-user arm-exchange lint clean
-.PHONY: bench bench-every-weight bench-frozen bench-scripts bench-snapshots endurance
+.PHONY: bench bench-cuda-mock bench-every-weight bench-frozen bench-scripts bench-snapshots endurance
 .SECONDARY:
 
 demo: $(VENV)/built
@@ -74,6 +74,9 @@ lint: $(VENV)/built
 
 bench: $(VENV)/built
 	$(BIN)/python -m benchmarks $(ARGS)
+
+bench-cuda-mock: build/mock/libcuda.so.1
+	$(MOCK) PYTHONPATH=tests build/versions/newest/bin/python -m benchmarks cuda-mock $(ARGS)
 
 bench-snapshots: $(VENV)/built
 	$(BIN)/pip install --quiet zipnn zstandard

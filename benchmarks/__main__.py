@@ -3,8 +3,6 @@
 import argparse
 import json
 import os
-import platform
-import re
 import sys
 import time
 from pathlib import Path
@@ -14,13 +12,12 @@ import torch
 from benchmarks import report
 from benchmarks.race import ContenderFailedError
 from benchmarks.suites import DEFAULT_SUITES, SUITES
+from snugfit.system.machine import describe_machine
 
 
 def _processor() -> str:
-    name = re.search(r"model name\s*: (.*)", Path("/proc/cpuinfo").read_text())
     cores, vectors = len(os.sched_getaffinity(0)), torch.backends.cpu.get_cpu_capability()
-    model = name[1] if name else platform.machine()
-    return f"{cores} cores of {model} ({vectors}), torch {torch.__version__}"
+    return f"{cores} cores of {describe_machine()} ({vectors}), torch {torch.__version__}"
 
 
 def _processor_ticks() -> list[int]:

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import multiprocessing
 import os
+import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 
@@ -24,6 +25,7 @@ CASES = {"R": ("R", 1), "D": ("D", 1), "S": ("S", 1), "Rx8": ("R", 8), "Dx8": ("
 SWAPPING = "whole-tensor swapping"
 
 _WARM_UP_STEPS = 5
+_AMPLE_MIB = 40_000
 _MODELS = "resnet", "distilbert", "llama"
 _PRELOADED = [__name__, "peft", *(f"transformers.models.{m}.modeling_{m}" for m in _MODELS)]
 
@@ -54,6 +56,35 @@ def race_on_gpu(case: str, turns: int) -> list[dict]:
     for budget_mib in (peak_mib // 2, peak_mib // 4):
         records += run(SWAPPING, budget_mib), run("snugfit", budget_mib)
     return records
+
+
+def host_seconds(case: str, turns: int) -> list[dict]:
+    """On the mock, where kernels take no time. Each round has plain steps, and then snugfit's."""
+    from support.mock_card import is_preloaded, open_card
+
+    if not is_preloaded():
+        raise ContenderFailedError("it needs the mock: run `make bench-cuda-mock`")
+    if not torch.cuda.is_initialized():
+        open_card(_AMPLE_MIB)
+    workload = WORKLOADS[case](pretrained=False)
+    batch = {key: tensor.cuda() for key, tensor in workload.next_batch().items()}
+    workload.model.cuda()
+
+    def median_seconds(step) -> float:
+        seconds = []
+        for _ in range(4 * _WARM_UP_STEPS):
+            started = time.perf_counter()
+            with step():
+                workload.train(batch)
+            seconds.append(time.perf_counter() - started)
+        return statistics.median(seconds[_WARM_UP_STEPS:])
+
+    plain, ample = [], []
+    for _ in range(turns):
+        plain.append(median_seconds(contextlib.nullcontext))
+        with snugfit.Runtime(gpu_memory=_AMPLE_MIB * MIB) as runtime:
+            ample.append(median_seconds(runtime.step))
+    return [{"label": "plain", "seconds": plain}, {"label": "snugfit", "seconds": ample}]
 
 
 def measure(case: str, contender: Contender, turns: int) -> dict:

@@ -37,6 +37,7 @@ def tables(results: Results) -> str:
         "With a device, one thread each": _shared(results, "together"),
         "With a device that does not help": _shared(results, "no-help"),
         "A GPU, simulated": _cards(results),
+        "The host's time, on the mock of CUDA": _host_time(results),
         "CUDA": _cuda(results),
     }
     lines = {title: list(section) for title, section in sections.items()}
@@ -215,6 +216,12 @@ def _cuda(results: Results) -> Iterator[str]:
         yield f"\nThe GPU is {name}."
 
 
+def _host_time(results: Results) -> Iterator[str]:
+    yield from header("Workload", "Plain step (ms)", "With an ample gpu_memory")
+    for case, (plain, ample) in _cases(results, "cuda-mock"):
+        yield row(case, round(1000 * median(plain["seconds"])), _against(ample, plain))
+
+
 def _kernels(results: Results) -> Iterator[str]:
     yield from header("Operator", "torch (GFLOP/s)", "Device alone", "Together", "Copied (bytes)")
     for _, records in _cases(results, "kernels"):
@@ -229,11 +236,12 @@ def _kernels(results: Results) -> Iterator[str]:
 
 def _shared(results: Results, suite: str) -> Iterator[str]:
     yield from header(
-        "Workload", "Against", "Its step (s)", "With OpenCL", "Device's share", "Copied (bytes)"
+        "Workload", "Against", "Its step (s)", "OpenCL's time against it", "Device's share",
+        "Copied (bytes)",
     )  # fmt: skip
     for case, (*others, shared) in _cases(results, suite):
         for other in others:
-            times = _step(other), _spread(_ratios(other, shared))
+            times = _step(other), _against(shared, other)
             share = f"{shared['device_share']:.0%}"
             yield row(case, other["label"], *times, share, shared["copied_bytes"])
 

@@ -161,6 +161,7 @@ SUITES = {
     "together": Suite(together, ("D", "R", "ViT", "Q"), 3),
     "no-help": Suite(no_help, ("D", "R"), 20),
     "cards": Suite(lambda case, _: simulated_cards(case), _LARGE, 1),
+    "cuda-mock": Suite(gpu.host_seconds, _LARGE, 7),
     "cuda": Suite(gpu.race_on_gpu, tuple(gpu.CASES), 7),
 }
 DEFAULT_SUITES = "headline", "small-operators", "overhead", "planning"

@@ -4,6 +4,7 @@ import functools
 import hashlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from types import SimpleNamespace
 
 import torch
@@ -136,6 +137,25 @@ def smollm(scale: int = 1, pretrained: bool = True) -> Workload:
     return Workload(model, torch.optim.AdamW(trained, 1e-4), batch, list(base.model.layers))
 
 
+def quantized_smollm() -> Workload:
+    """LoRA on 4-bit weights, which plain PyTorch cannot run. The products are in float32."""
+    from peft import LoraConfig, get_peft_model
+
+    import snugfit
+    from benchmarks.frozen import inputs
+
+    path = inputs.quantized(Path("runs/bench-frozen"), inputs.QUALITY)
+    base = snugfit.load(path, precision="float32")
+    base.config.use_cache = False
+    model = get_peft_model(base, LoraConfig(r=8, target_modules=["q_proj", "v_proj"])).train()
+    trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+
+    def batch(data: Sampler) -> Batch:
+        return dict.fromkeys(("input_ids", "labels"), data.integers(49_000, 2, 256))
+
+    return Workload(model, torch.optim.AdamW(trained, 1e-4), batch)
+
+
 def bart() -> Workload:
     """Its weights alone, 1.6 GB, are larger than the budget."""
     from peft import LoraConfig, get_peft_model
@@ -167,6 +187,7 @@ WORKLOADS: dict[str, Callable[..., Workload]] = {
     "R": resnet,
     "D": distilbert,
     "S": smollm,
+    "Q": quantized_smollm,
     "B": bart,
     "small": small,
 }

@@ -43,12 +43,13 @@ def write_data(folder: Path, tokens: int, held_out: int) -> Path:
     return folder
 
 
-def quantized(folder: Path) -> Path:
-    """L, as llama.cpp quantizes it."""
-    if not (path := folder / "L-Q4_K_M.gguf").exists():
-        whole = folder / "L.gguf"
-        export = "export", "--model", L, "--dtype", "bfloat16", "--out", whole
-        subprocess.run([sys.executable, "-m", "snugfit", *export], check=True)
+def quantized(folder: Path, model: str = L) -> Path:
+    """As llama.cpp quantizes it."""
+    if not (path := folder / f"{Path(model).name}-Q4_K_M.gguf").exists():
+        folder.mkdir(parents=True, exist_ok=True)
+        whole = folder / "whole.gguf"
+        export = "export", "--model", model, "--dtype", "bfloat16", "--out", whole
+        subprocess.run([sys.executable, "-m", "snugfit", *export], check=True, stdout=sys.stderr)
         subprocess.run([_QUANTIZER, whole, path, "Q4_K_M"], check=True, capture_output=True)
         whole.unlink()
     return path

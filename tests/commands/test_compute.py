@@ -45,12 +45,14 @@ def test_bench(snugfit, opencl, monkeypatch):
         monkeypatch.delitem(trials.WORKLOADS, name)
     fields = snugfit("bench", "--seconds", 0.01, "--json").fields
     assert "no gain" in fields["device"]
-    assert [row["way"] for row in fields["rows"]] == ["cpu", "device", "together"]
+    assert [row["way"] for row in fields["rows"]] == ["cpu", "device", "together"] * 2
     assert {row["copied_bytes"] for row in fields["rows"]} == {0}
-    assert [row["device_share"] for row in fields["rows"][:2]] == [0, 1]
+    assert [row["device_share"] for row in fields["rows"] if row["way"] != "together"] == [0, 1] * 2
 
 
 def test_bench_with_no_such_device_measures_the_cpu(snugfit, opencl):
     result = snugfit("bench", "--seconds", 0.01, "--device", "Voodoo")
     assert "no device has 'Voodoo'" in result.stderr
-    assert result.stdout.count("| CPU alone |") == 3
+    assert result.stdout.count(", CPU alone |") == 4
+    assert all(line.count("|") == 3 for line in result.stdout.splitlines())
+    assert "| Device 1: products, convolutions, decoding and softmax | right |" in result.stdout

@@ -20,18 +20,18 @@ class Finding:
         return (self.speedup or 0) >= WORTHWHILE_SPEEDUP
 
 
-def survey() -> tuple[list[Finding], str | None]:
+def survey(*, races: bool = True) -> tuple[list[Finding], str | None]:
     """The devices, or why there are none."""
     try:
-        return [_examine(device) for device in list_devices()], None
+        return [_examine(device, races) for device in list_devices()], None
     except DeviceError as error:
         return [], str(error)
 
 
-def _examine(device: Identity) -> Finding:
+def _examine(device: Identity, races: bool) -> Finding:
     try:
         profile = probe(device)
-        speedup = measure_speedup(profile, afresh=True) if device.kind == "gpu" else None
+        speedup = measure_speedup(profile, afresh=True) if races and device.kind == "gpu" else None
     except DeviceError as error:
         return Finding(device.name, device.kind, device.driver, problem=str(error))
     return Finding(device.name, device.kind, device.driver, profile.sharing, speedup)

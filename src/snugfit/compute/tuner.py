@@ -1,6 +1,7 @@
 """Learns how much of each operator the device should take. It measures nothing itself."""
 
 import enum
+import math
 import statistics
 from collections import deque
 from collections.abc import Hashable, Mapping
@@ -18,7 +19,7 @@ _MARGIN = 1.03
 _REMEMBERED = 3  # costs of each way
 _FIRST_SHARE = 0.25  # of the first shape. It is low, since a device may be very slow
 
-_ALONE_BALANCE = 0.55  # above which the device may be better off with the CPU at rest
+_HOPE = 0.95  # of the best cost, below which the device alone must be expected to be tried
 
 _MAX_SHAPES = 4096
 
@@ -43,7 +44,7 @@ class Contest:
         # They take turns, or a machine that is still warming up would favour the last.
         if untried := [way for way, count in trials.items() if self._runs[way] < count]:
             return min(untried, key=lambda way: self._runs[way])
-        costs = {way: self._cost(way) for way in trials}
+        costs = {way: self.cost(way) for way in trials}
         best = min(costs, key=lambda way: costs[way])
         for way in [way for way in costs if way is not best]:
             self._credits[way] += _CURIOSITY * costs[best] / (len(costs) - 1)
@@ -61,8 +62,9 @@ class Contest:
         self._costs[way].append(cost)
         self._runs[way] += 1
 
-    def _cost(self, way: Way) -> float:
-        return statistics.median_low(self._costs[way]) * (1 if way is Way.CPU else _MARGIN)
+    def cost(self, way: Way) -> float:
+        costs = self._costs[way] or [math.inf]
+        return statistics.median_low(costs) * (1 if way is Way.CPU else _MARGIN)
 
 
 class Timing(NamedTuple):
@@ -78,6 +80,11 @@ class _Shape:
     def __init__(self) -> None:
         self.contest = Contest()
         self.balance: float | None = None  # the share at which both sides would end together
+
+    def may_win_alone(self) -> bool:
+        """The device, if it is slowed as much as the CPU when both work."""
+        costs = [self.contest.cost(way) for way in (Way.CPU, Way.TOGETHER)]
+        return bool(self.balance and costs[0] * (1 / self.balance - 1) < _HOPE * min(costs))
 
 
 class Tuner:
@@ -95,7 +102,7 @@ class Tuner:
         # Three calls decide, so a shape that comes once a step settles in three. The first also
         # sets kernels up, and only shows the balance.
         trials = {Way.TOGETHER: 2, Way.CPU: 1} if can_split else {Way.CPU: 2, Way.DEVICE: 1}
-        if can_split and shape.balance and balance > _ALONE_BALANCE:
+        if shape.may_win_alone():
             trials[Way.DEVICE] = 1
         return {Way.CPU: 0.0, Way.TOGETHER: balance, Way.DEVICE: 1.0}[shape.contest.pick(trials)]
 

@@ -61,13 +61,13 @@ def tensors_in(result: Any) -> list[torch.Tensor]:
     return [value for value in values if isinstance(value, torch.Tensor)]
 
 
-def are_ordinary(arguments: Iterable[Any]) -> bool:
+def are_ordinary(arguments: Iterable[Any], device_type: str = "cpu") -> bool:
     """Whether every tensor among these is."""
     for argument in arguments:
         if isinstance(argument, torch.Tensor):
-            if not is_ordinary(argument):
+            if not is_ordinary(argument, device_type):
                 return False
-        elif type(argument) is list and not are_ordinary(argument):
+        elif type(argument) is list and not are_ordinary(argument, device_type):
             return False
     return True
 

@@ -86,7 +86,7 @@ class Recorder:
             saves = saved.note_node(launch.result, None if events is None else len(events))
         if events is not None:
             cut = (
-                describe_cut(info, args, kwargs, launch)
+                describe_cut(info, args, kwargs, launch, self._backend.device_type)
                 if saved and not guard.is_optional
                 else None
             )

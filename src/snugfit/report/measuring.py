@@ -74,6 +74,7 @@ def with_gpu(stats: Stats, manager: GpuManager) -> Stats:
         stall_seconds=stats.stall_seconds + tiers.stall_seconds,
         plans=stats.plans + manager.plan_cache.plans_made,
         recomputed_ops=stats.recomputed_ops + manager.tape.recomputed,
+        tiled_ops=stats.tiled_ops + manager.ground.chains,
         gpu=manager.gpu.name,
         gpu_budget_bytes=budget.total_bytes,
         gpu_peak_bytes=manager.gpu.usage().peak_reserved_bytes,

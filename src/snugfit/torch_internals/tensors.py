@@ -57,6 +57,13 @@ def without_memory(like: torch.Tensor, device: torch.device) -> torch.Tensor:
     return tensor
 
 
+def swap_memory(one: Any, other: Any) -> bool:
+    """Of two storages. False in an older torch, which cannot."""
+    if swap := getattr(one, "_swap_data_ptr_", None):
+        swap(other)
+    return bool(swap)
+
+
 def wrapper_tensor(
     kind: type[torch.Tensor],
     shape: Sequence[int],

@@ -19,9 +19,20 @@ from snugfit.compute.opencl.device import Device, Program
 from snugfit.compute.opencl.driver import DeviceError, Identity, opencl
 from snugfit.compute.opencl.profiles import Kernels
 from snugfit.compute.opencl.variants import VARIANTS, family_for
-from snugfit.compute.products import FLOAT_BYTES, Layout, Product, matrix_product
+from snugfit.compute.products import (
+    FLOAT_BYTES,
+    Digit,
+    Layout,
+    Matrix,
+    Product,
+    Softmax,
+    as_matrix,
+    matrix_product,
+)
 
 _Array = NDArray[np.float32]
+
+_Q8_0 = 8
 
 _TIMED_SIZE = 512
 _TIMINGS = 6  # the first ones are in short launches
@@ -85,6 +96,34 @@ def check_results(device: Device) -> None:
         expected = np.einsum("nchwij,ocij->nohw", patches, weight)
     if not (np.array_equal(result, left @ right) and np.array_equal(output, expected)):
         raise DeviceError("it computes wrong results")
+    _check_decoding(device)
+    _check_softmax(device)
+
+
+def _check_decoding(device: Device) -> None:
+    """Of Q8_0, whose blocks are a 16-bit scale and 32 bytes."""
+    left, result, memory = _array(20, 64), _array(20, 24), _array(24 * 2 * 34 // FLOAT_BYTES)
+    blocks = memory.view([("scale", np.float16), ("codes", np.int8, 32)])
+    blocks["scale"], blocks["codes"] = _array(48) / 4, _array(48, 32) * 30
+    weights = (blocks["scale"][:, None].astype(np.float32) * blocks["codes"]).reshape(24, 64)
+    right = Matrix(_layout(memory).memory, (Digit(24, 64),), (Digit(64, 1),), encoding=_Q8_0)
+    with device.running([Product(as_matrix(_layout(left)), right, as_matrix(_layout(result)))]):
+        expected = left @ weights.T
+    if not np.array_equal(result, expected):
+        raise DeviceError("it decodes quantized weights wrongly")
+
+
+def _check_softmax(device: Device) -> None:
+    source, identity, scores, totals = _array(70, 21), _array(21, 21), _array(70, 21), _array(70, 1)
+    powers, identity[...] = np.exp(source.astype(np.float64)), np.eye(21)
+    softmax = Softmax(as_matrix(_layout(scores)), as_matrix(_layout(totals)))
+    copying = matrix_product(_layout(source), _layout(identity), _layout(scores))
+    with device.running([copying, softmax]):
+        sums = powers.sum(1, keepdims=True)
+    if not (
+        np.allclose(scores, powers / sums, 1e-5, 0) and np.allclose(totals, np.log(sums), 1e-5)
+    ):
+        raise DeviceError("it computes a wrong softmax")
 
 
 def _shares_memory(device: Device) -> bool:

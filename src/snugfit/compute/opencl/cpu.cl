@@ -86,9 +86,13 @@ INLINE void read_square(float8 v[8], global const float* data, const Matrix* mat
   const int8 offsets = origin + GROUP(lanes->offset, lane);
   const int step = lanes->step[lane / 8];
   if (matrix->encoding) {
-    EACH(i, 8) {
-      v[i] = decode_eight((Bytes)data, matrix->encoding, offsets.s0 + lines->offset[line + i]);
+    float8 decoded[8];
+#pragma nounroll
+    for (int i = 0; i < 8; ++i) {
+      const int index = offsets.s0 + lines->offset[line + i];
+      decoded[i] = decode_eight((Bytes)data, matrix->encoding, index);
     }
+    EACH(i, 8) v[i] = decoded[i];
     return;
   }
   if (step == 1 && !matrix->is_padded) {
@@ -216,10 +220,6 @@ INLINE void multiply_panel(const Target* target, int row, int column, const floa
   }
 }
 
-// On Intel's processors, LLVM would otherwise make two vectors of each 16 floats.
-#if PANEL > 16 && defined(__clang__)
-__attribute__((min_vector_width(512)))
-#endif
 KERNEL multiply(constant Product* p, global const float* left, global const float* right,
                 global const float* bias, global float* result, global int* tally) {
   float strip[STRIP * LINE_FLOATS] __attribute__((aligned(64)));

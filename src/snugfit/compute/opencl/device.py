@@ -61,6 +61,7 @@ def _unlimited(size_bytes: int) -> bool:
 class Device:
     def __init__(self, identity: Identity, route: Route, wide: Program, thin: Program) -> None:
         self.identity, self.route = identity, route
+        self.longest_seconds = 0.0  # of a launch, by the device's clock
         self._cl = cl = opencl()
         self._lock = threading.Lock()  # a kernel's arguments are shared until it is enqueued
         with self._failures():
@@ -110,6 +111,8 @@ class Device:
                 if status := min(event.command_execution_status for event in events):
                     raise DeviceError(f"a command ended with status {status}")
                 busy_seconds = (events[-1].profile.end - events[0].profile.queued) / 1e9
+                longest = max(event.profile.end - event.profile.start for event in events) / 1e9
+                self.longest_seconds = max(self.longest_seconds, longest)
                 queued.buffers.copy_back()
         if any(mark.value == _UNWRITTEN for mark in marks):
             raise DeviceError("it reported success, but wrote no result")

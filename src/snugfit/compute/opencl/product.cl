@@ -106,4 +106,11 @@ INLINE void sign_off(global int* tally) {
   if (item_index() == 0) atomic_inc(tally);
 }
 
-#define KERNEL kernel __attribute__((reqd_work_group_size(GROUP_COLUMNS, GROUP_ROWS, 1))) void
+// The hint keeps Intel's compiler from spending a minute on vectors of work-items.
+#if GROUP_SIZE == 1
+#define HINT __attribute__((vec_type_hint(float16)))
+#else
+#define HINT
+#endif
+
+#define KERNEL kernel __attribute__((reqd_work_group_size(GROUP_COLUMNS, GROUP_ROWS, 1))) HINT void

@@ -16,6 +16,7 @@ import torch
 from snugfit.memory.backend import Launch, Taping
 from snugfit.memory.cpu.adoption import Adopter
 from snugfit.memory.cpu.core import Core, CoreOutOfMemory, ProtectedError
+from snugfit.memory.cpu.ground import CpuGround
 from snugfit.memory.cpu.pinning import OUT_OF_MEMORY, Pinner, cause_of
 from snugfit.memory.cpu.zero_pages import release_zero_pages, run_zeroed
 from snugfit.memory.operands import are_ordinary, find_operands, tensors_in
@@ -31,6 +32,7 @@ from snugfit.torch_internals import (
     interceptor,
     is_ordinary,
     storage_address,
+    tensor_address,
 )
 from snugfit.trace.recording import Event, Recording
 
@@ -49,7 +51,7 @@ class CpuBackend:
         self.protect, self.unprotect, self.drop = core.protect, core.unprotect, core.drop
         self.begin_trace = core.begin_trace
         self.tape = Tape(self)
-        self.chains = ChainLauncher(core, adopter, self.tiler, self.tape)
+        self.chains = ChainLauncher(CpuGround(core, adopter, self.tiler), self.tape, tensor_address)
         self._core, self._adopter = core, adopter
         self._limit_bytes, self._page_bytes = limit_bytes, page_bytes
         self._evictions = core.evictions

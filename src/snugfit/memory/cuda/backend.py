@@ -9,12 +9,14 @@ import torch
 
 from snugfit.memory.backend import Launch, Taping
 from snugfit.memory.cuda.blocks import Block
+from snugfit.memory.cuda.ground import GpuGround
 from snugfit.memory.cuda.launcher import Launcher
 from snugfit.memory.cuda.operators import Operator, OperatorProfile
 from snugfit.memory.cuda.vtensors import VTensors
 from snugfit.memory.operands import tensors_in
 from snugfit.memory.recompute.calls import Call, Edges, SmallCopy, Value, bytes_of
 from snugfit.memory.recompute.tape import Tape
+from snugfit.memory.tiling.deferring import ChainLauncher
 from snugfit.plan.records import Defer, RunTiled
 from snugfit.torch_internals import (
     Handler,
@@ -43,6 +45,8 @@ class CudaBackend:
         self.tape = Tape(self)
         self._vtensors, self._ledger, self._launcher = vtensors, vtensors.ledger, launcher
         self._profiles: list[OperatorProfile] = []  # of the trace's operators
+        self.ground = GpuGround(self, vtensors, launcher)
+        self.chains = ChainLauncher(self.ground, self.tape, self.key)
 
     def launch(
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], taping: Taping
@@ -58,8 +62,8 @@ class CudaBackend:
         taping: Taping,
         link: Defer | RunTiled,
     ) -> Launch:
-        """No chain is planned on a GPU."""
-        return self.launch(info, args, kwargs, taping)
+        launch = self.chains.launch(info, args, kwargs, taping, link)
+        return launch or self.launch(info, args, kwargs, taping)
 
     def run_plain(
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], has_blocks: bool

@@ -49,8 +49,8 @@ class GpuManager:
         self.vtensors = VTensors(gpu, budget, self.ledger, self.tiers)
         self.launcher = Launcher(self.vtensors)
         backend = CudaBackend(self.vtensors, self.launcher)
-        self.tape = backend.tape
-        self.plan_cache = PlanCache(tuning.planner, host.make_room_to_plan)
+        self.tape, self.ground = backend.tape, backend.ground
+        self.plan_cache = PlanCache(tuning.planner, host.make_room_to_plan, backend.chains.proofs)
         self.loop = StepLoop(backend, self.tape, self.plan_cache, recomputes=tuning.recompute)
         self._dozer = Dozer(self.vtensors, self.launcher)
         self.vtensors.prepare_to_move = self._dozer.prepare_to_move

@@ -20,7 +20,7 @@ from snugfit.memory.cuda.tiers import Tiers
 from snugfit.memory.recompute.calls import bytes_of
 from snugfit.sources import source_of
 from snugfit.system.signals import Uninterrupted
-from snugfit.torch_internals import bare_kernels, resize_storage, storage_address
+from snugfit.torch_internals import bare_kernels, resize_storage, storage_address, swap_memory
 from snugfit.units import round_up
 
 _Arguments = ParamSpec("_Arguments")
@@ -175,6 +175,18 @@ class VTensors:
         if (storage := self.salloc(block)) is not None:
             bytes_of(storage).copy_(bytes_of(source))
             block.is_dropped = False
+
+    @_moving
+    def donate(self, donor: Block, heir: Block) -> bool:
+        """Drops one, and gives its memory to another that has none yet."""
+        self.finish([donor])
+        storages = donor.storage(), heir.storage()
+        if donor.pins or not (donor.is_present and swap_memory(*storages)):
+            return False
+        heir.is_present = heir.has_moved = True
+        self.ledger.recount(heir)
+        self.drop(donor)
+        return True
 
     def salloc(self, block: Block) -> torch.UntypedStorage | None:
         """Gives a storage memory from torch's allocator, if it is still alive."""

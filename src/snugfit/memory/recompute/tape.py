@@ -120,7 +120,7 @@ class Tape:
             storage, overwritten = result.untyped_storage(), self._homes.get(block)
             if call.order < self._cleared_at or not self._backend.protect(block):
                 return False
-            value = Value(call, block, storage_bytes(storage))
+            value = Value(call, block, result.nbytes)
             value.home = weakref.ref(storage, functools.partial(self._homes.pop, block))
             value.strides, value.dropped = result.stride(), True
             call.outputs.append((0, weakref.ref(value)))

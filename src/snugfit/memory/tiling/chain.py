@@ -1,5 +1,6 @@
 """A chain of calls that runs a tile at a time, so that its intermediates are never whole."""
 
+import functools
 import itertools
 import math
 from collections.abc import Callable, Iterator, Mapping
@@ -10,9 +11,9 @@ import torch
 
 from snugfit.memory.recompute.calls import Call, Operand, Value, bytes_of
 from snugfit.memory.tiling.cuts import even_bounds
-from snugfit.memory.tiling.memory import TileMemory
+from snugfit.memory.tiling.ground import Ground
 from snugfit.memory.tiling.rows import Rows, View
-from snugfit.torch_internals import Handler, OperatorInfo, switched
+from snugfit.torch_internals import Handler, OperatorInfo, operator_named, switched
 
 Storages = Mapping[Value, torch.UntypedStorage]
 
@@ -79,39 +80,39 @@ class Chain:
             if isinstance(operand := stage.args[at], Operand) and operand.source is value
         )
 
-    def prepare(self, tile: Tile, storages: Storages, run: Handler) -> tuple[Any, ...]:
+    def prepare(self, tile: Tile, storages: Storages, ground: Ground) -> tuple[Any, ...]:
         """Runs a tile of every stage but the last, and returns the last one's arguments."""
         made: dict[int, torch.UntypedStorage] = {}
         last_uses = {earlier.stage: index for index, earlier in self._reads()}
         for index, stage in enumerate(self.stages):
             args = list(stage.info.complete(tuple(stage.args)))
-            for at, view in stage.rows.views.items():
-                args[at] = _tile_of(args[at], view, tile, storages, made)
-            for at, argument in stage.rows.changes.items():
+            places = {at: _place_of(args[at], storages, made) for at in stage.rows.views}
+            cut = functools.partial(_tiles_of, places, stage.rows.views, tile)
+            tiles = ground.reaching((place.memory for place in places.values()), cut)
+            for at, argument in (*tiles.items(), *stage.rows.changes.items()):
                 args[at] = argument
+            del places, cut, tiles
             if index == len(self.stages) - 1:
                 break
             if stage.info.writes:
                 first = stage.args[0]
                 if not isinstance(first, _Earlier) or last_uses[first.stage] > index:
-                    args[0] = args[0].clone()  # it is still needed as it was
+                    # It is still needed as it was.
+                    args[0] = ground.run(operator_named("aten::clone"), (args[0],), {})
             made = {earlier: kept for earlier, kept in made.items() if last_uses[earlier] > index}
-            made[index] = _run(stage, tuple(args), run).untyped_storage()
+            made[index] = _run(stage, tuple(args), ground).untyped_storage()
         return tuple(args)
 
-    def finish(
-        self,
-        tile: Tile,
-        args: tuple[Any, ...],
-        run: Handler,
-        into: torch.Tensor,
-        memory: TileMemory,
-    ) -> None:
+    def finish(self, tile: Tile, args: tuple[Any, ...], into: torch.Tensor, ground: Ground) -> None:
         """Runs a tile of the last stage. Unless that works in place, it is copied to `into`."""
-        part = _run(self.stages[-1], args, run)
-        if not self.stages[-1].info.writes:
+        part = _run(self.stages[-1], args, ground)
+
+        def ends() -> tuple[torch.Tensor, torch.Tensor]:
             target = bytes_of(into.untyped_storage()).narrow(0, *tile.of(into.nbytes))
-            memory.copy(target, bytes_of(part.untyped_storage()))
+            return target, bytes_of(part.untyped_storage())
+
+        if not self.stages[-1].info.writes:
+            ground.copy(*ground.reaching((into, part), ends))
 
     def _reads(self) -> Iterator[tuple[int, _Earlier]]:
         for index, stage in enumerate(self.stages):
@@ -121,20 +122,19 @@ class Chain:
 class ChainCall(Call):
     """A chain on the tape. It is recomputed in tiles too, from the chain's own inputs."""
 
-    __slots__ = ("_chain", "_dtype", "_memory")
+    __slots__ = ("_chain", "_dtype", "_ground")
 
-    def __init__(self, chain: Chain, dtype: torch.dtype, order: int, memory: TileMemory) -> None:
+    def __init__(self, chain: Chain, dtype: torch.dtype, order: int, ground: Ground) -> None:
         super().__init__(chain.stages[-1].info, (), {}, {}, order)
-        self._chain, self._dtype, self._memory, self.inputs = chain, dtype, memory, chain.inputs
+        self._chain, self._dtype, self._ground, self.inputs = chain, dtype, ground, chain.inputs
 
     def run_again(
         self, storages: Storages, run: Handler, wanted: object = None
     ) -> Mapping[int, torch.Tensor]:
-        chain, memory = self._chain, self._memory
-        with memory.unbacked_allocations():
-            result = torch.empty(chain.stages[-1].rows.shape, dtype=self._dtype, device="cpu")
+        chain, ground = self._chain, self._ground
+        result = ground.new_result(chain.stages[-1].rows.shape, self._dtype)
         for tile in chain.tiles:
-            chain.finish(tile, chain.prepare(tile, storages, run), run, result, memory)
+            chain.finish(tile, chain.prepare(tile, storages, ground), result, ground)
         return {0: result}
 
 
@@ -157,27 +157,45 @@ def _append(
     return len(stages) - 1
 
 
-def _run(stage: Stage, args: tuple[Any, ...], run: Handler) -> torch.Tensor:
-    with switched("cpu", stage.switches):
-        result = run(stage.info, args, stage.kwargs)
+def _run(stage: Stage, args: tuple[Any, ...], ground: Ground) -> torch.Tensor:
+    with switched(ground.device.type, stage.switches):
+        result = ground.run(stage.info, args, stage.kwargs)
     part: torch.Tensor = result[0] if stage.rows.is_reduced else result
-    return part.contiguous()
+    return part if part.is_contiguous() else ground.reaching([part], part.contiguous)
 
 
-def _tile_of(
-    argument: Any, view: View, tile: Tile, storages: Storages, made: dict[int, torch.UntypedStorage]
-) -> torch.Tensor:
-    start, shape = 0, view.shape
-    if view.is_cut:
-        start, length = tile.of(shape[0])
-        start, shape = start * view.strides[0], (length, *shape[1:])
+class _Place(NamedTuple):
+    """Where an operand lies."""
+
+    memory: torch.UntypedStorage | torch.Tensor  # the program's own tensor, if it is not taped
+    offset: int
+    dtype: torch.dtype
+    is_whole: bool = True  # and not only the tile at hand
+
+
+def _place_of(argument: Any, storages: Storages, made: dict[int, torch.UntypedStorage]) -> _Place:
     if isinstance(argument, torch.Tensor):
-        return argument.as_strided(shape, view.strides, argument.storage_offset() + start)
+        return _Place(argument, int(argument.storage_offset()), argument.dtype)
     if isinstance(argument, _Earlier):
-        storage, start, argument = made[argument.stage], 0, argument.operand
-    elif isinstance(argument.source, Value):
-        storage, start = storages[argument.source], argument.offset + start
-    else:
-        storage, _ = argument.source()
-    tensor = torch.empty(0, dtype=argument.dtype, device="cpu")
-    return tensor.set_(storage, start, shape, view.strides)
+        return _Place(made[argument.stage], 0, argument.operand.dtype, is_whole=False)
+    if isinstance(argument.source, Value):
+        return _Place(storages[argument.source], argument.offset, argument.dtype)
+    storage, offset = argument.source()
+    return _Place(storage, offset, argument.dtype)
+
+
+def _tiles_of(
+    places: Mapping[int, _Place], views: Mapping[int, View], tile: Tile
+) -> dict[int, torch.Tensor]:
+    tiles = {}
+    for at, (memory, offset, dtype, is_whole) in places.items():
+        shape, strides = views[at][:2]
+        if views[at].is_cut:
+            start, length = tile.of(shape[0])
+            offset, shape = offset + is_whole * start * strides[0], (length, *shape[1:])
+        if isinstance(memory, torch.Tensor):
+            tiles[at] = memory.as_strided(shape, strides, offset)
+        else:
+            tensor = torch.empty(0, dtype=dtype, device=memory.device)
+            tiles[at] = tensor.set_(memory, offset, shape, strides)
+    return tiles

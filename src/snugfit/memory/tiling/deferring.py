@@ -5,7 +5,6 @@ Its call is on the tape, so any access that the plan did not expect restores it 
 for a donor, an operand that is dropped so that the result can be written over it.
 """
 
-import ctypes
 import functools
 import weakref
 from collections.abc import Callable
@@ -15,17 +14,14 @@ from typing import Any
 import torch
 
 from snugfit.memory.backend import Launch, Taping
-from snugfit.memory.cpu.adoption import Adopter
-from snugfit.memory.cpu.core import Core
-from snugfit.memory.cpu.pinning import OUT_OF_MEMORY
-from snugfit.memory.operands import find_operands, span_bytes
 from snugfit.memory.recompute.calls import Call, Operand, Value
 from snugfit.memory.recompute.tape import Tape
 from snugfit.memory.tiling.chain import Chain, ChainCall, Stage, Storages
+from snugfit.memory.tiling.ground import Ground, Operands
 from snugfit.memory.tiling.proofs import Proofs
 from snugfit.memory.tiling.rows import Rows, can_be_tiles, cut_rows
 from snugfit.memory.tiling.rules import reducing_arguments
-from snugfit.memory.tiling.tiler import Tiler, all_or_nothing
+from snugfit.memory.tiling.tiler import all_or_nothing
 from snugfit.plan.records import Defer, RunTiled
 from snugfit.torch_internals import (
     BelowAutograd,
@@ -33,8 +29,6 @@ from snugfit.torch_internals import (
     bare_kernels,
     has_dispatch_modes,
     read_switches,
-    storage_address,
-    tensor_address,
 )
 
 
@@ -42,13 +36,17 @@ class _Pending:
     """An operator of the program, on its way through a chain's instruction."""
 
     def __init__(
-        self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], rows: Rows
+        self,
+        info: OperatorInfo,
+        args: tuple[Any, ...],
+        kwargs: dict[str, Any],
+        rows: Rows,
+        operands: Operands,
+        dtype: torch.dtype,
     ) -> None:
-        self.info, self.args, self.kwargs, self.rows = info, args, kwargs, rows
-        self.tensors, self.extents = find_operands(info, args, kwargs)
-        self.written = self.extents[2::3]
-        self.blocks: list[int] = []
-        self.dtype = torch.float32  # of its result
+        """`dtype` is its result's."""
+        self.info, self.args, self.kwargs, self.rows, self.dtype = info, args, kwargs, rows, dtype
+        self.tensors, self.written, self.blocks = operands
         self.call: Call | None = None  # once it has run, if it goes on the tape
         self.is_taken = False  # its kernel has been reached
 
@@ -60,9 +58,10 @@ class _Pending:
 
 
 class ChainLauncher:
-    def __init__(self, core: Core, adopter: Adopter, tiler: Tiler, tape: Tape) -> None:
-        self.proofs = Proofs(tiler.pinner)
-        self._core, self._adopter, self._tiler, self._tape = core, adopter, tiler, tape
+    def __init__(self, ground: Ground, tape: Tape, key: Callable[[torch.Tensor], int]) -> None:
+        """`key` names a new result as `Launch.created` does."""
+        self.proofs = Proofs(ground)
+        self._ground, self._tape, self._key = ground, tape, key
         # Each deferred call's stage, and the storages that it keeps from being freed.
         self._deferred: weakref.WeakKeyDictionary[Call, tuple[Stage, list[torch.UntypedStorage]]]
         self._deferred = weakref.WeakKeyDictionary()
@@ -91,20 +90,22 @@ class ChainLauncher:
             return None
 
         def handle(called: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-            # Autograd, a pack hook or a tangent's formula may run others. Page faults serve them.
+            # Autograd, a pack hook or a tangent's formula may run others.
             if operator.is_taken or not operator.is_call(called, args):
-                return called.run(*args, **kwargs)
+                return self._ground.run_other(called, args, kwargs)
             operator.is_taken = True
             with self._tape.lock, bare_kernels(), all_or_nothing(info):
                 # Another thread may have changed an input while the lock was free.
                 result = kernel() if unprotections == self._tape.unprotections else None
-            return info.run(*args, **kwargs) if result is None else result
+            return self._ground.run_other(info, args, kwargs) if result is None else result
 
         with BelowAutograd(handle):
             result = info.run(*args, **kwargs)
         created = {}
-        if not (info.writes or operator.rows.is_reduced) and (block := self._block_of(result)):
-            created[tensor_address(result)] = block
+        if not (info.writes or operator.rows.is_reduced) and (
+            block := self._ground.block_of(result)
+        ):
+            created[self._key(result)] = block
         blocks, call = [*operator.blocks, *created.values()], operator.call
         seconds = thread_time() - started
         return Launch(
@@ -122,24 +123,23 @@ class ChainLauncher:
     def _inspect(
         self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]
     ) -> _Pending | None:
-        if has_dispatch_modes() or info.is_autocast("cpu"):
+        device_type = self._ground.device.type
+        if has_dispatch_modes() or info.is_autocast(device_type):
             return None
-        if not (rows := cut_rows(info, args, kwargs)):
+        if not (rows := cut_rows(info, args, kwargs, device_type)):
             return None
-        operator = _Pending(info, args, kwargs, rows)
         try:  # on one element, which shows the result's type and any error in the arguments
             with bare_kernels():
-                small = (a.new_zeros([1] * a.dim()) if torch.is_tensor(a) else a for a in args)
+                small = (
+                    a.new_zeros([1] * a.dim(), device="cpu") if torch.is_tensor(a) else a
+                    for a in args
+                )
                 result = info.run(*small, **kwargs)
         except (RuntimeError, IndexError, TypeError, ValueError):
             return None
-        operator.dtype = (result[0] if rows.is_reduced else result).dtype
-        self._adopter.adopt(t for t in operator.tensors if not self._block_of(t))
-        operator.blocks = [self._block_of(tensor) for tensor in operator.tensors]
-        sizes = zip(operator.blocks, operator.extents[1::3], strict=True)
-        if any(not block and size >= self._adopter.smallest_bytes for block, size in sizes):
-            return None  # it can be neither protected nor copied
-        return operator if can_be_tiles(operator.dtype) else None
+        dtype = (result[0] if rows.is_reduced else result).dtype
+        operands = self._ground.operands(info, args, kwargs) if can_be_tiles(dtype) else None
+        return operands and _Pending(info, args, kwargs, rows, operands, dtype)
 
     def _defer(self, operator: _Pending, link: Defer) -> torch.Tensor | None:
         """None if it has to run after all."""
@@ -158,7 +158,7 @@ class ChainLauncher:
         held = [t.untyped_storage() for at, t in enumerate(operator.tensors) if at in link.holds]
         self._deferred[call] = self._stage(operator, *call.template()[1:]), held
         result = operator.args[0] if overwritten else self._new_result(operator)
-        return result if self._tape.defer(call, result, self._block_of(result)) else None
+        return result if self._tape.defer(call, result, self._ground.block_of(result)) else None
 
     def _plan_tiles(
         self, operator: _Pending, link: RunTiled, taping: Taping
@@ -174,7 +174,7 @@ class ChainLauncher:
                     tensor = args[at]
                     layout = tensor.storage_offset(), tensor.dtype, tensor.shape, tensor.stride()
                     args[at] = Operand(value, *layout, False)
-        end = self._stage(operator, args, operator.kwargs, read_switches("cpu"))
+        end = self._stage(operator, args, operator.kwargs, read_switches(self._ground.device.type))
         chain = Chain.ending_in(end, self._stage_of, link.tiles)
         donor = self._donor(operator, link, chain)
         if len(chain.tiles) < 2 or (len(chain.stages) == 1 and not donor):
@@ -186,17 +186,16 @@ class ChainLauncher:
         ]
         if not all(stage.may_round for stage in unproved):
             return None
-        if unproved:
-            self._tiler.give_up_exactness(unproved[0].info.name)
+        self._ground.note_chain(unproved[0].info.name if unproved else None)
         order = call.order if call else None
         return functools.partial(self._run_tiled, operator, chain, donor, order)
 
     def _run_tiled(
         self, operator: _Pending, chain: Chain, donor: Value | None, order: int | None
     ) -> Any:
-        tape, tiler = self._tape, self._tiler
+        tape, ground = self._tape, self._ground
         if order is not None:
-            call = ChainCall(chain, operator.dtype, order, tiler.memory)
+            call = ChainCall(chain, operator.dtype, order, ground)
             operator.call = call if tape.keep_inputs(call) else None
         if operator.info.writes:
             result = operator.args[0]
@@ -215,18 +214,18 @@ class ChainLauncher:
                 unprotections = None
                 while unprotections != tape.unprotections:  # a signal handler may change an input
                     unprotections = tape.unprotections
-                    args = chain.prepare(tile, storages(), tiler.run)
-                chain.finish(tile, args, tiler.run, result, tiler.memory)
+                    args = chain.prepare(tile, storages(), ground)
+                chain.finish(tile, args, result, ground)
                 del args
         finally:
             del tape.in_use[depth:]
-        tiler.tiled_operators += 1
         if not operator.rows.is_reduced:
             return result
         _, targets, _, reduction, ignored = operator.info.complete(operator.args)
-        return tiler.run(
-            operator.info, reducing_arguments(result, targets != ignored, reduction), {}
+        summed = ground.reaching(
+            (result, targets), lambda: reducing_arguments(result, targets != ignored, reduction)
         )
+        return ground.run(operator.info, summed, {})
 
     def _donor(self, operator: _Pending, link: RunTiled, chain: Chain) -> Value | None:
         if link.donor is None or link.donor >= len(operator.blocks) or operator.info.writes:
@@ -239,22 +238,14 @@ class ChainLauncher:
 
     def _donate(self, donor: Value, result: torch.Tensor) -> bool:
         """Drops the donor, and gives the result its bytes."""
-        tape, core = self._tape, self._core
-        address, is_done = storage_address(tape.storage_of(donor)), ctypes.c_bool()
-        if not (donor.call and tape.keep_inputs(donor.call)):
+        tape, storage = self._tape, self._tape.storage_of(donor)
+        if not (donor.call and tape.keep_inputs(donor.call) and self._ground.bring(storage)):
             return False
-        try:
-            core.begin_operator([address, donor.size_bytes, False], 0)  # to make it resident
-        except OUT_OF_MEMORY:
-            return False
-        finally:
-            core.unpin()
         if tape.value_in(donor.block) is not donor:
             return False
         donor.dropped = True
-        core.donate(donor.block, self._block_of(result), ctypes.byref(is_done))
-        donor.dropped = is_done.value
-        return is_done.value
+        donor.dropped = self._ground.donate(donor.block, result)
+        return donor.dropped
 
     def _begin_call(
         self, operator: _Pending, overwritten: dict[int, Value], taping: Taping
@@ -266,7 +257,7 @@ class ChainLauncher:
     def _stage(
         self, operator: _Pending, args: list[Any], kwargs: dict[str, Any], switches: list[Any]
     ) -> Stage:
-        may_round = bool(self._tiler.known_need(operator.info, operator.args))
+        may_round = self._ground.must_cut(operator.info, operator.args)
         return Stage(operator.info, args, kwargs, switches, operator.rows, may_round)
 
     def _stage_of(self, value: Value) -> Stage | None:
@@ -275,8 +266,4 @@ class ChainLauncher:
         return found[0] if found else None
 
     def _new_result(self, operator: _Pending) -> torch.Tensor:
-        with self._tiler.unbacked_allocations():
-            return torch.empty(operator.rows.shape, dtype=operator.dtype, device="cpu")
-
-    def _block_of(self, tensor: torch.Tensor) -> int:
-        return int(self._core.block_at(tensor_address(tensor), span_bytes(tensor)))
+        return self._ground.new_result(operator.rows.shape, operator.dtype)

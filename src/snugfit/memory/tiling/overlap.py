@@ -25,6 +25,8 @@ def shares_memory(one: torch.Tensor, other: torch.Tensor) -> bool:
     """True if in doubt."""
     if not (one.numel() and other.numel()):
         return False
+    if one.is_cuda:  # where an evicted tensor has no address
+        return one.untyped_storage() is other.untyped_storage()
     try:
         return bool(np.shares_memory(_addresses(one), _addresses(other), _MAX_WORK))  # type: ignore[arg-type]
     except RuntimeError:  # the search gave up

@@ -5,13 +5,16 @@ data. With random operands another order changes the last bits of most results. 
 for every call that agrees in those.
 """
 
+import functools
 from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from snugfit.memory.cpu.pinning import OUT_OF_MEMORY, Pinner
+from snugfit.errors import BudgetError
+from snugfit.memory.cpu.pinning import OUT_OF_MEMORY
 from snugfit.memory.tiling.chain import Tile, tiles_of
+from snugfit.memory.tiling.ground import Ground
 from snugfit.memory.tiling.rows import ALIGNMENT_BYTES, Product, View
 from snugfit.plan.records import ProductCut
 from snugfit.torch_internals import bare_kernels, operator_named, switched
@@ -21,8 +24,8 @@ _MAX_MISSES, _MAX_MISSED_SHARE = 4, 0.2
 
 
 class Proofs:
-    def __init__(self, pinner: Pinner) -> None:
-        self._pinner = pinner
+    def __init__(self, ground: Ground) -> None:
+        self._ground = ground
         self._verdicts: dict[tuple[Product, tuple[Tile, ...]], bool] = {}
         self._hits = self._misses = 0
 
@@ -45,25 +48,30 @@ class Proofs:
         key = cut.product, tuple(tiles_of(cut.parts, cut.tiles))
         if key not in self._verdicts:
             try:
-                with bare_kernels(), switched("cpu", list(cut.product.switches)):
+                with bare_kernels(), switched(self._ground.device.type, list(cut.product.switches)):
                     self._verdicts[key] = self._try(*key)
-            except OUT_OF_MEMORY:
+            except (*OUT_OF_MEMORY, BudgetError):
                 self._verdicts[key] = False
         return self._verdicts[key]
 
     def _try(self, product: Product, tiles: Sequence[Tile]) -> bool:
-        generator, kwargs = torch.Generator().manual_seed(0), dict(product.kwargs)
+        ground, kwargs = self._ground, dict(product.kwargs)
+        generator = torch.Generator(ground.device).manual_seed(0)
         operands = [
             self._random(view, alignment, product.dtype, generator)
             for view, alignment in zip(product.views, product.alignments, strict=True)
         ]
-        whole = self._pinner.run(product.info, tuple(operands), kwargs)
+        whole = ground.run_whole(product.info, tuple(operands), kwargs)
+
+        def cut(tile: Tile) -> list[torch.Tensor]:
+            rows, pairs = (0, *tile.of(len(whole))), zip(operands, product.views, strict=True)
+            return [whole.narrow(*rows), *(t.narrow(*rows) if v.is_cut else t for t, v in pairs)]
+
         for tile in tiles:
-            rows = 0, *tile.of(len(whole))
-            pairs = zip(operands, product.views, strict=True)
-            args = tuple(tensor.narrow(*rows) if view.is_cut else tensor for tensor, view in pairs)
-            part = self._pinner.run(product.info, args, kwargs)
-            if not self._run("equal", part, whole.narrow(*rows)):
+            expected, *args = ground.reaching([whole, *operands], functools.partial(cut, tile))
+            if not self._run(
+                "equal", ground.run_whole(product.info, tuple(args), kwargs), expected
+            ):
                 return False
         return True
 
@@ -73,9 +81,15 @@ class Proofs:
         last = sum(
             (size - 1) * stride for size, stride in zip(view.shape, view.strides, strict=True)
         )
-        memory = torch.empty(last + 1 + ALIGNMENT_BYTES, dtype=dtype, device="cpu")
+        memory = self._ground.reaching(
+            (),
+            lambda: torch.empty(
+                last + 1 + ALIGNMENT_BYTES, dtype=dtype, device=self._ground.device
+            ),
+        )
+        operand = memory.as_strided(view.shape, view.strides, alignment // dtype.itemsize)
         self._run("uniform_", memory, -1, 1, generator=generator)
-        return memory.as_strided(view.shape, view.strides, alignment // dtype.itemsize)
+        return operand
 
     def _run(self, name: str, *args: Any, **kwargs: Any) -> Any:
-        return self._pinner.run(operator_named(f"aten::{name}"), args, kwargs)
+        return self._ground.run_whole(operator_named(f"aten::{name}"), args, kwargs)

@@ -32,6 +32,10 @@ _MIN_BYTES = 4 * MIB
 # For each tile a product packs its right operand again, which takes as long as this many rows.
 _PACKING_ROWS = 48
 
+# A multiple of what one block of a GPU's element-wise kernels takes. A short one has other code.
+_GPU_BLOCK_ELEMENTS = 4096
+_GPU_VECTOR_BYTES = 16
+
 _NO_REDUCTION = 0
 
 
@@ -66,20 +70,28 @@ class Rows:
     is_reduced: bool = False  # its tiles give one loss for each row
 
 
-def cut_rows(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Rows | None:
+def cut_rows(
+    info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], device_type: str = "cpu"
+) -> Rows | None:
     """None for a call that no chain can take, and for any with mismatched shapes."""
     rule = _RULES.get(info.row.tiling or "")
     if not rule or info.resizes or info.shape_only or tensors_in(list(kwargs.values())):
         return None
     tensors = {at: arg for at, arg in enumerate(args) if isinstance(arg, torch.Tensor)}
-    if not (tensors and are_ordinary(args) and all(t.numel() for t in tensors.values())):
+    if not (
+        tensors and are_ordinary(args, device_type) and all(t.numel() for t in tensors.values())
+    ):
         return None
     rows = rule(info, info.complete(args), kwargs, tensors)
     return rows if rows and rows.parts > 1 else None
 
 
 def describe_cut(
-    info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], launch: Launch
+    info: OperatorInfo,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    launch: Launch,
+    device_type: str,
 ) -> RowCut | None:
     """For the trace of an operator that has run."""
     if info.row.tiling not in _RULES or not (results := tensors_in(launch.result)):
@@ -87,8 +99,8 @@ def describe_cut(
     tensors = [*results, *tensors_in(args)]
     if max(tensor.numel() * tensor.element_size() for tensor in tensors) < _MIN_BYTES:
         return None
-    rows = cut_rows(info, args, kwargs)
-    if not rows or info.is_autocast("cpu") or not can_be_tiles(results[0].dtype):
+    rows = cut_rows(info, args, kwargs, device_type)
+    if not rows or info.is_autocast(device_type) or not can_be_tiles(results[0].dtype):
         return None
     stream_bytes = tuple(view.stream_bytes for view in rows.views.values())
     result_bytes = 0 if rows.is_reduced else results[0].nbytes
@@ -111,9 +123,10 @@ _Tensors = dict[int, torch.Tensor]
 def _elementwise(
     info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any], tensors: _Tensors
 ) -> Rows | None:
+    device = next(iter(tensors.values())).device
     is_plain = (
         kwargs.get("memory_format") in (None, torch.preserve_format, torch.contiguous_format)
-        and str(kwargs.get("device") or "cpu") == "cpu"
+        and torch.device(kwargs.get("device") or device) == device
         and kwargs.get("layout") in (None, torch.strided)
         and not kwargs.get("pin_memory")
     )
@@ -137,8 +150,13 @@ def _elementwise(
         if rounds_once:
             return Rows(math.prod(shape), shape, views)
         # Scalar code may give other bits, so every thread must get whole vectors, in every tile.
-        parts, tail = divmod(math.prod(shape), LANES * torch.get_num_threads())
-        return None if tail else Rows(parts, shape, views, min_parts=GRAIN // LANES)
+        lanes = LANES * torch.get_num_threads() if device.type == "cpu" else _GPU_BLOCK_ELEMENTS
+        parts, tail = divmod(math.prod(shape), lanes)
+        return (
+            None
+            if tail
+            else Rows(parts, shape, views, min_parts=GRAIN // LANES if device.type == "cpu" else 1)
+        )
 
     # In 16 bits, a kernel skips one rounding if an operand is a scalar within the tile.
     if not rounds_once or any(t.dtype in (torch.bfloat16, torch.float16) for t in shaped):
@@ -160,7 +178,11 @@ def _softmax(
         return None
     parts = math.prod(shape[:-1])
     views = {at: _cut(t, (parts, shape[-1]), (shape[-1], 1)) for at, t in tensors.items()}
-    return Rows(parts, shape, views, {dim_at: 1})
+    # A GPU sums a row in an order that depends on its alignment, in the operands and in the result.
+    row_bytes = shape[-1] * min(tensor.element_size() for tensor in tensors.values())
+    together = _GPU_VECTOR_BYTES // math.gcd(_GPU_VECTOR_BYTES, row_bytes)
+    parts, tail = divmod(parts, together if args[0].is_cuda else 1)
+    return None if tail else Rows(parts, shape, views, {dim_at: 1})
 
 
 def _loss(
@@ -217,7 +239,7 @@ def _product(
         tuple(tensor_address(tensor) % ALIGNMENT_BYTES for tensor in tensors.values()),
         left.dtype,
         tuple(kwargs.items()),
-        tuple(read_switches("cpu")),
+        tuple(read_switches(left.device.type)),
     )
     return None if tail else Rows(parts, shape, views, product=product)
 
