@@ -71,9 +71,10 @@ class Launcher:
 
     def find_tensors(self) -> None:
         """Takes on those that were made, or resized, where no gate saw it."""
-        for block in list(self._ledger.blocks.values()):
+        for block in self._ledger.blocks.values():  # none has a copy, since none has moved yet
             if block.is_present and (storage := block.storage()) is not None:
-                self._forget_if_resized(storage, block)
+                block.size_bytes = storage_bytes(storage)
+                self._ledger.recount(block)
         tensors = list(existing_tensors())
         self.blocks_of(filter(self._gpu.owns, storages_in([*tensors, *saved_in_graphs(tensors)])))
         self.look_at_memory()
@@ -91,8 +92,7 @@ class Launcher:
                 operator, needed, lambda: self._attempt(operator, blocks, profile, state)
             )
         if operator.info.resizes:
-            for storage, block in dict(zip(operator.storages, blocks, strict=True)).items():
-                self._forget_if_resized(storage, block)
+            self._forget_resized(operator, blocks)
         made = [s for s in operator.made_storages(result, self._gpu) if not self._ledger.find(s)]
         created = [block.number for s in made if (block := self._ledger.add(s, is_new=True))]
         self._launches += 1
@@ -266,6 +266,7 @@ class Launcher:
                 self.give_up_exactness(operator)
         return result
 
-    def _forget_if_resized(self, storage: torch.UntypedStorage, block: Block | None) -> None:
-        if block and storage_bytes(storage) != block.size_bytes:
-            self._vtensors.forget(block)
+    def _forget_resized(self, operator: Operator, blocks: Sequence[Block | None]) -> None:
+        for storage, block in dict(zip(operator.storages, blocks, strict=True)).items():
+            if block and storage_bytes(storage) != block.size_bytes:
+                self._vtensors.forget(block)
