@@ -179,7 +179,7 @@ def has_idle_cuda() -> bool:
 
 def is_sharing_memory() -> bool:
     """Whether the GPU's memory is the host's. It starts CUDA."""
-    return bool(torch.cuda.get_device_properties().is_integrated)
+    return not cuda_problem() and bool(torch.cuda.get_device_properties().is_integrated)
 
 
 def when_cuda_starts(callback: Callable[[], None]) -> contextlib.AbstractContextManager[None]:
