@@ -74,13 +74,21 @@ class Device:
             self.offers_import = ARM_IMPORT in device.extensions.split()
             self._wide, self._thin = wide, thin
             self.pace = Pace(_GROUPS_PER_UNIT * device.max_compute_units)
-            self._kernels = {program: self._build(program) for program in {wide, thin}}
+            # Intel's driver does not give a kernel's program back once that has been released.
+            self._programs = {program: self._build(program) for program in {wide, thin}}
+            self._kernels = {
+                program: {
+                    Product: cl.Kernel(built, "multiply"),
+                    Softmax: cl.Kernel(built, "softmax"),
+                }
+                for program, built in self._programs.items()
+            }
         _open_devices.add(self)
 
     def compiled(self) -> Program:
         """The program for wide products, with its binary."""
         with self._failures():
-            [binary] = self._kernels[self._wide][Product].program.binaries
+            [binary] = self._programs[self._wide].binaries
         return Program(self._wide.variant, bytes(binary))
 
     @contextlib.contextmanager
@@ -169,7 +177,7 @@ class Device:
             self._context, access | self._cl.mem_flags.COPY_HOST_PTR, hostbuf=data
         )
 
-    def _build(self, program: Program) -> dict[type, Any]:
+    def _build(self, program: Program) -> Any:
         cl = self._cl
         if program.binary:
             unbuilt = cl.Program(self._context, [self._device], [program.binary])
@@ -177,8 +185,7 @@ class Device:
             unbuilt = cl.Program(self._context, VARIANTS[program.variant].source)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore", cl.CompilerWarning)
-            built = unbuilt.build(["-cl-std=CL1.2"], cache_dir=False)
-            return {Product: cl.Kernel(built, "multiply"), Softmax: cl.Kernel(built, "softmax")}
+            return unbuilt.build(["-cl-std=CL1.2"], cache_dir=False)
 
     @contextlib.contextmanager
     def _failures(self) -> Iterator[None]:

@@ -27,6 +27,9 @@ _Result = TypeVar("_Result")
 _FIRST_RELIEF_BYTES = 4 * MIB  # evicted blindly where nothing better is known. It then doubles
 _OPERATORS_PER_LOOK = 256  # at the memory that no block accounts for
 
+# Tensors of up to this size have segments of their own, so room for a larger one is none for them.
+_SMALL_BYTES, _SMALL_TEMPORARIES = MIB, 6
+
 
 class Launch(NamedTuple):
     result: Any
@@ -87,7 +90,7 @@ class Launcher:
         needed = [block for block in blocks if block]
         with _Pinned(needed):
             if operator.chooses_by_room or not operator.is_repeatable:
-                self._prove_room(needed, profile)
+                self._prove_room(needed, profile, has_temporaries=not operator.is_repeatable)
             result, draw = self._insist(
                 operator, needed, lambda: self._attempt(operator, blocks, profile, state)
             )
@@ -193,9 +196,13 @@ class Launcher:
         needed_bytes = self._budget.other_bytes + operand_bytes + asked_bytes
         return self._budget.explain(str(subject), needed_bytes)
 
-    def _prove_room(self, blocks: Sequence[Block], profile: OperatorProfile) -> None:
+    def _prove_room(
+        self, blocks: Sequence[Block], profile: OperatorProfile, *, has_temporaries: bool
+    ) -> None:
         """Has the allocator find room for the result and the workspace, and keep it for them."""
         sizes = list(filter(None, (profile.result_bytes, profile.workspace_bytes)))
+        if has_temporaries:
+            sizes += [_SMALL_BYTES] * min(-(-sum(sizes) // _SMALL_BYTES), _SMALL_TEMPORARIES)
 
         def allocate() -> None:
             self._vtensors.make_room(sum(sizes))
