@@ -39,6 +39,7 @@ cuda: export PYTHONPATH := $(CURDIR)/src$(PYTHONPATH:%=:%)
 cuda:
 	$(PYTHON) setup.py --quiet build_ext --inplace
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 --require-cuda $(CUDA_TESTS) $(ARGS)
+	$(PYTHON) -m pytest -n auto --maxprocesses 4 tests/compute/test_operators.py tests/compute/test_in_runtime.py
 	$(PYTHON) -m benchmarks cuda
 
 # torch's CUDA build with no GPU. It takes gigabytes, and x86-64.
