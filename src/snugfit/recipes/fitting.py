@@ -15,7 +15,7 @@ from snugfit.memory.operands import tensors_in
 from snugfit.optim.compact import is_worth_halving
 from snugfit.plan.forecast import UPDATE_COPIES
 from snugfit.recipes.job import Optimizer
-from snugfit.recipes.models.base import Batch, Model
+from snugfit.recipes.models.base import Batch, Model, has_batch_norm
 from snugfit.torch_internals import BelowAutograd, OperatorInfo
 from snugfit.units import MIB, format_size, round_up
 
@@ -99,8 +99,8 @@ def choose(budgets: Budgets, budget_bytes: float) -> Choice:
 
 def default_rate(model: Model, optimizer: Optimizer) -> float:
     """With batch norm, Adafactor learns more slowly than AdamW at the same rate."""
-    has_norms = any(isinstance(module, nn.BatchNorm2d) for module in model.network.modules())
-    return model.learning_rate * (2 if has_norms and optimizer is not Optimizer.ADAMW else 1)
+    is_slowed = has_batch_norm(model.network) and optimizer is not Optimizer.ADAMW
+    return model.learning_rate * (2 if is_slowed else 1)
 
 
 def sparse_embeddings(network: nn.Module, *, alone: bool = False) -> list[nn.Embedding]:

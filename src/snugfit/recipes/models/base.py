@@ -188,3 +188,7 @@ def cross_entropies(
     if scale is not None:
         (losses.sum() * scale).backward()
     return losses.detach()
+
+
+def has_batch_norm(network: torch.nn.Module) -> bool:
+    return any(isinstance(module, torch.nn.BatchNorm2d) for module in network.modules())

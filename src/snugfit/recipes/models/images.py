@@ -16,7 +16,7 @@ from snugfit.data.records import Dataset, Examples, MakeRoom
 from snugfit.data.tasks import Task
 from snugfit.errors import BudgetError, DataError
 from snugfit.recipes.job import Augmentation, Source
-from snugfit.recipes.models.base import Batch, Indexes, Items
+from snugfit.recipes.models.base import Batch, Indexes, Items, has_batch_norm
 from snugfit.recipes.models.classifier import Classifier, load_classifier
 from snugfit.recipes.models.failures import explaining
 
@@ -52,8 +52,7 @@ class ImageClassifier(Classifier):
     @property
     def learning_rate(self) -> float:
         """Networks with batch norm fine-tune best at about ten times the rate of transformers."""
-        has_norms = any(isinstance(m, torch.nn.BatchNorm2d) for m in self.network.modules())
-        return 1e-3 if has_norms else 1e-4
+        return 1e-3 if has_batch_norm(self.network) else 1e-4
 
     @property
     def settings(self) -> dict[str, Any]:
