@@ -8,7 +8,7 @@ import torch
 from torch import nn
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from snugfit.recipes.determinism import Determinism
+from snugfit.recipes.determinism import deterministic
 from snugfit.units import MIB
 from support.budgets import digest
 from support.cards import slow_link
@@ -119,15 +119,28 @@ def test_a_recipe_is_deterministic_where_it_can_be(card):
     card.open()
     torch.use_deterministic_algorithms(False)
     images = torch.rand(2, 3, 9, 9, device="cuda", requires_grad=True)
-    determinism, undone = Determinism(images.device), []
-
-    def is_strict(pixels):
-        nn.functional.adaptive_avg_pool2d(images, pixels).sum().backward()
-        is_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
-        return torch.are_deterministic_algorithms_enabled() and not is_lenient
-
-    assert determinism.run(lambda: is_strict(1), lambda: undone.append(1))
-    with pytest.warns(UserWarning, match="needs adaptive_avg_pool2d_backward"):
-        assert not determinism.run(lambda: is_strict(2), lambda: undone.append(2))
-    assert undone == [2]
+    with pytest.warns(UserWarning) as caught, deterministic(images.device):
+        for pixels in (1, 1, 2, 3):  # the kernel with no such form comes late
+            assert torch.are_deterministic_algorithms_enabled()
+            nn.functional.adaptive_avg_pool2d(images, pixels).sum().backward()
+    [warning] = caught
+    assert str(warning.message).startswith("This model needs adaptive_avg_pool2d_backward")
+    assert images.grad.sum().item() == pytest.approx(6 * (1 + 1 + 4 + 9))
     assert not torch.are_deterministic_algorithms_enabled()
+
+
+@pytest.mark.parametrize("backend", ["FLASH", "EFFICIENT"])
+@pytest.mark.usefixtures("real_card")
+@pytest.mark.filterwarnings("error:.*non-deterministic")
+def test_a_recipe_has_the_deterministic_gradient_of_attention(card, backend):
+    def gradient():
+        value = card.pattern(2).view(1, 2, 4096, 64).half().requires_grad_()
+        with sdpa_kernel(getattr(SDPBackend, f"{backend}_ATTENTION")):
+            nn.functional.scaled_dot_product_attention(value, value, value).sum().backward()
+        return digest(value.grad)
+
+    card.open()
+    expected = gradient()
+    torch.use_deterministic_algorithms(False)
+    with deterministic(torch.device("cuda")):
+        assert gradient() == expected

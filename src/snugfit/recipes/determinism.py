@@ -1,45 +1,60 @@
 """A resumed run must have the same bits, which CUDA's quickest kernels do not give."""
 
+import contextlib
 import warnings
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 
 from snugfit.errors import warn
+from snugfit.system.patching import wrapped
+from snugfit.torch_internals import overriding
 
-_Result = TypeVar("_Result")
+_COMPLAINT = " does not have a deterministic implementation"
 
-_REFUSAL = " does not have a deterministic implementation"
+# These have a deterministic form, but take it only where torch is told to refuse all others.
+_STUBBORN = [
+    f"aten::_scaled_dot_product_{kind}_attention_backward" for kind in ("flash", "efficient")
+]
 
 
-class Determinism:
-    """Strict at first, since attention's gradient ignores the setting that only warns."""
+@contextlib.contextmanager
+def deterministic(device: torch.device) -> Iterator[None]:
+    """A kernel with no such form runs all the same, since a step cannot be taken back."""
+    with contextlib.ExitStack() as stack:
+        if device.type == "cuda":
+            stack.enter_context(_demanding("warn"))
+            stack.enter_context(wrapped(warnings, "showwarning", _show))
+            stack.enter_context(overriding(_STUBBORN, _insist))
+            backends = torch.backends.cuda
+            stack.callback(backends.enable_cudnn_sdp, backends.cudnn_sdp_enabled())
+            backends.enable_cudnn_sdp(False)  # it has no such form, and its rivals do
+        yield
 
-    def __init__(self, device: torch.device) -> None:
-        self._is_needed, self._is_strict = device.type == "cuda", True
-        self.is_settled = not self._is_needed  # a pass has shown which kernels the model needs
 
-    def run(self, work: Callable[[], _Result], undo: Callable[[], None]) -> _Result:
-        if not self._is_needed:
-            return work()
-        was_on = torch.are_deterministic_algorithms_enabled()
-        was_lenient = torch.is_deterministic_algorithms_warn_only_enabled()
-        try:
-            torch.use_deterministic_algorithms(True, warn_only=not self._is_strict)
-            result, self.is_settled = work(), True
-            return result
-        except RuntimeError as error:
-            kernel, is_refusal, _ = str(error).partition(_REFUSAL)
-            if not (is_refusal and self._is_strict):
-                raise
-        finally:
-            torch.use_deterministic_algorithms(was_on, warn_only=was_lenient)
-        warn(
-            f"This model needs {kernel}, whose last bits vary on a GPU. So two runs of this job, "
-            "or a resumed one, may differ a little."
-        )
-        warnings.filterwarnings("ignore", f".*({_REFUSAL}|defaults to a non-deterministic)")
-        self._is_strict = False
-        undo()
-        return self.run(work, undo)
+@contextlib.contextmanager
+def _demanding(mode: str) -> Iterator[None]:
+    before = torch.get_deterministic_debug_mode()
+    try:
+        torch.set_deterministic_debug_mode(mode)
+        yield
+    finally:
+        torch.set_deterministic_debug_mode(before)
+
+
+def _insist(name: str, args: object, kwargs: object, run: Callable[[], Any]) -> Any:
+    with _demanding("error"):
+        return run()
+
+
+def _show(show: Callable[..., None], message: object, *args: Any, **kwargs: Any) -> None:
+    kernel, is_complaint, _ = str(message).partition(_COMPLAINT)
+    if not is_complaint:
+        show(message, *args, **kwargs)
+        return
+    warnings.filterwarnings("ignore", f".*{_COMPLAINT}")
+    warn(
+        f"This model needs {kernel}, whose last bits vary on a GPU. So two runs of this job, or a "
+        "resumed one, may differ a little."
+    )

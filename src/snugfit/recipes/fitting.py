@@ -22,6 +22,9 @@ from snugfit.units import MIB, format_size, round_up
 # What a step holds that is not tensors, once idle memory has left, and the budget's margins.
 _FIXED_BYTES = 220 * MIB
 
+# CUDA's context and kernels, on a GPU that shares the host's memory. No Jetson has confirmed it.
+_CUDA_BYTES = 600 * MIB
+
 # With most activations recomputed, a step holds so many of its largest, or this share of all.
 # These are fitted to the planner's least rooms for convolutional networks and transformers.
 _LARGEST_HELD, _SHARE_HELD = 4.4, 1 / 24
@@ -67,7 +70,7 @@ def measure(model: Model, sample: Batch, rows: int) -> Sizes:
     )
 
 
-def budgets_for(sizes: Sizes, *, keeps_gradients: bool) -> Budgets:
+def budgets_for(sizes: Sizes, *, keeps_gradients: bool, on_gpu: bool = False) -> Budgets:
     weight_bytes, activation_bytes = sizes.weight_bytes, sizes.activation_bytes
     is_fused = sizes.largest_bytes <= MAX_FUSED_BYTES
     unfused_bytes = 0 if is_fused else UPDATE_COPIES * sizes.largest_bytes
@@ -79,7 +82,8 @@ def budgets_for(sizes: Sizes, *, keeps_gradients: bool) -> Budgets:
         Optimizer.ADAFACTOR: factored_bytes,
         Optimizer.ADAFACTOR_BFLOAT16: factored_bytes - sizes.halved_bytes,
     }
-    return {one: round_up(_FIXED_BYTES + size, 10 * MIB) for one, size in needs.items()}
+    fixed_bytes = _FIXED_BYTES + _CUDA_BYTES * on_gpu
+    return {one: round_up(fixed_bytes + size, 10 * MIB) for one, size in needs.items()}
 
 
 def choose(budgets: Budgets, budget_bytes: float) -> Choice:

@@ -140,7 +140,8 @@ class Setup:
         sample = self.train.batch([int(self.train.tokens.argmax())])
         rows = min(self.batch_size, len(self.train))
         sizes = fitting.measure(self.model, sample, rows)
-        return fitting.budgets_for(sizes, keeps_gradients=self.step_batches > 1)
+        on_gpu = self.host.device.type == "cuda"
+        return fitting.budgets_for(sizes, keeps_gradients=self.step_batches > 1, on_gpu=on_gpu)
 
     def _choose_optimizer(self, origin: Origin) -> fitting.Choice:
         """Ranks take the most compact that any of them needs."""

@@ -20,6 +20,7 @@ from snugfit.errors import SnugfitError, warn
 from snugfit.recipes.best import Best
 from snugfit.recipes.caching import FeatureCache, NotCachedError
 from snugfit.recipes.concluding import conclude
+from snugfit.recipes.determinism import deterministic
 from snugfit.recipes.evaluating import Evaluation
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Job, Observer, Progress, Result, Stopped
@@ -90,6 +91,7 @@ def _fit(setup: Setup, observer: Observer, deadline: float) -> Result:
         if throttle := setup.host.throttle:
             stack.enter_context(throttle.polled())
         stack.enter_context(snapshots)
+        stack.enter_context(deterministic(setup.host.device))
         return _Run(setup, snapshots, observer, stack).fit(deadline)
 
 

@@ -14,14 +14,12 @@ from snugfit.errors import OptionError
 from snugfit.optim import Adafactor
 from snugfit.optim.compact import stored_values
 from snugfit.recipes.batching import Prefetcher, Step, longest_first, training_steps
-from snugfit.recipes.determinism import Determinism
 from snugfit.recipes.fitting import MAX_FUSED_BYTES, sparse_embeddings
 from snugfit.recipes.job import Optimizer
 from snugfit.recipes.models.base import Batch
 from snugfit.recipes.passes import Rows
 from snugfit.recipes.preparing import Setup
 from snugfit.recipes.replicas import add_gradients
-from snugfit.system.patching import replaced
 
 _WARM_UP_SHARE = 0.1
 _MAX_GRADIENT_NORM = 1.0
@@ -51,7 +49,6 @@ class Updater:
         self._trained = list(trained.values())
         self.optimizer = _make_optimizer(setup, self._trained)
         self._prefetcher = Prefetcher(self._prepare)
-        self._determinism = Determinism(setup.host.device)
 
     @property
     def buffers(self) -> dict[str, torch.Tensor]:
@@ -163,14 +160,6 @@ class Updater:
 
     def _learn(self, batch: Batch | None, scale: float, rate: float | None) -> float:
         """With no rate, it only accumulates."""
-        work = functools.partial(self._step, batch, scale, rate)
-        optimizer, determinism = self.optimizer, self._determinism
-        # A pass that may have to start again, with other kernels, must not update as it goes.
-        waits = not determinism.is_settled and isinstance(optimizer, Adafactor)
-        with replaced(optimizer, "in_backward", False) if waits else contextlib.nullcontext():
-            return determinism.run(work, undo=optimizer.zero_grad)
-
-    def _step(self, batch: Batch | None, scale: float, rate: float | None) -> float:
         host = self._setup.host
         for group in self.optimizer.param_groups if rate is not None else ():
             group["lr"] = rate

@@ -35,6 +35,7 @@ class _Attending(Job):
     """The heads that share their keys are one matrix of queries."""
 
     _PRODUCTS: int  # of a sequence
+    _OUTPUTS: tuple[str, ...]
 
     def __init__(
         self,
@@ -68,12 +69,10 @@ class _Attending(Job):
     def _allocate(self, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
         """Laid out as torch's own results would be, which a tiny call shows."""
         tiny = self._on_cpu(slice(2), slice(2))
-        for index, (shape, like) in enumerate(zip(shapes, tiny, strict=True)):
+        for name, shape, like in zip(self._OUTPUTS, shapes, tiny, strict=True):
             order = [0, *sorted(range(1, like.dim()), key=like.stride, reverse=True)]
-            self._results[f"{index}"] = torch.empty_permuted(
-                shape, order, dtype=like.dtype, device="cpu"
-            )
-        return list(self._results.values())
+            self._results[name] = torch.empty_permuted(shape, order, dtype=like.dtype, device="cpu")
+        return [self._results[name] for name in self._OUTPUTS]
 
     def _scratch(self, name: str) -> Matrix:
         scratch = self._results[name] = self._tensors[0].new_empty(1, *self._scores_shape[1:])
@@ -103,20 +102,18 @@ class _Attending(Job):
         return Softmax(unbatched(scores), unbatched(totals), slopes, causal_rows)
 
     def run_rest(self, count: int) -> None:
-        rest = self._on_cpu(slice(count, None))
-        self._results.update({f"rest of {index}": part for index, part in enumerate(rest)})
+        for name, part in zip(self._OUTPUTS, self._on_cpu(slice(count, None)), strict=True):
+            self._results[f"rest of {name}"] = part
 
     def finish(self) -> tuple[Tensor, ...]:
-        results = self._results
-        wholes = tuple(tensor for name, tensor in results.items() if name.isdigit())
-        for index, whole in enumerate(wholes):
-            if (rest := results.get(f"rest of {index}")) is not None:
-                whole[-len(rest) :].copy_(rest)
-        return wholes
+        for name in self._OUTPUTS:
+            if (rest := self._results.get(f"rest of {name}")) is not None:
+                self._results[name][-len(rest) :].copy_(rest)
+        return tuple(self._results[name] for name in self._OUTPUTS)
 
 
 class _Forward(_Attending):
-    _PRODUCTS = 2
+    _PRODUCTS, _OUTPUTS = 2, ("output", "totals")
 
     def begin(self, count: int) -> list[Step]:
         queries, _, values = self._tensors
@@ -136,7 +133,7 @@ class _Forward(_Attending):
 
 
 class _Backward(_Attending):
-    _PRODUCTS = 5
+    _PRODUCTS, _OUTPUTS = 5, ("queries", "keys", "values")
 
     def begin(self, count: int) -> list[Step]:
         results = self._allocate([tensor.shape for tensor in self._tensors[:3]])
