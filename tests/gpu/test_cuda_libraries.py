@@ -119,12 +119,16 @@ def test_a_recipe_is_deterministic_where_it_can_be(card):
     card.open()
     torch.use_deterministic_algorithms(False)
     images = torch.rand(2, 3, 9, 9, device="cuda", requires_grad=True)
-    with pytest.warns(UserWarning) as caught, deterministic(images.device):
-        for pixels in (1, 1, 2, 3):  # the kernel with no such form comes late
-            assert torch.are_deterministic_algorithms_enabled()
-            nn.functional.adaptive_avg_pool2d(images, pixels).sum().backward()
-    [warning] = caught
-    assert str(warning.message).startswith("This model needs adaptive_avg_pool2d_backward")
+
+    def train_with(*sizes):
+        with deterministic(images.device):
+            for pixels in sizes:
+                assert torch.are_deterministic_algorithms_enabled()
+                nn.functional.adaptive_avg_pool2d(images, pixels).sum().backward()
+
+    with pytest.warns(UserWarning, match="needs adaptive_avg_pool2d_backward") as caught:
+        train_with(1, 1, 2, 3)  # the kernel with no such form comes late
+    assert len(caught) == 1
     assert images.grad.sum().item() == pytest.approx(6 * (1 + 1 + 4 + 9))
     assert not torch.are_deterministic_algorithms_enabled()
 
