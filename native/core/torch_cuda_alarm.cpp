@@ -3,6 +3,7 @@
 #include <atomic>
 
 #include "library.h"
+#include "python.h"
 
 namespace snugfit {
 namespace {
@@ -24,16 +25,22 @@ void (*torch_include_key)(uint16_t, bool);
 uint16_t alarm_key;
 std::atomic<CudaAlarm> alarm_state{CudaAlarm::Off};
 
+int follow_alarm(void*) {
+  if (alarm_state == CudaAlarm::Rung) torch_include_key(alarm_key, true);
+  return 0;
+}
+
 void* on_cache_miss() {
   CudaAlarm armed = CudaAlarm::Armed;
-  alarm_state.compare_exchange_strong(armed, CudaAlarm::Rung);
-  if (alarm_state == CudaAlarm::Rung) torch_include_key(alarm_key, true);
+  if (alarm_state.compare_exchange_strong(armed, CudaAlarm::Rung)) {
+    python::add_pending_call(follow_alarm, nullptr);
+  }
   return torch_callbacks();
 }
 
 void set_keys(KeySets sets) {
   torch_set_keys(sets);
-  if (alarm_state == CudaAlarm::Rung) torch_include_key(alarm_key, true);
+  follow_alarm(nullptr);
 }
 
 template <typename Function>

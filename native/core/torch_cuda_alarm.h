@@ -1,7 +1,11 @@
 // Turns interception on when CUDA's caching allocator finds nothing in its cache.
 //
-// The key is per thread, and autograd sets its threads' keys anew for each node. So once the alarm
-// has rung, the key is also turned on wherever torch sets them.
+// The kernel that misses must end first, or the gate would see its inner operators, and move its
+// operands from under it. So the key is turned on when the main thread is back in Python.
+//
+// The key is per thread. Autograd sets its threads' keys anew for each node, and `inference_mode`
+// puts back those that it found. So unless the alarm is armed or off, the key is also turned on
+// wherever torch sets them.
 #pragma once
 
 #include <cstdint>

@@ -2,7 +2,9 @@
 
 import copy
 import io
+import os
 import pickle
+import signal
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -262,3 +264,14 @@ def test_tensors_that_the_card_cannot_hold_stay_valid_after_the_block(stand_in_c
     del tensors[2:]
     with stand_in_card.runtime(64):
         assert torch.equal(tensors[0], stand_in_card.pattern())
+
+
+def test_a_fork_does_not_wait_for_a_thread_that_it_lacks(card):
+    with card.runtime(64) as runtime, ThreadPoolExecutor(1) as other:
+        lock = runtime._gpu._gate.lock
+        other.submit(lock.acquire).result()
+        if (child := os.fork()) == 0:
+            signal.alarm(10)
+            os._exit(int(torch.ones(3).numpy().sum()))
+        other.submit(lock.release).result()
+        assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == 3

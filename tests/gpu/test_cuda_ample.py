@@ -5,9 +5,12 @@ import threading
 import pytest
 import torch
 
+import snugfit
 from snugfit.units import MIB
 from support.budgets import digest
+from support.cards import is_away
 from support.chains import chain
+from support.mock_card import open_card
 
 
 @pytest.fixture
@@ -103,3 +106,39 @@ def test_it_stays_awake_for_a_program_with_other_threads(card):
         before = launches(runtime)
         small_steps(runtime.step, weight, 1)
         assert launches(runtime) > before
+
+
+@pytest.mark.usefixtures("mock_card")
+def test_it_wakes_after_the_kernel_that_missed():
+    """That of `number ** tensor` calls an operator that Python cannot take. The mock's arithmetic
+    is Python too, so it is left out."""
+    open_card(4000)
+    with snugfit.Runtime(gpu_memory=400 * MIB) as runtime:
+        values, counts = torch.ones(2 * MIB, device="cuda"), []
+        for length in (8, 8, 8, 2 * MIB):
+            with runtime.step():
+                before = launches(runtime)
+                powers = [torch.pow(10000, values[:length]) for _ in range(3)]
+                counts.append(launches(runtime) - before)
+    assert counts[-2] == 0 < counts[-1] < len(powers)
+
+
+def test_a_guard_that_began_while_it_dozed_does_not_end_it(card):
+    with card.tight(128) as runtime:
+        small_steps(runtime.step, card.pattern(2).requires_grad_())
+        step = runtime.step()
+        step.__enter__()
+        with torch.inference_mode():
+            tensors = [card.pattern(4, seed) for seed in range(40)]
+            step.__exit__(None, None, None)
+        assert any(map(is_away, tensors))
+        assert all(torch.equal(t, card.pattern(4, seed)) for seed, t in enumerate(tensors))
+
+
+def test_an_empty_tensor_that_cannot_fit_keeps_it_awake(card):
+    with card.runtime(128) as runtime:
+        promised = torch.empty(50 * MIB, device="cuda")
+        small_steps(runtime.step, card.pattern(2).requires_grad_())
+        with pytest.raises(snugfit.BudgetError), runtime.step():
+            promised.zero_()
+        del promised

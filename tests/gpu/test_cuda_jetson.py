@@ -1,5 +1,7 @@
 """On a GPU that shares the host's memory, `memory` alone covers both."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 
@@ -35,6 +37,26 @@ def test_memory_covers_the_gpu_with_no_second_argument(mock_card, starts):
         assert mock_card.mock.peak_bytes <= runtime.stats().budget_bytes
     assert runtime.stats().gpu_moved_bytes > 0
     assert torch.Tensor.data_ptr is address
+
+
+@pytest.mark.filterwarnings("error")
+def test_what_passes_no_gate_has_room_while_memory_is_ample(mock_card):
+    mock_card.prepare_process(total_mib=4000, sharing=False)
+    with snugfit.Runtime(resident_bytes() + 1000 * MIB), ThreadPoolExecutor(1) as older:
+        older.submit(int).result()
+        values = torch.ones(8 * MIB, device="cuda")
+        assert torch.func.grad(lambda x: (x * x).sum())(values)[0].item() == 2
+        assert older.submit(lambda: torch.ones(4 * MIB).cuda()).result().sum().item() == 4 * MIB
+        assert torch.UntypedStorage(32 * MIB, device="cuda").nbytes() == 32 * MIB
+
+
+@pytest.mark.parametrize("spare_mib", [0, 100, 300, 600])
+def test_a_warm_up_allocation_takes_nothing(mock_card, spare_mib):
+    mock_card.prepare_process(total_mib=4000, sharing=False)
+    with snugfit.Runtime(memory := resident_bytes() + 1000 * MIB):
+        torch.ones(4, device="cuda")
+        torch.empty(memory - spare_mib * MIB, dtype=torch.uint8, device="cuda")
+        assert torch.cuda.max_memory_reserved() < 100 * MIB
 
 
 def test_a_card_with_memory_of_its_own_is_left_alone(mock_card):

@@ -69,6 +69,17 @@ def test_a_loaded_model_moves_there_and_back_and_stays_in_its_file(card, tiny, n
     assert is_tied == (name == "gpt2")
 
 
+def test_weights_that_a_merge_has_widened_move_as_any_others(card, llama):
+    def work(step, device):
+        network = with_lora(snugfit.load(llama, precision="float32")).to(device).merge_and_unload()
+        with torch.no_grad():
+            logits = network(torch.arange(40).view(2, 20).to(device)).logits
+        weight = network.model.layers[0].mlp.up_proj.weight
+        return digest(logits, weight.as_strided([4], [3]), *(w.cpu() for w in network.parameters()))
+
+    card.assert_same_as_plain(work, 64)
+
+
 def test_on_shared_memory_weights_stream_from_their_file_with_no_writes(mock_card, llama):
     def work(step, device):
         network = with_lora(snugfit.load(llama, precision="float32")).to(device)
@@ -84,7 +95,7 @@ def test_on_shared_memory_weights_stream_from_their_file_with_no_writes(mock_car
     runtime = mock_card.assert_same_as_plain(work, 60, expected, write_limit=0)
     assert runtime._gpu.tiers.fetched_from_drive_bytes > 60 * MIB
     assert runtime._gpu.tiers.file.written_bytes < 12 * MIB  # before there is a plan
-    assert kernel_written_bytes() == written[-1]
+    assert kernel_written_bytes() - written[-1] < MIB // 16  # a read may update a file's inode
 
 
 @pytest.mark.parametrize(

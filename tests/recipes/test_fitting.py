@@ -60,7 +60,7 @@ def test_more_memory_never_gets_a_cheaper_optimizer_and_enough_gets_adamw():
         )
         budgets = fitting.budgets_for(sizes, keeps_gradients=keeps_gradients)
         on_gpu = fitting.budgets_for(sizes, keeps_gradients=keeps_gradients, on_gpu=True)
-        assert all(on_gpu[one] > budgets[one] for one in budgets)
+        assert all(on_gpu[one] > budgets[one] for one in budgets if one is not ADAMW)
         tight, roomy = (fitting.choose(budgets, budget_bytes + n) for n in (0, more_bytes))
         assert [*budgets].index(roomy.optimizer) <= [*budgets].index(tight.optimizer)
         assert fitting.choose(budgets, budgets[ADAMW]) == (ADAMW, "")

@@ -72,10 +72,11 @@ def measure(model: Model, sample: Batch, rows: int) -> Sizes:
 
 def budgets_for(sizes: Sizes, *, keeps_gradients: bool, on_gpu: bool = False) -> Budgets:
     weight_bytes, activation_bytes = sizes.weight_bytes, sizes.activation_bytes
-    is_fused = sizes.largest_bytes <= MAX_FUSED_BYTES
+    is_fused = on_gpu or sizes.largest_bytes <= MAX_FUSED_BYTES
     unfused_bytes = 0 if is_fused else UPDATE_COPIES * sizes.largest_bytes
     # The largest gradient comes last, when the activations have gone.
-    passing_bytes = max(activation_bytes, sizes.largest_dense_bytes + _BESIDE_GRADIENT_BYTES)
+    gradient_bytes = sizes.largest_bytes if on_gpu else sizes.largest_dense_bytes
+    passing_bytes = max(activation_bytes, gradient_bytes + _BESIDE_GRADIENT_BYTES)
     factored_bytes = weight_bytes * (1 + keeps_gradients) + passing_bytes
     needs = {
         Optimizer.ADAMW: 4 * weight_bytes + max(activation_bytes, unfused_bytes),

@@ -28,7 +28,9 @@ from snugfit.torch_internals.dispatch import (
     bare_kernels,
     has_dispatch_modes,
     interceptor,
+    is_view,
     operator_named,
+    resumed,
 )
 from snugfit.torch_internals.gating import gating, in_transform, takes_lists
 from snugfit.torch_internals.overrides import gives_channels_last, overriding
@@ -47,6 +49,7 @@ from snugfit.torch_internals.tensors import (
     STORAGE_REPLACERS,
     STORAGE_TAKERS,
     STORAGE_WRITERS,
+    Facade,
     argument_roles,
     cpu_address,
     current_raw_stream,
@@ -85,6 +88,7 @@ __all__ = [
     "STORAGE_WRITERS",
     "BelowAutograd",
     "Collective",
+    "Facade",
     "Handler",
     "OperatorInfo",
     "argument_roles",
@@ -107,6 +111,7 @@ __all__ = [
     "is_built_in",
     "is_ordinary",
     "is_pinned",
+    "is_view",
     "is_weight",
     "operator_named",
     "overriding",
@@ -121,6 +126,7 @@ __all__ = [
     "release_pinned_memory",
     "require",
     "resize_storage",
+    "resumed",
     "saved_in_graphs",
     "saved_self",
     "saved_tensors",

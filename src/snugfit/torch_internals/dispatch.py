@@ -270,6 +270,17 @@ def _bare_keys() -> tuple[Any, Any]:
     )
 
 
+def resumed() -> contextlib.AbstractContextManager[None]:
+    """Inside a handler or a `__torch_dispatch__`, for operators that are to be intercepted too."""
+    key = _C._parse_dispatch_key(KEY_NAME)
+    guard: contextlib.AbstractContextManager[None] = _C._SetExcludeDispatchKeyGuard(key, False)
+    return guard
+
+
+def is_view(operator: Any) -> bool:
+    return bool(operator.is_view) or operator.name().partition(".")[0] in _UNMARKED_VIEWS
+
+
 def has_dispatch_modes() -> bool:
     return bool(_C._len_torch_dispatch_stack())
 

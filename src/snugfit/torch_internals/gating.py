@@ -18,6 +18,7 @@ from snugfit.torch_internals.dispatch import (
     hide_from_compiler,
     interceptor,
     operator_named,
+    resumed,
     touches_memory,
 )
 
@@ -87,7 +88,7 @@ def in_transform() -> bool:
 
 def _after_autocast(gate: Gate) -> Handler:
     """Autocast goes first, or the gate would not see it take a weight's copy from its cache."""
-    device_type, own_key = gate.device_type, _C._parse_dispatch_key(KEY_NAME)
+    device_type = gate.device_type
     keys = _C.DispatchKeySet(_C._parse_dispatch_key(f"Autocast{device_type.upper()}"))
 
     def is_cached(value: Any) -> bool:
@@ -96,7 +97,7 @@ def _after_autocast(gate: Gate) -> Handler:
 
     def entry(info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if info.is_autocast(device_type) and any(map(is_cached, args)) and not in_transform():
-            with _C._SetExcludeDispatchKeyGuard(own_key, False):
+            with resumed():
                 return _overload(info).redispatch(keys, *args, **kwargs)
         return gate(info, args, kwargs)
 

@@ -4,6 +4,7 @@ import ctypes
 import functools
 import gc
 import sys
+from abc import abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from typing import Any
@@ -40,6 +41,17 @@ resize_storage: Callable[[torch.UntypedStorage, int], Any] = _C.StorageBase.resi
 STORAGE_READERS = ("__getitem__", "_write_file", "clone", "to", "cuda")
 STORAGE_WRITERS = ("__setitem__", "copy_", "fill_", "_set_from_file", "_byteswap")
 STORAGE_TAKERS = ("resize_", "_share_cuda_")
+
+
+class Facade(torch.Tensor):
+    """A subclass with no memory. Before it is written or aliased, it takes some in a tensor."""
+
+    @abstractmethod
+    def behind(self) -> torch.Tensor | None:
+        """That tensor, if there is one yet."""
+
+    @abstractmethod
+    def take_memory(self) -> None: ...
 
 
 def generator_address(generator: Any) -> int:
@@ -146,6 +158,8 @@ def storages_in(value: Any) -> Iterator[torch.UntypedStorage]:
         return
     elif _C._functorch.is_functorch_wrapped_tensor(value):
         yield from storages_in(_C._functorch.get_unwrapped(value))
+    elif isinstance(value, Facade) and (behind := value.behind()) is not None:
+        yield from storages_in(behind)
     elif value.layout == torch.sparse_coo:
         yield from storages_in((value._indices(), value._values()))
     elif value.layout in (torch.sparse_csr, torch.sparse_bsr):

@@ -1,5 +1,6 @@
 """A parameter that looks like float32, and stays in its file for as long as it is only read."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -10,7 +11,10 @@ from torch.nn import functional
 
 from snugfit.torch_internals import (
     ADDRESS_GIVERS,
+    Facade,
     argument_roles,
+    is_view,
+    resumed,
     without_overrides,
     wrapper_tensor,
 )
@@ -36,12 +40,12 @@ class _View(NamedTuple):
     rows: slice = slice(None)
     is_turned: bool = False
 
-    def of(self, values: torch.Tensor) -> torch.Tensor:
+    def of(self, values: Any) -> Any:
         values = values if self.rows == slice(None) else values[self.rows]
         return values.T if self.is_turned else values
 
 
-class FrozenWeight(torch.Tensor):
+class FrozenWeight(Facade):
     """Linear layers and embeddings work on its file. Any other operator gets a decoded copy.
 
     A write, an address or an unusual view needs real memory. From then on the weight is *widened*:
@@ -68,6 +72,14 @@ class FrozenWeight(torch.Tensor):
     @precision.setter
     def precision(self, precision: Precision) -> None:
         self._content.precision = precision
+
+    def behind(self) -> torch.Tensor | None:
+        return None if isinstance(held := self._content.held, Matrix) else held
+
+    def take_memory(self) -> None:
+        if isinstance(held := self._content.held, Matrix):
+            with torch.inference_mode(False):
+                self._content.held = held.decode().to(held.device)
 
     def merge(self, adapter: LowRank) -> None:
         """Adds an adapter's product, and still stays in its file."""
@@ -143,9 +155,11 @@ class FrozenWeight(torch.Tensor):
             return frozen(matrix.to(device), args[0].precision)
         roles = list(argument_roles(operator))
         given = dict(zip((name for name, *_ in roles), args, strict=False)) | (kwargs or {})
-        plain = {n: _values_of(given[n], widens=aliased) for n, aliased, _ in roles if n in given}
-        values = list(plain.values())
-        result = operator(*values[: len(args)], **{name: plain[name] for name in kwargs or ()})
+        # A GPU's gate has seen any other operator already. It sees a view only from here.
+        with resumed() if is_view(operator) else contextlib.nullcontext():
+            plain = {n: _values_of(given[n], widens=alias) for n, alias, _ in roles if n in given}
+            values = list(plain.values())
+            result = operator(*values[: len(args)], **{name: plain[name] for name in kwargs or ()})
         written = (name for name, _, is_written in roles if is_written and name in given)
         return next((given[name] for name in written if plain[name] is result), result)
 
@@ -274,13 +288,12 @@ def _values_of(value: Any, *, widens: bool) -> Any:
         return type(value)(map(functools.partial(_values_of, widens=widens), value))
     if not isinstance(value, FrozenWeight):
         return value
-    content, view = value._content, value._view
+    view = value._view
     with torch.inference_mode(False), torch.no_grad():
         if not widens and (matrix := _stored(value)):
             return view._replace(rows=slice(None)).of(matrix.decode().to(matrix.device))
-        if isinstance(content.held, Matrix):
-            content.held = content.held.decode().to(content.held.device)
-        return view.of(content.held)
+        value.take_memory()
+        return view.of(value.behind())
 
 
 def _on_widened(weight: FrozenWeight, method: str, *args: Any, **kwargs: Any) -> Any:

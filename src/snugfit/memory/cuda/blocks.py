@@ -80,6 +80,9 @@ class Ledger:
         block = self._by_key.get(id(storage))
         return block if block and block.reference() is storage else None
 
+    def find_or_add(self, storage: torch.UntypedStorage) -> Block | None:
+        return self.find(storage) or self.add(storage, is_new=False)
+
     def add(self, storage: torch.UntypedStorage, *, is_new: bool) -> Block | None:
         """None if the storage cannot move."""
         size_bytes = storage_bytes(storage)

@@ -20,7 +20,8 @@ _WIDENINGS_BYTES = (256 * MIB, 64 * MIB, 16 * MIB, 4 * MIB)
 class GpuBudget:
     """torch's allocator enforces `cap_bytes`. The slack under it is for fragmentation.
 
-    Where the GPU shares the host's memory, the cap starts low, and grows while `memory` has room.
+    Where the GPU shares the host's memory, the cap grows while `memory` has room. What is still
+    free is halved between the two, since some of either's allocations pass no gate.
     """
 
     def __init__(self, gpu: Gpu, total_bytes: int | None, host: Budget) -> None:
@@ -34,6 +35,7 @@ class GpuBudget:
         self._slack_share = 1 / 16
         self._is_in_force = self._is_widest = self._is_counted = False
         self._host_margin_bytes = 0
+        self._claimed_bytes = 0  # the cap, but for its half of what is free
         self._slack_bytes = self._wanted_slack_bytes()
 
     @property
@@ -43,8 +45,11 @@ class GpuBudget:
 
     @property
     def max_tensor_bytes(self) -> int:
-        """A larger one would not fit, or only just, with all others gone."""
-        return self.total_bytes - self.other_bytes - _SEGMENT_BYTES if self._is_in_force else 2**62
+        """A larger one may not fit, or only just, with all others gone."""
+        if not self._is_in_force:
+            return 2**62
+        now_bytes = max(self.cap_bytes - self.other_bytes, _SEGMENT_BYTES)
+        return min(self.total_bytes - self.other_bytes - _SEGMENT_BYTES, now_bytes)
 
     @property
     def planned_room_bytes(self) -> int:
@@ -58,7 +63,7 @@ class GpuBudget:
         if self._gpu.shares_memory:
             self._is_counted = _kernel_counts(self._gpu)
             cap_bytes = min(self._gpu.usage().reserved_bytes, cap_bytes)
-        self._set_cap(cap_bytes)
+        self._claim(cap_bytes)
 
     def end(self) -> None:
         """Shared memory stays capped, since the kernel would kill the process for passing it."""
@@ -70,6 +75,8 @@ class GpuBudget:
     def observe(self, allocated_bytes: int, resident_bytes: int) -> None:
         self.other_bytes = max(allocated_bytes - resident_bytes, 0)
         self.max_other_bytes = max(self.max_other_bytes, self.other_bytes)
+        if self._gpu.shares_memory and self._is_in_force:
+            self._halve_free_memory()
 
     def begin_step(self) -> None:
         self.max_other_bytes, self._is_widest = self.other_bytes, False
@@ -95,13 +102,13 @@ class GpuBudget:
             max_bytes = max(4 * short_bytes, self.cap_bytes // 2, _WIDENINGS_BYTES[-2])
             for size_bytes in (size for size in _WIDENINGS_BYTES if size <= max_bytes):
                 if self._host_has(size_bytes + self._host_margin_bytes):
-                    self._set_cap(min(self.cap_bytes + size_bytes, self.total_bytes))
+                    self._claim(min(self.cap_bytes + size_bytes, self.total_bytes))
                     return True
             self._is_widest = True
         return False
 
     def narrow(self) -> None:
-        self._set_cap(max(self.cap_bytes - _WIDENINGS_BYTES[-2], 0))
+        self._claim(max(self.cap_bytes - _WIDENINGS_BYTES[-2], 0))
 
     def sample_peak(self) -> None:
         if self._gpu.shares_memory and not self._is_counted:
@@ -141,6 +148,18 @@ class GpuBudget:
     def _wanted_slack_bytes(self) -> int:
         min_bytes = min(_SEGMENT_BYTES, self.cap_bytes // 6)
         return max(int(self._slack_share * self.cap_bytes), min_bytes)
+
+    def _halve_free_memory(self) -> None:
+        reserved_bytes = self._gpu.usage().reserved_bytes
+        self._claimed_bytes = max(self._claimed_bytes, min(reserved_bytes, self.cap_bytes))
+        host_bytes = limits.resident_bytes() - reserved_bytes * self._is_counted
+        used_bytes = host_bytes + self._host_margin_bytes + self._claimed_bytes
+        half_bytes = max(self._host.limit_bytes - used_bytes, 0) // 2
+        self._set_cap(min(self._claimed_bytes + half_bytes, self.total_bytes))
+
+    def _claim(self, cap_bytes: int) -> None:
+        self._claimed_bytes = cap_bytes
+        self._set_cap(cap_bytes)
 
     def _set_cap(self, cap_bytes: int) -> None:
         self.cap_bytes = cap_bytes

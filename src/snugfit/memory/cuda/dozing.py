@@ -1,26 +1,29 @@
 """Lets a step run with no gate, while the GPU has ample room and nothing has ever left it.
 
 A steady step takes all its memory from the allocator's cache. At the first miss, the core turns the
-gate on again. So only the operator that is running then has no room made for it.
+gate on again. So only the call of torch that is running then has no room made for it.
 """
 
+import contextlib
 import enum
 import functools
 import threading
+from collections.abc import Iterator
 
 from snugfit.memory.cpu.core import load_core
 from snugfit.memory.cuda.launcher import Launcher
 from snugfit.memory.cuda.vtensors import VTensors
+from snugfit.system.forks import at_fork
 from snugfit.torch_internals import in_backward, interceptor
 
-# The room for that operator: this share of the cap, and so many times the most that one has taken.
+# The room for that call: this share of the cap, and so many times the most that an operator took.
 _SPARE_SHARE, _SPARE_OPERATORS = 1 / 4, 2
 
 
 class _Alarm(enum.IntEnum):
     OFF = 0
     ARMED = 1
-    RUNG = 2
+    RUNG = 2  # whenever there is a gate, and it is awake
 
 
 class Dozer:
@@ -31,11 +34,21 @@ class Dozer:
         self._vtensors, self._launcher, self._core = vtensors, launcher, load_core()
         self._thread: int | None = None  # of the step that dozes, or did
         self._refusals = 0  # before that step
-        self._has_missed_tensors = False
+        self._has_alarm = self._has_missed_tensors = False
+
+    @contextlib.contextmanager
+    def guarding(self) -> Iterator[None]:
+        self._has_alarm = self._vtensors.gpu.device.type == "cuda" and _hook_alarm()
+        try:
+            self._core.set_cuda_alarm(_Alarm.RUNG if self._has_alarm else _Alarm.OFF)
+            yield
+        finally:
+            self._core.set_cuda_alarm(_Alarm.OFF)
 
     def begin_step(self) -> None:
-        gpu, budget = self._vtensors.gpu, self._vtensors.budget
-        if not (self.is_allowed and gpu.device.type == "cuda" and _has_alarm()):
+        gpu, budget, ledger = self._vtensors.gpu, self._vtensors.budget, self._vtensors.ledger
+        can_wake = self._has_alarm and threading.current_thread() is threading.main_thread()
+        if not (self.is_allowed and can_wake) or len(ledger.resident) < len(ledger.blocks):
             return
         reserved_bytes, largest_bytes = gpu.usage().reserved_bytes, self._launcher.largest_bytes
 
@@ -55,7 +68,6 @@ class Dozer:
         if self._thread is not None:
             self._wake()
             self._thread, interceptor().is_dozing = None, bool
-            self._core.set_cuda_alarm(_Alarm.OFF)
             if has_finished and self._unseen_refusals() > self._refusals:
                 self._launcher.give_up_exactness("An operator")
 
@@ -84,5 +96,7 @@ class Dozer:
 
 
 @functools.cache
-def _has_alarm() -> bool:
-    return bool(load_core().hook_cuda_alarm(interceptor().key_number))
+def _hook_alarm() -> bool:
+    core = load_core()
+    at_fork(after_in_child=lambda: core.set_cuda_alarm(_Alarm.OFF))
+    return bool(core.hook_cuda_alarm(interceptor().key_number))

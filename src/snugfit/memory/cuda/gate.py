@@ -2,6 +2,7 @@
 
 import math
 import threading
+import weakref
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -16,12 +17,14 @@ from snugfit.memory.cuda.launcher import Launcher
 from snugfit.memory.cuda.operators import Operator, storages_of
 from snugfit.memory.cuda.vtensors import VTensors
 from snugfit.memory.step_loop import StepLoop
+from snugfit.system.forks import at_fork
 from snugfit.torch_internals import (
     OperatorInfo,
     in_backward,
     in_transform,
     interceptor,
     is_ordinary,
+    resumed,
     storages_in,
     takes_lists,
     without_memory,
@@ -50,11 +53,17 @@ class Gate:
         self._interceptor = interceptor()
         self._group_bytes = int(_GROUP_SHARE * vtensors.budget.total_bytes)
         self._foreign_threads: list[int] = []  # those inside another library's operator
+        _gates.add(self)
 
     def __call__(self, info: OperatorInfo, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         operator = Operator(self._gpu, info, args, kwargs)
         if not operator.is_on(self._gpu):
             return self._interceptor.pass_on(info, args, kwargs)
+        if info.writes and (facades := operator.written_facades()):
+            with resumed():
+                for facade in facades:
+                    facade.take_memory()
+            operator = Operator(self._gpu, info, args, kwargs)
         with self.lock:
             if info.name == "empty" and (promised := self._promise(operator)) is not None:
                 return promised
@@ -165,3 +174,13 @@ class Gate:
             return self._loop.run(operator.info, operator.args, operator.kwargs)
         finally:
             self._backend.current = None
+
+
+def _renew_locks() -> None:
+    """A thread that the child lacks may have held one."""
+    for gate in _gates:
+        gate.lock = threading.RLock()
+
+
+_gates: weakref.WeakSet[Gate] = weakref.WeakSet()
+at_fork(after_in_child=_renew_locks)

@@ -69,8 +69,7 @@ class Launcher:
         self._launches = 0
 
     def blocks_of(self, storages: Iterable[torch.UntypedStorage]) -> list[Block | None]:
-        ledger = self._ledger
-        return [ledger.find(s) or ledger.add(s, is_new=False) for s in storages]
+        return list(map(self._ledger.find_or_add, storages))
 
     def find_tensors(self) -> None:
         """Takes on those that were made, or resized, where no gate saw it."""

@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import os
+import warnings
 from collections.abc import Iterator
 from typing import ClassVar
 
@@ -29,6 +30,9 @@ from snugfit.torch_internals import gating, interceptor, require
 from snugfit.units import KIB, format_size
 
 _SMALLEST_BYTES = 128 * KIB
+
+# On a Jetson, torch says this of an allocation that it refuses, though the gate then retries.
+warnings.filterwarnings("ignore", "nvmlDeviceGetComputeRunningProcesses failed")
 
 
 class GpuManager:
@@ -74,6 +78,7 @@ class GpuManager:
             self._guards.callback(self.gpu.set_cap, None)
             self._guards.enter_context(patches(self.gpu, self.ledger, self._gate))
             self._guards.enter_context(gating(self._gate))
+            self._guards.enter_context(self._dozer.guarding())
             yield
         finally:
             GpuManager._lingering = self

@@ -12,6 +12,7 @@ from snugfit.memory.cuda.device import Event, Gpu
 from snugfit.memory.operands import describe, tensors_in
 from snugfit.torch_internals import (
     COMMON_TYPES,
+    Facade,
     OperatorInfo,
     saved_tensors,
     storages_in,
@@ -81,6 +82,10 @@ class Operator:
     def chooses_by_room(self) -> bool:
         """With no room for its workspace, cuDNN silently takes an algorithm with other bits."""
         return "convolution" in self.info.name
+
+    def written_facades(self) -> list[Facade]:
+        pairs = zip(self.tensors, self.written, strict=True)
+        return [tensor for tensor, is_written in pairs if is_written and isinstance(tensor, Facade)]
 
     def secretly_written(self) -> list[Any]:
         """The arguments that it writes although its schema does not say so."""

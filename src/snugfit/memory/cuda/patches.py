@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -41,20 +41,20 @@ _COMPARING_PACKAGES = ("safetensors", "huggingface_hub", "transformers", "torch"
 def patches(gpu: Gpu, ledger: Ledger, gate: Gate) -> Iterator[None]:
     def block_of(storage: torch.UntypedStorage) -> Block | None:
         """One that was made while the gate dozed has none yet."""
-        if (block := ledger.find(storage)) or storage.device.type != "cuda":
-            return block
+        if storage.device.type != "cuda" or not gpu.owns(storage):
+            return ledger.find(storage)
         with gate.lock:
-            return ledger.add(storage, is_new=False) if gpu.owns(storage) else None
+            return ledger.find_or_add(storage)
 
-    def give(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
-        with interceptor().paused(), without_overrides():
-            gate.leave_alone(storages_in(owner))
-        return original(owner, *args, **kwargs)
+    def handing(take: Callable[[Iterable[torch.UntypedStorage]], None]) -> _Method:
+        def hand(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
+            with interceptor().paused(), without_overrides():
+                take(storages_in(owner))
+            return original(owner, *args, **kwargs)
 
-    def export(original: _Method, owner: Any, *args: Any, **kwargs: Any) -> Any:
-        with interceptor().paused(), without_overrides():
-            gate.export(storages_in(owner))
-        return original(owner, *args, **kwargs)
+        return hand
+
+    give, export = handing(gate.leave_alone), handing(gate.export)
 
     def address(original: _Method, tensor: torch.Tensor) -> Any:
         if not (is_ordinary(tensor, gpu.device.type) and _is_caller_comparing()):
