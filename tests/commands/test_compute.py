@@ -56,3 +56,12 @@ def test_bench_with_no_such_device_measures_the_cpu(snugfit, opencl):
     assert result.stdout.count(", CPU alone |") == 4
     assert all(line.count("|") == 3 for line in result.stdout.splitlines())
     assert "| Device 1: products, convolutions, decoding and softmax | right |" in result.stdout
+
+
+def test_bench_prints_its_table_when_the_device_fails(snugfit, opencl, monkeypatch):
+    def race(*_):
+        raise DeviceError("it failed in mid-run")
+
+    monkeypatch.setattr(trials, "race", race)
+    lines = snugfit("bench", "--seconds", 0.01).stdout.splitlines()
+    assert "| Matrix product | the device failed: it failed in mid-run |" in lines

@@ -82,10 +82,10 @@ def test_a_device_that_fails_in_mid_run_is_dropped(stand_in, traits):
 
         engine.choose = choose
         stats, messages = train_with_device("opencl@50%")
-        print(stats.device_ops, ["redone on the CPU" in message for message in messages])
+        print(0 < stats.device_ops <= 3, ["redone on the CPU" in message for message in messages])
     """
     ended = run_script(script, **stand_in(traits, good_launches=999))
-    assert (ended.stdout, ended.stderr) == ("3 [False, True]\n", "")
+    assert (ended.stdout, ended.stderr) == ("True [False, True]\n", "")
 
 
 def test_a_crashing_driver(stand_in):

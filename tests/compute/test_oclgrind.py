@@ -25,6 +25,11 @@ SCRIPT = """
     split += check_random_cases(device, random_convolution, range({cases}), most=4)
     split += check_random_cases(device, random_attention, range({cases} - 1), most=12)
     assert split
+    for weights in frozen_weights(random.Random(0), [8]) if not sabotage else ():
+        multiply, operands = frozen_product(*weights, False, 32)
+        with sharing(device, 0.5) as shared:
+            multiply(*operands)
+        assert shared.device_ops == 1
 """
 
 

@@ -1,24 +1,24 @@
 """Shared operators against float64, and all else against plain PyTorch."""
 
 import copy
+import functools
 import itertools
 import random
+from collections import Counter
 
 import pytest
 import torch
 from torch import nn
 from torch.nn import functional
 
-from snugfit.compute.jobs.frozen import ENCODINGS
 from snugfit.compute.opencl.buffers import Route
 from snugfit.compute.sharing import Sharing, Unmanaged
-from snugfit.weights import kernels
-from snugfit.weights.kernels import Layout
-from snugfit.weights.operators import product
 from support.budgets import digest
 from support.devices import (
     assert_as_close_as_torch,
     check_random_cases,
+    frozen_product,
+    frozen_weights,
     open_device,
     random_attention,
     random_convolution,
@@ -82,34 +82,10 @@ def test_weights_at_odd_addresses(family, route):
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_frozen_weights_are_decoded_on_the_device(family):
-    """Against float64 on the CPU's own decoded values, with the gradients of an adapter."""
     device, rng = open_device(family), random.Random(0)
-    for number, is_transposed in itertools.product(ENCODINGS, (False, True)):
-        encoding, rows = kernels.available()[0].encodings[number], rng.choice([24, 72, 536])
-        layout = Layout(number, rows, 512 if encoding.block_values > 1 else 264, rng.choice([0, 8]))
-        # With bit 6 clear in every byte, no scale is large.
-        stored = torch.randint(256, (1 + encoding.size_bytes(rows * layout.columns),)).byte()[1:]
-        stored &= 0xBF
-        weights = kernels.available()[0].decode([stored], layout).double()
-        up = torch.randn((4, layout.columns) if is_transposed else (rows, 4))
-
-        def multiply(inputs, narrow, up, case=(stored, layout, weights, is_transposed)):
-            stored, layout, weights, is_transposed = case
-            if inputs.dtype is torch.float32:
-                return product(inputs, [stored], layout, 0, is_transposed, narrow, up, None, 1.0)
-            return (
-                inputs @ weights + narrow @ up
-                if is_transposed
-                else inputs @ weights.T + narrow @ up.T
-            )
-
-        operands = [
-            torch.randn(45, rows if is_transposed else layout.columns),
-            torch.randn(45, 4),
-            up,
-        ]
-        shared = assert_as_close_as_torch(device, rng.choice([0.5, 1.0]), multiply, operands)
-        assert shared.device_ops >= 2
+    for weights, is_transposed in itertools.product(frozen_weights(rng, [24, 72, 536]), [0, 1]):
+        case = frozen_product(*weights, bool(is_transposed))
+        assert assert_as_close_as_torch(device, rng.choice([0.5, 1.0]), *case).device_ops >= 2
 
 
 def test_short_launches_change_no_bit():
@@ -118,12 +94,42 @@ def test_short_launches_change_no_bit():
         (functional.linear, [torch.randn(700, 600), torch.randn(90, 600), torch.randn(90)]),
         (functional.scaled_dot_product_attention, [torch.randn(1, 2, 700, 8) for _ in range(3)]),
     ]
-    device, outcomes = open_device("gpu"), []
+    device, outcomes, launches = open_device("gpu"), [], Counter()
+
+    def cut(work, cut=device.pace.cut):
+        launches[device.pace.max_flops] += len(spans := list(cut(work)))
+        return spans
+
+    device.pace.cut = cut
     for max_flops in (1e15, 1e3):
         device.pace.max_flops, device.pace.learn = max_flops, lambda *_: None
         with sharing(device, 1.0):
             outcomes.append(digest(*(result for case in cases for result in with_gradients(*case))))
     assert outcomes[0] == outcomes[1]
+    assert launches[1e3] > 3 * launches[1e15]
+
+
+@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("lowest", [-1e9, torch.finfo().min])
+def test_rows_that_a_finite_mask_hides_whole_are_as_in_torch(family, lowest):
+    """As left padding gives them. float64 is no judge here."""
+    torch.manual_seed(0)
+    mask, operands = torch.zeros(20, 20), [torch.randn(2, 2, 20, 8) for _ in range(3)]
+    mask[:5] = mask[:, :5] = lowest
+    attend = functools.partial(functional.scaled_dot_product_attention, attn_mask=mask)
+    expected = with_gradients(attend, operands)
+    with sharing(open_device(family), 1.0) as shared:
+        torch.testing.assert_close(with_gradients(attend, operands), expected, rtol=0, atol=1e-4)
+    assert shared.device_ops == 2
+
+
+@pytest.mark.parametrize(("count", "length", "keys"), [(600, 49, 49), (2, 64, 20_000)])
+def test_tiny_sequences_and_endless_rows_stay_on_the_cpu(count, length, keys):
+    queries, values = torch.randn(count, 1, length, 32), torch.randn(count, 1, keys, 32)
+    with (shared := Sharing(open_device(), Unmanaged(), 0.5)).running():
+        functional.scaled_dot_product_attention(queries, values, values)
+        functional.scaled_dot_product_attention(*[torch.randn(2, 8, 256, 32)] * 3)
+    assert shared.device_ops == 1
 
 
 def test_a_long_sum_stays_accurate():

@@ -10,15 +10,23 @@ import torch
 from torch.nn import functional
 
 import snugfit
+from snugfit.compute.jobs.frozen import ENCODINGS
 from snugfit.compute.opencl.buffers import Route
 from snugfit.compute.opencl.checks import find_route
 from snugfit.compute.opencl.device import Device, Program
 from snugfit.compute.opencl.driver import identities
 from snugfit.compute.opencl.variants import VARIANTS, family_for
 from snugfit.compute.sharing import Sharing, Unmanaged
+from snugfit.weights import kernels
+from snugfit.weights.kernels import Layout
+from snugfit.weights.operators import product
 
 # A shared result may be this many times as far from float64 as torch's own is.
 ERROR_FACTOR = 4
+
+# In a block, of the bytes that hold a float's exponent.
+_EXPONENT_PLACES = {"F32": [3], "Q2_K": [81, 83], "Q3_K": [109], "Q6_K": [209]}
+_EXPONENT_PLACES |= {name: [1, 3] for name in ("Q4_1", "Q5_1", "Q4_K", "Q5_K")}
 
 
 def variants_of(family):
@@ -122,7 +130,7 @@ def random_attention(rng, most=40):
     keys = rng.choice([length, rng.randrange(1, most)])
 
     def heads(count_of_heads, places):
-        order = rng.choice([[0, 1, 2, 3], [0, 2, 1, 3]])
+        order = rng.choice([[0, 1, 2, 3], [0, 2, 1, 3], [2, 0, 1, 3]])
         return torch.empty_permuted((count, count_of_heads, places, width), order).normal_()
 
     operands = [heads(groups * sharing_heads, length), heads(groups, keys), heads(groups, keys)]
@@ -132,6 +140,37 @@ def random_attention(rng, most=40):
         options["attn_mask"] = torch.rand(shape) < 0.6  # some rows see nothing
     attend = functools.partial(functional.scaled_dot_product_attention, is_causal=kind == "causal")
     return functools.partial(attend, **options), operands
+
+
+def frozen_weights(rng, rows):
+    """The parts and the layout of a random matrix in each encoding that a device decodes."""
+    for encoding in map(kernels.available()[0].encodings.get, ENCODINGS):
+        columns = 512 if encoding.block_values > 2 else 264
+        layout = Layout(encoding.number, rng.choice(rows), columns, rng.choice([0, 8]))
+        data = torch.randint(256, (1 + encoding.size_bytes(layout.rows * columns),)).byte()[1:]
+        if encoding.name != "NF4":
+            blocks = data.view(-1, encoding.block_bytes)
+            blocks[:, _EXPONENT_PLACES.get(encoding.name, [1])] &= 0xBF  # so no scale is large
+            yield [data], layout
+            continue
+        layout, count = layout._replace(scale_block=64), layout.rows * columns // 64
+        yield [data, torch.randn(16), torch.randn(count).view(torch.uint8)], layout
+        nested = torch.randn(273), data[:count], torch.randn(-(-count // 4)).view(torch.uint8)
+        yield [data, *nested], layout._replace(outer_block=4)
+
+
+def frozen_product(parts, layout, is_transposed, tokens=45):
+    """With an adapter. In float64 it takes the values that the CPU decodes."""
+    weights = kernels.available()[0].decode(parts, layout).double()
+    weights = weights if is_transposed else weights.T
+
+    def multiply(inputs, narrow, up):
+        if inputs.dtype is torch.float32:
+            return product(inputs, parts, layout, 0, is_transposed, narrow, up, None, 1.0)
+        return inputs @ weights + narrow @ (up if is_transposed else up.T)
+
+    up = torch.randn((4, layout.columns) if is_transposed else (layout.rows, 4))
+    return multiply, [torch.randn(tokens, len(weights)), torch.randn(tokens, 4), up]
 
 
 def with_gradients(function, operands, seed=0):

@@ -4,6 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from snugfit.compute.opencl.launches import SUM_BLOCK, Pace, Work
+from snugfit.compute.opencl.variants import VARIANTS
+from snugfit.compute.products import Layout, matrix_product
 
 BUSY_GROUPS = 16
 
@@ -38,3 +40,13 @@ def test_no_launch_nears_the_watchdog_and_a_quick_device_gets_few(exponent):
         assert max(seconds) < 0.4
         pace.learn(pace.flops_of(work), sum(seconds))
     assert len(list(pace.cut(wide))) <= 2 + pace.flops_of(wide) / 10**exponent / 0.01
+
+
+@given(st.integers(1, 16))
+def test_short_sums_do_not_make_long_launches(depth):
+    """On a device where a tile's start and end take as long as 100 terms."""
+    variant, pace = VARIANTS["gpu-64x64-16x16"], Pace(BUSY_GROUPS)
+    shapes = (4096, depth), (depth, 4096), (4096, 4096)
+    work = variant.work(matrix_product(*(Layout(0, shape, (shape[1], 1)) for shape in shapes)))
+    most_flops = max(span.groups for span in pace.cut(work)) * (depth + 100) * work.term_flops
+    assert most_flops < 3 * pace.max_flops

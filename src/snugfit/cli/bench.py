@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from snugfit.cli.output import JsonFlag, reporting_problems, say, show
-from snugfit.errors import SnugfitError, warn
+from snugfit.errors import warn
 from snugfit.system import limits
 from snugfit.system.energy import Meter, open_meter
 from snugfit.system.machine import describe_machine
@@ -97,7 +97,8 @@ def _measure(
         try:
             trials = race(work, device, meter, seconds, list(_WAYS) if device else ["cpu"])
         except DeviceError as error:
-            raise SnugfitError(f"The device cannot be measured: {error}.") from None
+            yield {"work": name, "problem": str(error)}
+            continue
         for trial in trials:
             yield {
                 "work": name,
@@ -143,6 +144,9 @@ def _table(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if seconds := fields["longest_launch_seconds"]:
         yield "Longest launch", f"{1000 * seconds:.0f} ms"
     for row in fields["rows"]:
+        if problem := row.get("problem"):
+            yield row["work"].capitalize(), f"the device failed: {problem}"
+            continue
         figures = [f"{row['seconds'] * 1000:.1f} ms", f"{row['speedup']:.2f}x"]
         if row["way"] != "cpu":
             copied = format_size(row["copied_bytes"])

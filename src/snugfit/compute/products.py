@@ -87,11 +87,12 @@ class Product:
     alpha: float = 1.0
     beta: float = 1.0
     accumulates: bool = False  # it adds to the result, and has no bias
+    scales: Matrix | None = None  # of an encoded operand, a row for each block. It has no bias
 
     @property
     def matrices(self) -> tuple[Matrix, ...]:
         """In the order of the kernel's arguments. A missing bias is never read."""
-        return self.left, self.right, self.bias or self.left, self.result
+        return self.left, self.right, self.bias or self.scales or self.left, self.result
 
     @property
     def written(self) -> tuple[Matrix, ...]:

@@ -76,7 +76,9 @@ class Sharing:
             thread.is_busy = True
             with bare_kernels():
                 job = JOBS[name](*args, **kwargs)
-            if not job or job.flops < self._min_flops or job.largest_bytes > device.max_bytes:
+            if not job or job.launch_flops < self._min_flops:
+                return alone()
+            if job.largest_bytes > device.max_bytes:
                 return alone()
             try:
                 return self._run(job, device, alone)

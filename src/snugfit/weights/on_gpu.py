@@ -35,6 +35,15 @@ def decode(parts: Sequence[Tensor], layout: Layout) -> Tensor:
     return values.reshape(layout.rows, layout.columns)
 
 
+def block_scales(layout: Layout, table: Tensor, *stored: Tensor) -> Tensor:
+    """Of bitsandbytes. Where they are quantized, 256 values and an offset follow the table's 16."""
+    scales = stored[-1].view(torch.float32)
+    if layout.outer_block:
+        scales = _scale(table[16:].index_select(0, stored[0].int()), scales, layout.outer_block)
+        scales += table[-1]
+    return scales
+
+
 def _floats(dtype: torch.dtype, blocks: Tensor) -> Tensor:
     return blocks.view(dtype).float()
 
@@ -84,12 +93,8 @@ def _q6_k(blocks: Tensor) -> Tensor:
 
 
 def _bitsandbytes(layout: Layout, data: Tensor, table: Tensor, *stored: Tensor) -> Tensor:
-    """`table` has the 16 values. Where scales are quantized too, their 256 and an offset follow."""
-    scales = stored[-1].view(torch.float32)
-    if layout.outer_block:
-        scales = _scale(table[16:].index_select(0, stored[0].int()), scales, layout.outer_block)
-        scales += table[-1]
     codes = torch.stack([data >> 4, data & 15], 1).flatten()
+    scales = block_scales(layout, table, *stored)
     return _scale(table.index_select(0, codes.int()), scales, layout.scale_block)
 
 

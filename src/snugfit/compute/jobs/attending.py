@@ -15,6 +15,7 @@ from snugfit.compute.products import Digit, Matrix, Product, Softmax, Step
 NAME = "_scaled_dot_product_flash_attention_for_cpu"
 
 _MAX_SCORES = 2**22  # of one sequence. Unlike torch's kernel, the device has them all at once
+_MAX_KEYS = 2**14  # a work-item loops over them all, and Mesa's llvmpipe ends a long loop early
 
 _aten: Any = torch.ops.aten
 
@@ -56,6 +57,8 @@ class _Attending(Job):
         super().__init__([*operands, *masks], queries.shape, flops, is_causal)
         # Results are put together once the device has finished.
         self.granule = 1
+        self.launch_flops = flops // self.units
+        self._orders: dict[str, list[int]] = {}  # of the dimensions, in torch's own results
 
     def _on_cpu(self, items: slice, places: slice = slice(None)) -> tuple[Tensor, ...]:
         """torch's results for these sequences, cut to these queries and keys."""
@@ -67,11 +70,11 @@ class _Attending(Job):
     def _kernel(self, tensors: list[Tensor], *args: Any, **options: Any) -> tuple[Tensor, ...]: ...
 
     def _allocate(self, shapes: Sequence[Sequence[int]]) -> list[Tensor]:
-        """Laid out as torch's own results would be, which a tiny call shows."""
+        """Laid out as in a tiny call of torch's, except that each sequence lies together."""
         tiny = self._on_cpu(slice(2), slice(2))
         for name, shape, like in zip(self._OUTPUTS, shapes, tiny, strict=True):
-            order = [0, *sorted(range(1, like.dim()), key=like.stride, reverse=True)]
-            self._results[name] = torch.empty_permuted(shape, order, dtype=like.dtype, device="cpu")
+            self._orders[name] = sorted(range(like.dim()), key=like.stride, reverse=True)
+            self._results[name] = _empty(shape, sorted(self._orders[name], key=bool))
         return [self._results[name] for name in self._OUTPUTS]
 
     def _scratch(self, name: str) -> Matrix:
@@ -106,10 +109,13 @@ class _Attending(Job):
             self._results[f"rest of {name}"] = part
 
     def finish(self) -> tuple[Tensor, ...]:
-        for name in self._OUTPUTS:
-            if (rest := self._results.get(f"rest of {name}")) is not None:
-                self._results[name][-len(rest) :].copy_(rest)
-        return tuple(self._results[name] for name in self._OUTPUTS)
+        return tuple(map(self._joined, self._OUTPUTS))
+
+    def _joined(self, name: str) -> Tensor:
+        whole, order = self._results.pop(name), self._orders[name]
+        if (rest := self._results.pop(f"rest of {name}", None)) is not None:
+            whole[-len(rest) :].copy_(rest)
+        return whole if order[0] == 0 else _empty(whole.shape, order).copy_(whole)
 
 
 class _Forward(_Attending):
@@ -157,6 +163,10 @@ class _Backward(_Attending):
         return tuple(kernel(tensors[3], *tensors[:3], *tensors[4:], *args, **options))
 
 
+def _empty(shape: Sequence[int], order: list[int]) -> Tensor:
+    return torch.empty_permuted(shape, order, dtype=torch.float32, device="cpu")
+
+
 def _can_attend(
     queries: Tensor,
     keys: Tensor,
@@ -172,6 +182,8 @@ def _can_attend(
         return False
     scores_shape = (*queries.shape[:3], keys.shape[2])
     if queries.shape[1] % keys.shape[1] or math.prod(scores_shape[1:]) > _MAX_SCORES:
+        return False
+    if keys.shape[2] > _MAX_KEYS:
         return False
     if attn_mask is None:
         return True

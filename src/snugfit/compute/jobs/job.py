@@ -23,6 +23,7 @@ class Job(ABC):
     ) -> None:
         """`shape` is that of the result that is cut, along its first dimension."""
         self.operands, self.flops, self.units = operands, flops, shape[0]
+        self.launch_flops = flops  # the most that the device can be given at once
         self.granule = _LINE_FLOATS // math.gcd(_LINE_FLOATS, math.prod(shape[1:]))
         self._shape, self._settings = shape, settings
         self._results: dict[str, Tensor] = {}

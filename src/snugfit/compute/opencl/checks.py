@@ -5,6 +5,7 @@ A bad driver can take the process down, so this runs only in the probe's.
 
 import contextlib
 import ctypes
+import dataclasses
 import math
 import mmap
 import time
@@ -17,6 +18,7 @@ from snugfit.compute.convolutions import Convolution
 from snugfit.compute.opencl.buffers import Route
 from snugfit.compute.opencl.device import Device, Program
 from snugfit.compute.opencl.driver import DeviceError, Identity, opencl
+from snugfit.compute.opencl.launches import Pace
 from snugfit.compute.opencl.profiles import Kernels
 from snugfit.compute.opencl.variants import VARIANTS, family_for
 from snugfit.compute.products import (
@@ -96,8 +98,25 @@ def check_results(device: Device) -> None:
         expected = np.einsum("nchwij,ocij->nohw", patches, weight)
     if not (np.array_equal(result, left @ right) and np.array_equal(output, expected)):
         raise DeviceError("it computes wrong results")
+    _check_sums(device)
     _check_decoding(device)
     _check_softmax(device)
+
+
+def _check_sums(device: Device) -> None:
+    """With a bias, added to another, and in several launches."""
+    left, right, bias, result = _array(20, 600), _array(600, 24), _array(20, 24), _array(20, 24)
+    first = matrix_product(_layout(left), _layout(right), _layout(result), _layout(bias), 2, -3)
+    second = dataclasses.replace(first, bias=None, accumulates=True)
+    pace, device.pace = device.pace, Pace(1)
+    device.pace.max_flops = 1
+    try:
+        with device.running([first, second]):
+            expected = 4 * left @ right - 3 * bias
+    finally:
+        device.pace = pace
+    if not np.array_equal(result, expected):
+        raise DeviceError("it computes wrong sums")
 
 
 def _check_decoding(device: Device) -> None:
@@ -114,15 +133,24 @@ def _check_decoding(device: Device) -> None:
 
 
 def _check_softmax(device: Device) -> None:
-    source, identity, scores, totals = _array(70, 21), _array(21, 21), _array(70, 21), _array(70, 1)
-    powers, identity[...] = np.exp(source.astype(np.float64)), np.eye(21)
-    softmax = Softmax(as_matrix(_layout(scores)), as_matrix(_layout(totals)))
-    copying = matrix_product(_layout(source), _layout(identity), _layout(scores))
-    with device.running([copying, softmax]):
-        sums = powers.sum(1, keepdims=True)
-    if not (
-        np.allclose(scores, powers / sums, 1e-5, 0) and np.allclose(totals, np.log(sums), 1e-5)
-    ):
+    """And its gradient, with causal rows."""
+    source, gradient, scores, slopes = (_array(63, 21) for _ in range(4))
+    identity, totals = _array(21, 21), _array(63, 1)
+    identity[...], is_seen = np.eye(21), np.tile(np.tri(21), (3, 1))
+    powers = is_seen * np.exp(source.astype(np.float64))
+    weights = powers / powers.sum(1, keepdims=True)
+
+    def copy(values: _Array, to: _Array) -> Product:
+        return matrix_product(_layout(values), _layout(identity), _layout(to))
+
+    forward = Softmax(as_matrix(_layout(scores)), as_matrix(_layout(totals)), None, 21)
+    with device.running([copy(source, scores), forward]):
+        expected = weights * (gradient - (weights * gradient).sum(1, keepdims=True))
+    is_right = np.allclose(scores, weights, 1e-5, 0)
+    backward = dataclasses.replace(forward, slopes=as_matrix(_layout(slopes)))
+    with device.running([copy(source, scores), copy(gradient, slopes), backward]):
+        is_right &= np.allclose(totals[:, 0], np.log(powers.sum(1)), 1e-5, 1e-6)
+    if not (is_right and np.allclose(slopes, expected, 1e-4, 1e-5)):
         raise DeviceError("it computes a wrong softmax")
 
 

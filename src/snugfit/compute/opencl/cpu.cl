@@ -81,8 +81,8 @@ INLINE void transpose(float8 v[8]) {
 }
 
 // Eight lines from `line` on, each of eight lanes from `lane` on.
-INLINE void read_square(float8 v[8], global const float* data, const Matrix* matrix, int origin,
-                        const Table* lines, int line, const Table* lanes, int lane) {
+INLINE void read_square(float8 v[8], global const float* data, const Matrix* matrix, Scales scales,
+                        int origin, const Table* lines, int line, const Table* lanes, int lane) {
   const int8 offsets = origin + GROUP(lanes->offset, lane);
   const int step = lanes->step[lane / 8];
   if (matrix->encoding) {
@@ -90,7 +90,7 @@ INLINE void read_square(float8 v[8], global const float* data, const Matrix* mat
 #pragma nounroll
     for (int i = 0; i < 8; ++i) {
       const int index = offsets.s0 + lines->offset[line + i];
-      decoded[i] = decode_eight((Bytes)data, matrix->encoding, index);
+      decoded[i] = decode_eight((Bytes)data, matrix->encoding, scales, index);
     }
     EACH(i, 8) v[i] = decoded[i];
     return;
@@ -129,8 +129,8 @@ INLINE void read_square(float8 v[8], global const float* data, const Matrix* mat
 // Puts the element at (u, v) in `to[u * u_floats + v / PANEL * panel_floats + v % PANEL]`. It is
 // read along whichever of the two lies closer together.
 static void pack(float* to, int u_floats, int panel_floats, global const float* buffer,
-                 constant Matrix* source, int batch, const Table* us, const Table* vs,
-                 bool along_u) {
+                 constant Matrix* source, Scales scales, int batch, const Table* us,
+                 const Table* vs, bool along_u) {
   const Matrix matrix = *source;
   global const float* data = (global const float*)bytes_in(buffer, source);
   const int origin = first_offset(source, batch);
@@ -138,7 +138,7 @@ static void pack(float* to, int u_floats, int panel_floats, global const float* 
   for (int line = 0; line < lines->count; line += 8) {
     for (int lane = 0; lane < lanes->count; lane += 8) {
       float8 square[8];
-      read_square(square, data, &matrix, origin, lines, line, lanes, lane);
+      read_square(square, data, &matrix, scales, origin, lines, line, lanes, lane);
       if (along_u) transpose(square);
       const uint u = along_u ? lane : line, v = along_u ? line : lane;
       float* corner = to + u * u_floats + v / PANEL * panel_floats + v % PANEL;
@@ -227,6 +227,7 @@ KERNEL multiply(constant Product* p, global const float* left, global const floa
   Table left_rows, left_terms, right_rows, right_terms;
   Target target;
   const Corner corner = find_corner(p);
+  const Scales scales = SCALES_IN(bias, p);
   const int batch = corner.batch, all_terms = p->span.stop_term;
   target.result = result + p->result.start + first_offset(&p->result, batch);
   target.bias = (global const float*)bytes_in(bias, &p->bias) + first_offset(&p->bias, batch);
@@ -252,7 +253,7 @@ KERNEL multiply(constant Product* p, global const float* left, global const floa
     target.is_first = done == 0 && !p->accumulates;
     tabulate(&left_terms, &p->left.columns, done, depth);
     tabulate(&right_terms, &p->right.columns, done, depth);
-    pack(panels, PANEL, PANEL_FLOATS, right, &p->right, batch, &right_terms, &right_rows,
+    pack(panels, PANEL, PANEL_FLOATS, right, &p->right, scales, batch, &right_terms, &right_rows,
          !p->right.is_column_major);
 
     for (int first = top; first < bottom; first += STRIP) {
@@ -260,7 +261,7 @@ KERNEL multiply(constant Product* p, global const float* left, global const floa
       tabulate(&left_rows, &p->left.rows, first, rows);
       tabulate(&target.rows, &p->result.rows, first, rows);
       if (target.bias && target.is_first) tabulate(&target.bias_rows, &p->bias.rows, first, rows);
-      pack(strip, LINE_FLOATS, PANEL, left, &p->left, batch, &left_rows, &left_terms,
+      pack(strip, LINE_FLOATS, PANEL, left, &p->left, scales, batch, &left_rows, &left_terms,
            p->left.is_column_major);
       for (int row = 0; row < rows; row += REGISTER_ROWS) {
         for (int column = 0; column < columns; column += PANEL) {

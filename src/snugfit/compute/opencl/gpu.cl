@@ -39,14 +39,15 @@ INLINE void stage(local float* slice, global const float* data, constant Matrix*
 
 // The same for encoded weights, of which each work-item takes eight.
 INLINE void stage_encoded(local float* slice, global const float* data, constant Matrix* matrix,
-                          local const Place* rows, int count, local const Place* terms, int depth) {
+                          Scales scales, local const Place* rows, int count,
+                          local const Place* terms, int depth) {
   const int step = matrix->is_column_major ? 1 : LINE(count);
   for (int i = 8 * item_index(); i < count * SLICE; i += 8 * GROUP_SIZE) {
     const int row = matrix->is_column_major ? i % count : i / SLICE;
     const int term = matrix->is_column_major ? i / count : i % SLICE;
     const int index = (rows[row].offset + terms[term].offset) & ~7;
     float8 values = 0;
-    if (term < depth) values = decode_eight(bytes_in(data, matrix), matrix->encoding, index);
+    if (term < depth) values = decode_eight(bytes_in(data, matrix), matrix->encoding, scales, index);
     EACH(j, 8) {
       slice[term * LINE(count) + row + j * step] = values.s0;
       values = values.s12345670;
@@ -76,6 +77,7 @@ KERNEL multiply(constant Product* p, global const float* left, global const floa
   local float left_slice[SLICE * LINE(TILE_ROWS)], right_slice[SLICE * LINE(TILE_COLUMNS)];
 
   const Corner corner = find_corner(p);
+  const Scales scales = SCALES_IN(bias, p);
   const int batch = corner.batch, y = get_local_id(1), x = get_local_id(0);
   const int stop = p->span.stop_term;
   tabulate(left_rows, TILE_ROWS, &p->left.rows, corner.top, p->rows);
@@ -100,7 +102,8 @@ KERNEL multiply(constant Product* p, global const float* left, global const floa
     const int depth = stop - done;
     stage(left_slice, left, &p->left, batch, left_rows, TILE_ROWS, left_terms, depth);
     if (p->right.encoding) {
-      stage_encoded(right_slice, right, &p->right, right_rows, TILE_COLUMNS, right_terms, depth);
+      stage_encoded(right_slice, right, &p->right, scales, right_rows, TILE_COLUMNS, right_terms,
+                    depth);
     } else {
       stage(right_slice, right, &p->right, batch, right_rows, TILE_COLUMNS, right_terms, depth);
     }

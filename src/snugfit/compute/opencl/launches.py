@@ -20,6 +20,11 @@ class Work(NamedTuple):
     groups: int
     terms: int  # that each group sums. They can be cut at multiples of `SUM_BLOCK`
     term_flops: int  # of one term in one group
+    setup_terms: int = 0  # as many would take as long as a group's start and end
+
+    @property
+    def costed_terms(self) -> int:
+        return max(self.terms + self.setup_terms, 1)
 
 
 class Span(NamedTuple):
@@ -40,11 +45,11 @@ class Pace:
         self._busy_groups = busy_groups
 
     def flops_of(self, work: Work) -> int:
-        return max(work.groups, self._busy_groups) * work.terms * work.term_flops
+        return max(work.groups, self._busy_groups) * work.costed_terms * work.term_flops
 
     def cut(self, work: Work) -> Iterator[Span]:
         group_terms = int(self.max_flops / work.term_flops)  # the product of a launch's two counts
-        groups = min(max(group_terms // max(work.terms, 1), self._busy_groups), _MAX_GROUPS)
+        groups = min(max(group_terms // work.costed_terms, self._busy_groups), _MAX_GROUPS)
         terms = max(group_terms // groups // SUM_BLOCK, 1) * SUM_BLOCK
         terms = max(work.terms, 1) if groups * work.terms <= group_terms else terms
         for first in range(0, work.groups, groups):

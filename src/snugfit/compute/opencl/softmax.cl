@@ -56,14 +56,16 @@ INLINE float make_weights(global float* scores, int seen) {
   return largest + log(sum);
 }
 
+// Under a mask of huge finite numbers, `total` is too coarse for the weights to sum to 1.
 INLINE void make_slopes(global float* scores, global float* slopes, int seen, float total) {
-  float8 sums = 0;
+  float8 sums = 0, masses = 0;
   for (int at = 0; at < seen; at += 8) {
     const float8 weights = power_of_e(read_row(scores, at, seen, -INFINITY) - total);
     write_row(scores, at, seen, weights);
     sums += weights * read_row(slopes, at, seen, 0);
+    masses += weights;
   }
-  const float mean = sum_of(sums);
+  const float mass = sum_of(masses), mean = mass == 0 ? 0 : sum_of(sums) / mass;
   for (int at = 0; at < seen; at += 8) {
     const float8 centred = read_row(slopes, at, seen, 0) - mean;
     write_row(slopes, at, seen, read_row(scores, at, seen, 0) * centred);

@@ -16,6 +16,9 @@ _THIN_ROWS = 8
 # A score takes about as long as this many operations of a product.
 _SOFTMAX_FLOPS = 200
 
+# A tile's tables and stores take about as long as this many terms of its sums.
+_SETUP_TERMS = 48
+
 _EVERYWHERE = Window(0, 0, 1, 1)
 
 
@@ -48,7 +51,7 @@ class Variant:
             return Work(-(-rows // items), 1, items * columns * _SOFTMAX_FLOPS)
         rows, columns, depth = step.sizes
         tiles = -(-rows // self.tile[0]) * -(-columns // self.tile[1])
-        return Work(step.batches * tiles, depth, 2 * math.prod(self.tile))
+        return Work(step.batches * tiles, depth, 2 * math.prod(self.tile), _SETUP_TERMS)
 
     def work_sizes(self, span: Span) -> tuple[tuple[int, ...], tuple[int, ...]]:
         """The global size and the local one."""
