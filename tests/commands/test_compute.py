@@ -1,6 +1,7 @@
 import itertools
 
 from snugfit.compute import engine, trials
+from snugfit.compute.opencl.driver import DeviceError
 from snugfit.system.energy import Meter
 
 
