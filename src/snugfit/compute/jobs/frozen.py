@@ -11,7 +11,7 @@ from snugfit.compute.products import Digit, Matrix, Product, Step, as_matrix
 from snugfit.torch_internals import is_ordinary, tensor_address
 from snugfit.weights.kernels import Layout
 from snugfit.weights.on_gpu import block_scales
-from snugfit.weights.operators import product
+from snugfit.weights.operators import multiply_into
 
 # By their numbers in a GGUF file: float32, and those of `encodings.cl`.
 ENCODINGS = 0, 1, 2, 3, 6, 7, 8, 10, 11, 12, 13, 14, 20, 23, 30, 255
@@ -23,7 +23,7 @@ _MIN_TOKENS = 32
 def frozen_product(
     inputs: Tensor, parts: list[Tensor], numbers: list[int], *rest: Any
 ) -> Job | None:
-    layout, (_, is_transposed, narrow, up, *_) = Layout(*numbers), rest
+    layout, (precision, is_transposed, narrow, up, *_) = Layout(*numbers), rest
     if layout.encoding not in ENCODINGS or not is_ordinary(parts[0]):
         return None
     if layout.columns % 8 or layout.scale_block % 8 or layout.rows < 8:
@@ -34,7 +34,7 @@ def frozen_product(
         return None
     if not are_floats(inputs, *low_rank):
         return None
-    return _FrozenProduct(inputs, parts, low_rank, layout, rest)
+    return _FrozenProduct(inputs, parts, low_rank, layout, precision, is_transposed)
 
 
 class _FrozenProduct(Job):
@@ -46,13 +46,15 @@ class _FrozenProduct(Job):
         parts: list[Tensor],
         low_rank: tuple[Tensor, ...],
         layout: Layout,
-        rest: Any,
+        precision: int,
+        is_transposed: bool,
     ) -> None:
         self._inputs, self._parts, self._low_rank = inputs, parts, low_rank
-        self._layout, self._rest, self._is_transposed = layout, rest, rest[1]
+        self._layout, self._precision, self._is_transposed = layout, precision, is_transposed
         shape = len(inputs), layout.columns if self._is_transposed else layout.rows
         flops = 2 * len(inputs) * layout.rows * layout.columns
-        super().__init__((inputs, parts[0], *low_rank), shape, flops, (layout.encoding, *rest[:2]))
+        settings = layout.encoding, precision, is_transposed
+        super().__init__((inputs, parts[0], *low_rank), shape, flops, settings)
 
     def begin(self, count: int) -> list[Step]:
         self._results["product"] = whole = self._inputs.new_empty(self._shape)
@@ -69,10 +71,10 @@ class _FrozenProduct(Job):
         return steps
 
     def run_rest(self, count: int) -> None:
-        rest = list(self._rest)
-        rest[2] = self._low_rank[0][count:] if self._low_rank else None
-        part = product(self._inputs[count:], self._parts, self._layout, *rest)
-        self._results["product"][count:].copy_(part)
+        result, inputs = self._results["product"][count:], self._inputs[count:]
+        low_rank = (self._low_rank[0][count:], self._low_rank[1]) if self._low_rank else ()
+        weights = self._parts, self._layout, self._precision
+        multiply_into(result, inputs, *weights, self._is_transposed, *low_rank)
 
     def finish(self) -> Tensor:
         return self._results["product"]
