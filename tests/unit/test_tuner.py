@@ -49,6 +49,16 @@ def test_a_device_that_does_not_help_costs_little_and_gets_nothing():
     assert (share, seconds < 1.015) == (0, True)
 
 
+def test_noise_seldom_passes_for_a_gain():
+    """Sharing is a tenth slower, and each call is off by a fifth."""
+    rng, tuner, shared = random.Random(0), Tuner(), []
+    for call in range(3000):
+        shared.append(bool(share := tuner.share(call % 30, can_split=True)))
+        seconds = rng.lognormvariate(0, 0.2) * (1.1 if share else 1)
+        tuner.learn(call % 30, Timing(share, seconds, seconds, seconds))
+    assert sum(shared[300:]) < 0.2 * len(shared)
+
+
 def test_a_machine_that_speeds_up_during_the_trials_is_not_taken_for_the_devices_gain():
     tuner = Tuner()
     for call in range(3):

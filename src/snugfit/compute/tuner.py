@@ -13,8 +13,11 @@ _CURIOSITY = 0.01
 # A look is charged at least this share of a call, so that close rivals do not take turns for ever.
 _MIN_CHARGE = 0.05
 
-# The device must win by this much. Noise should not cost the last bits.
+# The device must win by this much, and by the noise on top. Luck should not cost the last bits.
 _MARGIN = 1.03
+
+_NOISE_MEMORY = 50  # calls
+_MAX_NOISE = 0.5  # of one call. More is a change of load
 
 _REMEMBERED = 3  # costs of each way
 _FIRST_SHARE = 0.25  # of the first shape. It is low, since a device may be very slow
@@ -39,12 +42,12 @@ class Contest:
         self._runs = dict.fromkeys(Way, 0)
         self._stale: set[Way] = set()  # their next cost replaces all that is remembered
 
-    def pick(self, trials: Mapping[Way, int]) -> Way:
+    def pick(self, trials: Mapping[Way, int], noise: float = 0) -> Way:
         """`trials` has the ways that are open, and how often each runs before it is judged."""
         # They take turns, or a machine that is still warming up would favour the last.
         if untried := [way for way, count in trials.items() if self._runs[way] < count]:
             return min(untried, key=lambda way: self._runs[way])
-        costs = {way: self.cost(way) for way in trials}
+        costs = {way: self.cost(way, noise) for way in trials}
         best = min(costs, key=lambda way: costs[way])
         for way in [way for way in costs if way is not best]:
             self._credits[way] += _CURIOSITY * costs[best] / (len(costs) - 1)
@@ -62,9 +65,14 @@ class Contest:
         self._costs[way].append(cost)
         self._runs[way] += 1
 
-    def cost(self, way: Way) -> float:
+    def cost(self, way: Way, noise: float = 0) -> float:
         costs = self._costs[way] or [math.inf]
-        return statistics.median_low(costs) * (1 if way is Way.CPU else _MARGIN)
+        return statistics.median_low(costs) * (1 if way is Way.CPU else _MARGIN + noise)
+
+    def last_cost(self, way: Way) -> float | None:
+        """Of a way that is in steady use."""
+        costs = self._costs[way]
+        return costs[-1] if len(costs) == _REMEMBERED and way not in self._stale else None
 
 
 class Timing(NamedTuple):
@@ -93,6 +101,7 @@ class Tuner:
     def __init__(self) -> None:
         self._shapes: dict[Hashable, _Shape] = {}
         self._usual_balance = _FIRST_SHARE  # from which a new shape starts
+        self._noise = 0.0  # the share by which one call differs from the last, on any shape
 
     def share(self, key: Hashable, *, can_split: bool) -> float:
         if key not in self._shapes and len(self._shapes) >= _MAX_SHAPES:
@@ -104,12 +113,16 @@ class Tuner:
         trials = {Way.TOGETHER: 2, Way.CPU: 1} if can_split else {Way.CPU: 2, Way.DEVICE: 1}
         if shape.may_win_alone():
             trials[Way.DEVICE] = 1
-        return {Way.CPU: 0.0, Way.TOGETHER: balance, Way.DEVICE: 1.0}[shape.contest.pick(trials)]
+        way = shape.contest.pick(trials, self._noise)
+        return {Way.CPU: 0.0, Way.TOGETHER: balance, Way.DEVICE: 1.0}[way]
 
     def learn(self, key: Hashable, timing: Timing) -> None:
         if not (shape := self._shapes.get(key)):
             return
         share, wall_seconds, cpu_seconds, device_seconds = timing
+        if last_seconds := shape.contest.last_cost(_way_of(share)):
+            change = min(abs(wall_seconds / last_seconds - 1), _MAX_NOISE)
+            self._noise += (change - self._noise) / _NOISE_MEMORY
         shape.contest.record(_way_of(share), wall_seconds)
         if _way_of(share) is Way.TOGETHER:
             cpu_pace, device_pace = cpu_seconds / (1 - share), device_seconds / share
