@@ -49,6 +49,13 @@ def test_a_device_that_does_not_help_costs_little_and_gets_nothing():
     assert (share, seconds < 1.015) == (0, True)
 
 
+def test_a_slow_first_call_on_the_cpu_is_soon_forgotten():
+    tuner = Tuner()
+    run(tuner, 2, 3, 3, contention=2.4)
+    run(tuner, 6, 1, 1, contention=2.4)
+    assert run(tuner, 20, 1, 1, contention=2.4)[1] == 0
+
+
 def test_noise_seldom_passes_for_a_gain():
     """Sharing is a tenth slower, and each call is off by a fifth."""
     rng, tuner, shared = random.Random(0), Tuner(), []
@@ -83,7 +90,7 @@ def test_a_share_that_cannot_be_had_is_given_up():
 def test_it_follows_heat_and_load():
     tuner = Tuner()
     assert run(tuner, 30, 1, 1)[1] == pytest.approx(0.5, abs=0.02)
-    assert run(tuner, 30, 1, 3)[1] == pytest.approx(0.25, abs=0.02)
+    assert run(tuner, 50, 1, 3)[1] == pytest.approx(0.25, abs=0.02)
     assert run(tuner, 30, 1, 3, contention=3)[1] == 0
     assert run(tuner, 600, 1, 1)[1] == pytest.approx(0.5, abs=0.02)
     assert run(tuner, 30, 20, 1, contention=1.3)[1] == 1

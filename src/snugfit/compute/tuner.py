@@ -19,6 +19,9 @@ _MARGIN = 1.03
 _NOISE_MEMORY = 50  # calls
 _MAX_NOISE = 0.5  # of one call. More is a change of load
 
+# The CPU's first call also sets its kernel up, so it gets a second after this many of other ways.
+_CALLS_TO_SECOND_LOOK = 6
+
 _REMEMBERED = 3  # costs of each way
 _FIRST_SHARE = 0.25  # of the first shape. It is low, since a device may be very slow
 
@@ -47,6 +50,8 @@ class Contest:
         # They take turns, or a machine that is still warming up would favour the last.
         if untried := [way for way, count in trials.items() if self._runs[way] < count]:
             return min(untried, key=lambda way: self._runs[way])
+        if self._runs[Way.CPU] == 1 and sum(self._runs.values()) > _CALLS_TO_SECOND_LOOK:
+            return Way.CPU
         costs = {way: self.cost(way, noise) for way in trials}
         best = min(costs, key=lambda way: costs[way])
         for way in [way for way in costs if way is not best]:
