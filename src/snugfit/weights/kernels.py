@@ -133,6 +133,26 @@ def available() -> list[Kernels]:
     return [Kernels(at) for at in addresses[: _library().sf_instruction_sets(addresses)] if at]
 
 
+def multiply_into(
+    result: torch.Tensor,
+    inputs: torch.Tensor,
+    parts: list[torch.Tensor],
+    layout: Sequence[int],
+    precision: int,
+    is_transposed: bool,
+    narrow: torch.Tensor | None = None,
+    up: torch.Tensor | None = None,
+    *_: Any,
+) -> torch.Tensor:
+    """`operators.product` on the CPU, below the dispatcher."""
+    low_rank = None if narrow is None or up is None else (narrow.contiguous(), up.contiguous())
+    if result.numel():
+        available()[0].multiply(
+            inputs.contiguous(), parts, Layout(*layout), precision, is_transposed, low_rank, result
+        )
+    return result
+
+
 def encoding_named(name: str) -> Encoding:
     return next(e for e in available()[0].encodings.values() if e.name == name)
 

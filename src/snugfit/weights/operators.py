@@ -8,7 +8,7 @@ path is added here too. So LoRA costs no pass over a large tensor in either dire
 torch's own node holds the inputs, which lets a budget drop them.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -30,28 +30,8 @@ def _new_product(
     return inputs.new_empty(len(inputs), columns)
 
 
-def multiply_into(
-    result: torch.Tensor,
-    inputs: torch.Tensor,
-    parts: list[torch.Tensor],
-    layout: Sequence[int],
-    precision: int,
-    is_transposed: bool,
-    narrow: torch.Tensor | None = None,
-    up: torch.Tensor | None = None,
-    *_: Any,
-) -> torch.Tensor:
-    """`product` on the CPU, below the dispatcher."""
-    low_rank = None if narrow is None or up is None else (narrow.contiguous(), up.contiguous())
-    if result.numel():
-        kernels.available()[0].multiply(
-            inputs.contiguous(), parts, Layout(*layout), precision, is_transposed, low_rank, result
-        )
-    return result
-
-
 def _product(*args: Any) -> torch.Tensor:
-    return multiply_into(_new_product(*args), *args)
+    return kernels.multiply_into(_new_product(*args), *args)
 
 
 def _product_on_gpu(

@@ -9,9 +9,8 @@ from torch import Tensor
 from snugfit.compute.jobs.job import Job, are_floats, layout_of
 from snugfit.compute.products import Digit, Matrix, Product, Step, as_matrix
 from snugfit.torch_internals import is_ordinary, tensor_address
-from snugfit.weights.kernels import Layout
+from snugfit.weights.kernels import Layout, multiply_into
 from snugfit.weights.on_gpu import block_scales
-from snugfit.weights.operators import multiply_into
 
 # By their numbers in a GGUF file: float32, and those of `encodings.cl`.
 ENCODINGS = 0, 1, 2, 3, 6, 7, 8, 10, 11, 12, 13, 14, 20, 23, 30, 255
