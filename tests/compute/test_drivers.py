@@ -73,6 +73,7 @@ def test_a_device_that_fails_in_mid_run_is_dropped(stand_in, traits):
     script = """
         import os
         from snugfit.compute import engine
+        from snugfit.compute.opencl import launches
         from support.devices import train_with_device
 
         def choose(request, choose=engine.choose):
@@ -81,11 +82,12 @@ def test_a_device_that_fails_in_mid_run_is_dropped(stand_in, traits):
             return profile
 
         engine.choose = choose
+        launches.Pace.cut = staticmethod(launches.whole)  # so each operator is one launch
         stats, messages = train_with_device("opencl@50%")
-        print(0 < stats.device_ops <= 3, ["redone on the CPU" in message for message in messages])
+        print(stats.device_ops, ["redone on the CPU" in message for message in messages])
     """
     ended = run_script(script, **stand_in(traits, good_launches=999))
-    assert (ended.stdout, ended.stderr) == ("True [False, True]\n", "")
+    assert (ended.stdout, ended.stderr) == ("3 [False, True]\n", "")
 
 
 def test_a_crashing_driver(stand_in):

@@ -101,7 +101,7 @@ class Interceptor:
         self.is_dozing: Callable[[], bool] = bool
         self._handled_threads: set[int] = set()
         self._thread = _ThreadState()
-        self._key = _C._parse_dispatch_key(KEY_NAME)
+        self._key = _key()
         self._keys, self.key_number = _C.DispatchKeySet(self._key), int(self._key)
         self._everything_else: Any = None
         self.send_others_to(torch.library.fallthrough_kernel)
@@ -266,15 +266,19 @@ def _bare_keys() -> tuple[Any, Any]:
         .add(_C.DispatchKey.ADInplaceOrView)
         .add(_C.DispatchKey.AutocastCPU)
         .add(_C.DispatchKey.AutocastCUDA)
-        .add(_C._parse_dispatch_key(KEY_NAME))  # the core may turn interception on at any moment
+        .add(_key())  # the core may turn interception on at any moment
     )
 
 
 def resumed() -> contextlib.AbstractContextManager[None]:
     """Inside a handler or a `__torch_dispatch__`, for operators that are to be intercepted too."""
-    key = _C._parse_dispatch_key(KEY_NAME)
-    guard: contextlib.AbstractContextManager[None] = _C._SetExcludeDispatchKeyGuard(key, False)
+    guard: contextlib.AbstractContextManager[None] = _C._SetExcludeDispatchKeyGuard(_key(), False)
     return guard
+
+
+@functools.cache
+def _key() -> Any:
+    return _C._parse_dispatch_key(KEY_NAME)
 
 
 def is_view(operator: Any) -> bool:

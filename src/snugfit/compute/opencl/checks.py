@@ -18,7 +18,6 @@ from snugfit.compute.convolutions import Convolution
 from snugfit.compute.opencl.buffers import Route
 from snugfit.compute.opencl.device import Device, Program
 from snugfit.compute.opencl.driver import DeviceError, Identity, opencl
-from snugfit.compute.opencl.launches import Pace
 from snugfit.compute.opencl.profiles import Kernels
 from snugfit.compute.opencl.variants import VARIANTS, family_for
 from snugfit.compute.products import (
@@ -31,6 +30,7 @@ from snugfit.compute.products import (
     as_matrix,
     matrix_product,
 )
+from snugfit.system.patching import replaced
 
 _Array = NDArray[np.float32]
 
@@ -108,13 +108,8 @@ def _check_sums(device: Device) -> None:
     left, right, bias, result = _array(20, 600), _array(600, 24), _array(20, 24), _array(20, 24)
     first = matrix_product(_layout(left), _layout(right), _layout(result), _layout(bias), 2, -3)
     second = dataclasses.replace(first, bias=None, accumulates=True)
-    pace, device.pace = device.pace, Pace(1)
-    device.pace.max_flops = 1
-    try:
-        with device.running([first, second]):
-            expected = 4 * left @ right - 3 * bias
-    finally:
-        device.pace = pace
+    with replaced(device.pace, "max_flops", 1), device.running([first, second]):
+        expected = 4 * left @ right - 3 * bias
     if not np.array_equal(result, expected):
         raise DeviceError("it computes wrong sums")
 
@@ -134,9 +129,9 @@ def _check_decoding(device: Device) -> None:
 
 def _check_softmax(device: Device) -> None:
     """And its gradient, with causal rows."""
-    source, gradient, scores, slopes = (_array(63, 21) for _ in range(4))
-    identity, totals = _array(21, 21), _array(63, 1)
-    identity[...], is_seen = np.eye(21), np.tile(np.tri(21), (3, 1))
+    source, gradient, scores, slopes = (_array(84, 21) for _ in range(4))
+    identity, totals = _array(21, 21), _array(84, 1)
+    identity[...], is_seen = np.eye(21), np.tile(np.tri(21), (4, 1))
     powers = is_seen * np.exp(source.astype(np.float64))
     weights = powers / powers.sum(1, keepdims=True)
 

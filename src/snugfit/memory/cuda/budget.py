@@ -5,7 +5,7 @@ import torch
 from snugfit.errors import BudgetError
 from snugfit.memory.budget import Budget, OutOfMemoryError
 from snugfit.memory.cpu.core import CoreOutOfMemory, load_core
-from snugfit.memory.cuda.device import Gpu
+from snugfit.memory.cuda.device import Gpu, Usage
 from snugfit.system import limits
 from snugfit.torch_internals import bare_kernels
 from snugfit.units import MIB, format_size, round_up
@@ -72,11 +72,11 @@ class GpuBudget:
             self.cap_bytes = self._gpu.total_bytes
             self._gpu.set_cap(None)
 
-    def observe(self, allocated_bytes: int, resident_bytes: int) -> None:
-        self.other_bytes = max(allocated_bytes - resident_bytes, 0)
+    def observe(self, usage: Usage, resident_bytes: int) -> None:
+        self.other_bytes = max(usage.allocated_bytes - resident_bytes, 0)
         self.max_other_bytes = max(self.max_other_bytes, self.other_bytes)
         if self._gpu.shares_memory and self._is_in_force:
-            self._halve_free_memory()
+            self._halve_free_memory(usage.reserved_bytes)
 
     def begin_step(self) -> None:
         self.max_other_bytes, self._is_widest = self.other_bytes, False
@@ -149,8 +149,7 @@ class GpuBudget:
         min_bytes = min(_SEGMENT_BYTES, self.cap_bytes // 6)
         return max(int(self._slack_share * self.cap_bytes), min_bytes)
 
-    def _halve_free_memory(self) -> None:
-        reserved_bytes = self._gpu.usage().reserved_bytes
+    def _halve_free_memory(self, reserved_bytes: int) -> None:
         self._claimed_bytes = max(self._claimed_bytes, min(reserved_bytes, self.cap_bytes))
         host_bytes = limits.resident_bytes() - reserved_bytes * self._is_counted
         used_bytes = host_bytes + self._host_margin_bytes + self._claimed_bytes

@@ -135,7 +135,7 @@ class Launcher:
 
     def look_at_memory(self) -> None:
         self._vtensors.catch_up()
-        self._budget.observe(self._gpu.usage().allocated_bytes, self._ledger.resident_bytes)
+        self._budget.observe(self._gpu.usage(), self._ledger.resident_bytes)
 
     def fit_under_cap(self) -> None:
         """The cap stops only new reservations, so older ones above it have to be emptied."""
