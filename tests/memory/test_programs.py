@@ -3,6 +3,7 @@
 import contextlib
 import ctypes
 import functools
+import itertools
 import random
 
 import pytest
@@ -10,8 +11,11 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from snugfit.memory import manager
 from snugfit.memory.executor import Executor
+from snugfit.memory.plan_cache import PlanCache
 from snugfit.memory.recorder import Recorder
+from snugfit.memory.step_loop import StepLoop
 from snugfit.torch_internals import tensor_address
 from snugfit.units import MIB
 from support.budgets import digest, kernel_peak_bytes, pattern, runtime_with_room
@@ -59,6 +63,10 @@ def evaluate(model, index):
                 model(torch.randn(4, 100, 64))
 
 
+def evaluate_less_and_less(model, index):
+    evaluate(model, 4 * max(5 - index, 0))
+
+
 def count_calls(monkeypatch, owner):
     calls, run = [], owner.run
 
@@ -70,6 +78,32 @@ def count_calls(monkeypatch, owner):
     return calls
 
 
+def plan_cache_of_next_runtime(monkeypatch):
+    caches = []
+
+    def make(*arguments):
+        caches.append(PlanCache(*arguments))
+        return caches[-1]
+
+    monkeypatch.setattr(manager, "PlanCache", make)
+    return lambda: caches[0]
+
+
+def run_short_in(monkeypatch, is_short):
+    """Those steps end as if they had dropped more than planned. Returns the programs used."""
+    served, steps, end = [], itertools.count(1), StepLoop.end
+
+    def ending(self, **arguments):
+        index = next(steps)
+        if self._entry:
+            served.append(self._entry)
+            self.greedy.has_dropped |= is_short(self._entry, index)
+        end(self, **arguments)
+
+    monkeypatch.setattr(StepLoop, "end", ending)
+    return served
+
+
 @pytest.mark.parametrize(
     ("work", "max_plans"),
     [
@@ -79,13 +113,31 @@ def count_calls(monkeypatch, owner):
         (training([160, 160, 160, 70] * 3), 1),
         (training([160] * 9, accumulate=3), 1),
         (training([160] * 12, between=evaluate), 1),
+        (training([160] * 6, between=evaluate_less_and_less), 1),
     ],
-    ids=["first-step", "growing", "varying", "short-last-batch", "accumulation", "evaluation"],
+    ids=["first-step", "growing", "varying", "short-last", "accumulation", "evaluation", "shorter"],
 )
-def test_no_writes_and_few_plans(work, max_plans):
+def test_no_writes_and_few_plans(work, max_plans, monkeypatch):
+    cache = plan_cache_of_next_runtime(monkeypatch)
     stats = assert_recomputed_as_plain(work, 80, write_limit=0)
     assert stats.swap_written_bytes == 0
-    assert stats.plans <= max_plans + 1  # the optimizer's state appears after the first step
+    kept = sum(entry.program.has_actions for entry in cache().entries)
+    assert kept <= max_plans + 1  # the optimizer's state appears after the first step
+    assert stats.plans <= kept + 2  # a heap that grows can leave a tight program short of room
+
+
+def test_a_program_that_ran_short_gives_way_to_the_next(monkeypatch):
+    """That one is recorded in a step with an evaluation, and serves the steps without one too."""
+    cache = plan_cache_of_next_runtime(monkeypatch)
+    served = run_short_in(monkeypatch, lambda entry, index: index == 3)
+    assert_recomputed_as_plain(training([160] * 6, between=evaluate), 80, write_limit=0)
+    assert served[0] not in cache().entries
+
+
+def test_a_program_that_keeps_running_short_is_made_again_with_less_room(monkeypatch):
+    served = run_short_in(monkeypatch, lambda entry, index: not entry.margin_bytes)
+    assert_recomputed_as_plain(training([160] * 12), 80, write_limit=0)
+    assert served[-1].margin_bytes
 
 
 def test_a_steady_step_is_executed_and_its_update_is_not_intercepted(monkeypatch):

@@ -33,7 +33,7 @@ _STEPS_PER_PLAN = 10
 # A lower bucket gets its own program once its steps outnumber the others by about this many.
 _MAX_SMALL_STEPS = 4
 
-# A plan that wrote more than it said is made again, with this much less room, then twice that.
+# A plan that wrote or dropped more than it said is made again, with this much less room, then twice that.
 _MIN_MARGIN_BYTES, _MAX_MARGIN_BYTES = 8 * MIB, 64 * MIB
 
 
@@ -141,7 +141,8 @@ class PlanCache:
             ]
             is_small = entry.program.growth(sizes) < BUCKET_GROWTH**-2 and entry.program.has_actions
             if entry.fits(sizes, recording.base_bytes) and not is_small:
-                return self._end_step(self._revise(entry, machine, wrote_too_much))
+                ran_short = wrote_too_much or entry.has_run_short
+                return self._end_step(self._revise(entry, machine, ran_short))
 
         # Steps whose forward passes agree are of one kind, whatever follows.
         forward = [*itertools.takewhile(lambda guard: not guard.in_backward, guards)]
@@ -153,6 +154,7 @@ class PlanCache:
         if planned:
             planned.recorded_elements = elements
             planned.is_second_look = any(entry.find_room_bytes for entry in family)
+            self.entries = [entry for entry in self.entries if not entry.has_run_short]
         return self._end_step(planned)
 
     def _end_step(self, entry: Entry | None) -> Entry | None:
@@ -169,10 +171,10 @@ class PlanCache:
         self._previous = entry
         return entry
 
-    def _revise(self, entry: Entry, machine: Machine, wrote_too_much: bool) -> Entry | None:
+    def _revise(self, entry: Entry, machine: Machine, ran_short: bool) -> Entry | None:
         """Returns an entry that has served its step, or a new one in its place."""
         margin_bytes = entry.margin_bytes
-        if entry.served and wrote_too_much and not entry.find_room_bytes:
+        if entry.served and ran_short and not entry.find_room_bytes:
             margin_bytes = min(max(2 * margin_bytes, _MIN_MARGIN_BYTES), _MAX_MARGIN_BYTES)
         is_doubtful = bool(entry.find_room_bytes) and not entry.is_surely_over_limit
         is_stale = is_doubtful or margin_bytes != entry.margin_bytes or entry.is_outdated(machine)

@@ -33,8 +33,9 @@ class Entry:
     # The backend's evictions at the start of its last whole step, which brought in all it uses.
     resident_since: int | None = None
     small_steps: float = 0  # rises while its steps would fit a lower bucket
-    margin_bytes: int = 0  # of room that it leaves unused, since an earlier plan wrote too much
+    margin_bytes: int = 0  # of room that it leaves unused, since an earlier plan ran short
     cuts_products: bool = False  # in its chains, which holds only for the shapes that were tried
+    has_run_short: bool = False  # in its last step, so the next new program takes its place
     is_second_look: bool = False  # at a step that was over the write limit
     # Only if it is over the write limit: finds the room for so many bytes a second, which is slow.
     find_room_bytes: Callable[[float], int] | None = None

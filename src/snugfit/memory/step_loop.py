@@ -81,6 +81,8 @@ class StepLoop:
             self.recording = recording
         elif recorder and has_finished and (self._entry or self._has_strayed):
             ran_short = self._has_dropped or self._backend.evictions() > self._evictions_then
+            if self._entry:
+                self._entry.has_run_short = ran_short and not self._has_strayed
             if ran_short or not self._entry:
                 self._entry = None
                 self.cache.note_miss()

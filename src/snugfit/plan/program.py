@@ -148,7 +148,9 @@ def compile_program(
         watches = not dropped.isdisjoint(operator.saves)
         flags = launches, records, watches, position in checks
         actions = tuple(before.get(position, ()))
-        is_plain = not (actions or any(flags)) and guard[1:] == mode
+        # By its names alone, a pass that trains would be taken for one more that evaluates.
+        evaluates = operator.phase <= Phase.FORWARD and not guard.with_grad
+        is_plain = not (actions or any(flags) or evaluates) and guard[1:] == mode
         has_blocks = bool(operator.reads or operator.writes)
         table.append(intern(guard.name, is_plain, has_blocks, guard, actions, *flags, link))
         mode = guard[1:]
