@@ -1,4 +1,5 @@
 import itertools
+import json
 
 from snugfit.compute import engine, trials
 from snugfit.compute.opencl.driver import DeviceError
@@ -59,10 +60,19 @@ def test_bench_with_no_such_device_measures_the_cpu(snugfit, opencl):
     assert "| Device 1: products, convolutions, decoding and softmax | right |" in result.stdout
 
 
-def test_bench_prints_its_table_when_the_device_fails(snugfit, opencl, monkeypatch):
-    def race(*_):
-        raise DeviceError("it failed in mid-run")
+def test_bench_prints_its_table_and_fails_when_the_device_does(snugfit, opencl, monkeypatch):
+    def race(work, device, *arguments, race=trials.race):
+        if device:
+            raise DeviceError("it failed in mid-run")
+        return race(work, device, *arguments)
 
     monkeypatch.setattr(trials, "race", race)
-    lines = snugfit("bench", "--seconds", 0.01).stdout.splitlines()
-    assert "| Matrix product | the device failed: it failed in mid-run |" in lines
+    for name in list(trials.WORKLOADS)[1:]:
+        monkeypatch.delitem(trials.WORKLOADS, name)
+    result = snugfit("bench", "--seconds", 0.01)
+    assert result.returncode == 1
+    assert "| Matrix product | the device failed: it failed in mid-run |" in result.stdout
+    result = snugfit("bench", "--seconds", 0.01, "--json")
+    fields = json.loads(result.stdout)
+    assert (result.returncode, [row["way"] for row in fields["rows"]]) == (1, ["cpu", "cpu"])
+    assert fields["failures"]["matrix product"] == "it failed in mid-run"

@@ -46,7 +46,7 @@ def bench(
         say("Checking the devices.")
         findings, problem = survey(races=False)
         opened, described = _open(device)
-        rows = list(_measure(opened, meter, seconds))
+        rows, failures = _measure(opened, meter, seconds)
     memory = format_size(limits.read_limits().machine_bytes)
     fields = {
         "machine": f"{describe_machine()}, {memory}",
@@ -59,13 +59,16 @@ def bench(
         "device": described,
         "longest_launch_seconds": opened and opened.longest_seconds,
         "rows": rows,
+        "failures": failures,
     }
     if as_json:
         show(as_json, fields, {})
-        return
-    print("| snugfit bench | |\n| --- | --- |")
-    for cells in _table(fields):
-        print("| {} | {} |".format(*(_MARKUP.sub(r"\\\g<0>", printable_line(c)) for c in cells)))
+    else:
+        print("| snugfit bench | |\n| --- | --- |")
+        for cells in _table(fields):
+            texts = (_MARKUP.sub(r"\\\g<0>", printable_line(cell)) for cell in cells)
+            print("| {} | {} |".format(*texts))
+    raise typer.Exit(1 if failures else 0)
 
 
 def _open(name: str) -> "tuple[Device | None, str | None]":
@@ -87,25 +90,30 @@ def _open(name: str) -> "tuple[Device | None, str | None]":
 
 def _measure(
     device: "Device | None", meter: Meter | None, seconds: float
-) -> Iterator[dict[str, Any]]:
+) -> tuple[list[dict[str, Any]], dict[str, str]]:
+    """Returns the rows, and why the device failed, by work. The CPU has its row all the same."""
     from snugfit.compute.opencl.driver import DeviceError
     from snugfit.compute.trials import WORKLOADS, race
 
+    rows, failures = [], {}
     for name, make in (WORKLOADS | {"4-bit product": _quantized_product}).items():
         say(f"Measuring the {name}.")
         work, samples = make()
         try:
             trials = race(work, device, meter, seconds, list(_WAYS) if device else ["cpu"])
         except DeviceError as error:
-            yield {"work": name, "problem": str(error)}
-            continue
-        for trial in trials:
-            yield {
+            failures[name] = str(error)
+            trials = race(work, None, meter, seconds, ["cpu"])
+        rows += [
+            {
                 "work": name,
                 **dataclasses.asdict(trial),
                 "speedup": trials[0].seconds / trial.seconds,
                 "joules_per_sample": trial.joules and trial.joules / samples,
             }
+            for trial in trials
+        ]
+    return rows, failures
 
 
 def _quantized_product() -> "tuple[Work, int]":
@@ -120,9 +128,8 @@ def _quantized_product() -> "tuple[Work, int]":
     size_bytes = kernels.available()[0].encodings[_Q4_0].size_bytes(layout.rows * layout.columns)
     stored = torch.randint(32, 64, [size_bytes], dtype=torch.uint8)  # so no scale is extreme
     precision = kernels.PRECISIONS.index(kernels.choose(Precision.AUTO))
-    return lambda: product(inputs, [stored], layout, precision, False, *[None] * 3, 1.0), len(
-        inputs
-    )
+    arguments = inputs, [stored], layout, precision, False, None, None, None, 1.0
+    return lambda: product(*arguments), len(inputs)
 
 
 def _table(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
@@ -144,9 +151,6 @@ def _table(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
     if seconds := fields["longest_launch_seconds"]:
         yield "Longest launch", f"{1000 * seconds:.0f} ms"
     for row in fields["rows"]:
-        if problem := row.get("problem"):
-            yield row["work"].capitalize(), f"the device failed: {problem}"
-            continue
         figures = [f"{row['seconds'] * 1000:.1f} ms", f"{row['speedup']:.2f}x"]
         if row["way"] != "cpu":
             copied = format_size(row["copied_bytes"])
@@ -154,3 +158,5 @@ def _table(fields: dict[str, Any]) -> Iterator[tuple[str, str]]:
         if row["joules"]:
             figures.append(f"{row['joules']:.3g} J, or {row['joules_per_sample']:.3g} J a sample")
         yield f"{row['work'].capitalize()}, {_WAYS[row['way']]}", ", ".join(figures)
+    for work, problem in fields["failures"].items():
+        yield work.capitalize(), f"the device failed: {problem}"

@@ -33,7 +33,7 @@ _STEPS_PER_PLAN = 10
 # A lower bucket gets its own program once its steps outnumber the others by about this many.
 _MAX_SMALL_STEPS = 4
 
-# A plan that wrote or dropped more than it said is made again, with this much less room, then twice that.
+# A plan that keeps running short is made again, with this much less room, then twice that.
 _MIN_MARGIN_BYTES, _MAX_MARGIN_BYTES = 8 * MIB, 64 * MIB
 
 

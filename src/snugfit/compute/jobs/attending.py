@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from snugfit.compute.jobs.job import Job, are_floats, layout_of
+from snugfit.compute.jobs.job import Job, are_floats, empty_result, layout_of
 from snugfit.compute.products import Digit, Matrix, Product, Softmax, Step
 
 NAME = "_scaled_dot_product_flash_attention_for_cpu"
@@ -74,7 +74,7 @@ class _Attending(Job):
         tiny = self._on_cpu(slice(2), slice(2))
         for name, shape, like in zip(self._OUTPUTS, shapes, tiny, strict=True):
             self._orders[name] = sorted(range(like.dim()), key=like.stride, reverse=True)
-            self._results[name] = _empty(shape, sorted(self._orders[name], key=bool))
+            self._results[name] = empty_result(shape, sorted(self._orders[name], key=bool))
         return [self._results[name] for name in self._OUTPUTS]
 
     def _scratch(self, name: str) -> Matrix:
@@ -115,7 +115,7 @@ class _Attending(Job):
         whole, order = self._results.pop(name), self._orders[name]
         if (rest := self._results.pop(f"rest of {name}", None)) is not None:
             whole[-len(rest) :].copy_(rest)
-        return whole if order[0] == 0 else _empty(whole.shape, order).copy_(whole)
+        return whole if order[0] == 0 else empty_result(whole.shape, order).copy_(whole)
 
 
 class _Forward(_Attending):
@@ -161,10 +161,6 @@ class _Backward(_Attending):
     def _kernel(self, tensors: list[Tensor], *args: Any, **options: Any) -> tuple[Tensor, ...]:
         kernel = getattr(_aten, f"{NAME}_backward").default
         return tuple(kernel(tensors[3], *tensors[:3], *tensors[4:], *args, **options))
-
-
-def _empty(shape: Sequence[int], order: list[int]) -> Tensor:
-    return torch.empty_permuted(shape, order, dtype=torch.float32, device="cpu")
 
 
 def _can_attend(

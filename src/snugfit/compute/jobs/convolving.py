@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from snugfit.compute.convolutions import Convolution
-from snugfit.compute.jobs.job import Job, are_floats, layout_of
+from snugfit.compute.jobs.job import Job, are_floats, empty_result, layout_of
 from snugfit.compute.products import Layout, Product
 from snugfit.torch_internals import gives_channels_last
 
@@ -65,7 +65,7 @@ class _Convolving(Job):
         order = list(range(len(shape)))
         if gives_channels_last(images, weight, (stride, padding, dilation, False, (0, 0), groups)):
             order.append(order.pop(1))
-        return torch.empty_permuted(shape, order, dtype=torch.float32, device="cpu")
+        return empty_result(shape, order)
 
 
 class _Forward(_Convolving):

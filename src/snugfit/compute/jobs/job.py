@@ -69,6 +69,11 @@ class Job(ABC):
         """The operator's result, once both are done."""
 
 
+def empty_result(shape: Sequence[int], order: list[int]) -> Tensor:
+    """`order` has its dimensions as they lie in memory, the outermost first."""
+    return torch.empty_permuted(shape, order, dtype=torch.float32, device="cpu")
+
+
 def layout_of(tensor: Tensor) -> Layout:
     return Layout(tensor_address(tensor), tuple(tensor.shape), tensor.stride())
 
