@@ -1,7 +1,9 @@
 """The errors and the warning that snugfit raises."""
 
+import contextlib
 import sys
 import warnings
+from collections.abc import Iterator
 from typing import Any
 
 
@@ -46,6 +48,17 @@ class OptionError(SnugfitError, ValueError):
 
 class SnugfitWarning(UserWarning):
     """The run goes on, but something about it needs to be known."""
+
+
+@contextlib.contextmanager
+def storage_errors(
+    problem: str, advice: str = "", kind: type[StorageError] = StorageError
+) -> Iterator[None]:
+    """Raises an `OSError` as a `kind`: the problem, the system's reason, and then the advice."""
+    try:
+        yield
+    except OSError as error:
+        raise kind(f"{problem}: {error.strerror or error}. {advice}".rstrip()) from error
 
 
 def warn(message: str) -> None:

@@ -11,6 +11,7 @@ import pytest
 import torch
 
 import snugfit
+from snugfit.system.drive import choose_swap_directory
 from snugfit.system.mounts import mount_of
 from snugfit.units import MIB
 from support.budgets import cached_bytes, crowd_out, pattern, runtime_with_room, swap_file, tight
@@ -47,6 +48,13 @@ def test_swap_leaves_nothing_in_the_page_cache(drive_path):
         with runtime.step():
             assert all(tensor.numpy().min() >= 1 for tensor in tensors)  # through the mappings
         assert cached_bytes(drive_path) <= 4 * MIB
+
+
+def test_the_default_folder_is_found_from_a_deleted_one(tmp_path, monkeypatch):
+    expected = choose_swap_directory(None)
+    monkeypatch.chdir(tmp_path)
+    tmp_path.rmdir()
+    assert choose_swap_directory(None) == expected
 
 
 # What lies under an overlay: before it is mounted, after, and whether it can hold swap.

@@ -15,7 +15,7 @@ from snugfit.cli.output import (
     show,
 )
 from snugfit.cli.train import run_job
-from snugfit.errors import StorageError
+from snugfit.errors import storage_errors
 from snugfit.system.limits import AutomaticBudget
 from snugfit.units import MIB, format_size
 
@@ -33,10 +33,8 @@ def demo(
         from snugfit.recipes import demo as recipe
 
         say(f"Writing scikit-learn's digits to {out}, and fetching {recipe.PRETRAINED}.")
-        try:
+        with storage_errors(f"The folder {out} cannot be written"):
             job, failure = recipe.prepare(out)
-        except OSError as error:
-            raise StorageError(f"The folder {out} cannot be written: {error.strerror}.") from error
         if failure:
             say(f"{failure}. So this trains a small built-in network instead.")
 

@@ -6,7 +6,7 @@ from typing import Annotated
 import typer
 
 from snugfit.cli.output import JsonFlag, reporting_problems, show
-from snugfit.errors import OptionError, StorageError
+from snugfit.errors import OptionError, storage_errors
 from snugfit.system.credit import Account
 from snugfit.system.drive import choose_swap_directory
 from snugfit.system.endurance import drive_of
@@ -73,10 +73,6 @@ def drive(
 
 
 def _allow(account: Account, credit_bytes: int) -> None:
-    try:
+    advice = "Set XDG_STATE_HOME to a folder that can be, or give the job a --write-limit."
+    with storage_errors(f"The account {account.path} cannot be written", advice):
         account.allow(credit_bytes)
-    except OSError as error:
-        raise StorageError(
-            f"The account {account.path} cannot be written: {error.strerror}. Set XDG_STATE_HOME "
-            "to a folder that can be, or give the job a --write-limit."
-        ) from error

@@ -17,7 +17,7 @@ from snugfit.cli import options
 from snugfit.cli.hosting import hosting, memory_rows
 from snugfit.cli.output import JsonFlag, prepare_recipes, reporting_problems, show
 from snugfit.data.tasks import Task
-from snugfit.errors import DataError, OptionError, StorageError
+from snugfit.errors import DataError, OptionError, storage_errors
 from snugfit.system.durable import NewFile
 from snugfit.system.terminal import printable
 
@@ -114,10 +114,7 @@ def _line(cells: list[str]) -> str:
 
 
 def _write(path: Path, lines: Iterable[str]) -> None:
-    try:
-        with NewFile(path) as file:
-            for line in lines:
-                file.write(line.encode())
-            file.commit()
-    except OSError as error:
-        raise StorageError(f"{path} cannot be written: {error.strerror}.") from error
+    with storage_errors(f"{path} cannot be written"), NewFile(path) as file:
+        for line in lines:
+            file.write(line.encode())
+        file.commit()

@@ -1,14 +1,14 @@
 """A copy of the examples that cannot be read again where they lie, as in a packed file."""
 
 import contextlib
+import functools
 import os
 import tempfile
 import weakref
-from collections.abc import Iterator
 from pathlib import Path
 from typing import IO
 
-from snugfit.errors import StorageError
+from snugfit.errors import storage_errors
 from snugfit.system.drive import choose_swap_directory
 from snugfit.system.wear import ledger
 from snugfit.units import MIB
@@ -21,7 +21,6 @@ class Spill:
 
     def __init__(self, directory: Path | None) -> None:
         self._directory = directory
-        self._file: IO[bytes] | None = None
         self._held, self._written_bytes = bytearray(), 0
 
     def append(self, data: bytes) -> int:
@@ -34,28 +33,26 @@ class Spill:
     def read(self, offset_bytes: int, size_bytes: int) -> bytes:
         if (at := offset_bytes - self._written_bytes) >= 0:
             return bytes(self._held[at : at + size_bytes])
-        assert self._file
         with self._explaining():
             return os.pread(self._file.fileno(), size_bytes, offset_bytes)
 
-    def _write(self) -> None:
+    @functools.cached_property
+    def _file(self) -> IO[bytes]:
+        self._directory = choose_swap_directory(self._directory)
         with self._explaining():
-            if not self._file:
-                self._directory = choose_swap_directory(self._directory)
-                self._file = tempfile.TemporaryFile(dir=self._directory, buffering=0)  # noqa: SIM115
-                weakref.finalize(self, self._file.close)
-            assert self._directory
+            file = tempfile.TemporaryFile(dir=self._directory, buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        return file
+
+    def _write(self) -> None:
+        file = self._file
+        assert self._directory
+        with self._explaining():
             ledger.charge(self._directory, len(self._held))
             while self._held:
-                self._written_bytes += (count := self._file.write(self._held))
+                self._written_bytes += (count := file.write(self._held))
                 del self._held[:count]
 
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(
-                f"The unpacked examples cannot be kept in {self._directory}: {error.strerror}. "
-                "Free some space, or set --swap-dir."
-            ) from error
+    def _explaining(self) -> contextlib.AbstractContextManager[None]:
+        problem = f"The unpacked examples cannot be kept in {self._directory}"
+        return storage_errors(problem, "Free some space, or set --swap-dir.")

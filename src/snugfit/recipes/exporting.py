@@ -8,7 +8,7 @@ from typing import Any
 import torch
 
 from snugfit.data.tasks import Task
-from snugfit.errors import DataError, OptionError, StorageError
+from snugfit.errors import DataError, OptionError, storage_errors
 from snugfit.recipes.cards import Card
 from snugfit.recipes.host import Host
 from snugfit.recipes.job import Source
@@ -77,25 +77,21 @@ def export_gguf(
 
 def _prepare(*paths: Path) -> None:
     for path in paths:
-        try:
+        with storage_errors(f"{path} cannot be written"):
             if path.is_file() or (path.exists() and any(path.iterdir())):
                 state = "exists" if path.is_file() else "is not empty"
                 raise OptionError(f"{path} {state}. Choose another --out.")
             path.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise StorageError(f"{path} cannot be written: {error.strerror}.") from error
 
 
 def _save_files(folder: Path, write: Callable[[Path], None]) -> int:
     """Into a folder that has other files. Each appears whole, or not at all."""
-    try:
+    with storage_errors(f"The model cannot be saved in {folder}"):
         with tempfile.TemporaryDirectory(prefix=".snugfit-", dir=folder) as temporary:
             size_bytes = save_folder(whole := Path(temporary, "whole"), write)
             for path in whole.iterdir():
                 path.rename(folder / path.name)
         durable.sync(folder)
-    except OSError as error:
-        raise StorageError(f"The model cannot be saved in {folder}: {error.strerror}.") from error
     return size_bytes
 
 

@@ -6,14 +6,13 @@ record that is torn, damaged, or from other data or weights simply counts as mis
 
 import contextlib
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from snugfit.errors import StorageError
+from snugfit.errors import StorageError, storage_errors
 from snugfit.system.durable import uncache
 from snugfit.system.wear import ledger
 from snugfit.units import MIB
@@ -82,12 +81,6 @@ class FeatureFile:
         os.fdatasync(self._fd)
         uncache(self._fd)
 
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(
-                f"The cache {self._path} cannot be used: {error.strerror}. Free some space, or "
-                "pass --no-cache."
-            ) from error
+    def _explaining(self) -> contextlib.AbstractContextManager[None]:
+        advice = "Free some space, or pass --no-cache."
+        return storage_errors(f"The cache {self._path} cannot be used", advice)

@@ -6,7 +6,7 @@ import tempfile
 from pathlib import Path
 
 from snugfit.data.records import Dataset
-from snugfit.errors import OptionError, StorageError, warn
+from snugfit.errors import OptionError, storage_errors, warn
 from snugfit.recipes.job import Job
 from snugfit.system.terminal import printable_line
 
@@ -27,7 +27,7 @@ def require_apart_from_inputs(job: Job) -> None:
 
 def prepare_out(job: Job, dataset: Dataset | None) -> None:
     """With a data set, it lists what is left out of it."""
-    try:
+    with storage_errors(f"The output folder {job.out} cannot be written"):
         job.out.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=job.out).close()
         if dataset and dataset.skipped:
@@ -36,10 +36,6 @@ def prepare_out(job: Job, dataset: Dataset | None) -> None:
             warn(f"What is left out is listed in {job.out / 'skipped.txt'}.")
         elif dataset:
             (job.out / "skipped.txt").unlink(missing_ok=True)
-    except OSError as error:
-        raise StorageError(
-            f"The output folder {job.out} cannot be written: {error.strerror}."
-        ) from error
 
 
 def _model_folders(name: str) -> list[Path]:

@@ -3,9 +3,10 @@
 import itertools
 import os
 from collections.abc import Iterable
+from contextlib import AbstractContextManager
 from pathlib import Path
 
-from snugfit.errors import StorageError
+from snugfit.errors import StorageError, storage_errors
 from snugfit.system.durable import NewFile, make_directory
 from snugfit.units import KIB
 
@@ -21,8 +22,13 @@ def put_aside(path: Path, to: Path) -> None:
     path.rename(to)
 
 
+def writing(path: str | os.PathLike[str]) -> AbstractContextManager[None]:
+    advice = "Free some space, or choose another folder."
+    return storage_errors(f"Writing {os.fspath(path)} failed", advice)
+
+
 def write_text(path: str | os.PathLike[str], pieces: Iterable[str]) -> None:
-    try:
+    with writing(path):
         target = Path(os.path.realpath(path))  # a link stays a link
         if target.exists() and not target.is_file():
             raise StorageError(f"{target} is a folder or a device. Name a file to write.")
@@ -36,8 +42,3 @@ def write_text(path: str | os.PathLike[str], pieces: Iterable[str]) -> None:
                     buffer.clear()
             file.write(bytes(buffer))
             file.commit()
-    except OSError as error:
-        raise StorageError(
-            f"Writing {os.fspath(path)} failed: {error.strerror or error}. Free some space, or "
-            "choose another folder."
-        ) from error

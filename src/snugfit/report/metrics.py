@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from snugfit.errors import StorageError
-from snugfit.report.files import put_aside
+from snugfit.report.files import put_aside, writing
 from snugfit.report.records import Row
 from snugfit.system.durable import make_directory, sync
 from snugfit.units import KIB
@@ -32,12 +32,12 @@ class Metrics:
         self._path = path
         self._buffer = bytearray()
         self._written_at = time.monotonic()
-        with self._explaining():
+        with writing(self._path):
             make_directory(path.parent)
             kept_bytes = _keep(path, keep_through_step)
             self._file = open(path, "ab", buffering=0)  # noqa: SIM115
         try:
-            with self._explaining():
+            with writing(self._path):
                 self._file.truncate(kept_bytes)
                 sync(path.parent)
             if not kept_bytes:
@@ -69,29 +69,19 @@ class Metrics:
         """The rows so far survive a power cut, and the report sees them."""
         if not self._file.closed:
             self._write()
-            with self._explaining():
+            with writing(self._path):
                 os.fsync(self._file.fileno())
 
     def close(self) -> None:
-        with self._explaining(), contextlib.closing(self._file):
+        with writing(self._path), contextlib.closing(self._file):
             self.flush()
 
     def _write(self) -> None:
         """What a full drive did not take stays in the buffer, so a later try tears no line."""
         self._written_at = time.monotonic()
-        with self._explaining():
+        with writing(self._path):
             while self._buffer:
                 del self._buffer[: os.write(self._file.fileno(), bytes(self._buffer))]
-
-    @contextlib.contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            raise StorageError(
-                f"Writing {self._path} failed: {error.strerror or error}. Free some space, or "
-                "choose another folder."
-            ) from error
 
 
 def read_rows(path: Path) -> Iterator[Cells]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from snugfit.errors import SnapshotError, SnapshotStorageError
+from snugfit.errors import SnapshotError, SnapshotStorageError, storage_errors
 from snugfit.snapshots import files, tree
 from snugfit.snapshots.bases import SAFETENSORS_TYPES, Bases
 from snugfit.snapshots.codec import Buffer
@@ -25,12 +25,10 @@ def export(directory: Path, bases: Bases, step: int | None, key: str, path: Path
         part, is_safetensors = _select(snapshot.state, key), path.suffix.lower() == ".safetensors"
         if is_safetensors and all(special.tag != "array" for _, special in tree.specials(part)):
             raise _cannot_hold(key or "The snapshot", "has only plain values")
-        try:
-            with NewFile(path) as file:
-                (write_safetensors if is_safetensors else _write_torch)(snapshot, part, file)
-                file.commit()
-        except OSError as error:
-            raise SnapshotStorageError(f"{path} cannot be written: {error.strerror}.") from error
+        problem = f"{path} cannot be written"
+        with storage_errors(problem, kind=SnapshotStorageError), NewFile(path) as file:
+            (write_safetensors if is_safetensors else _write_torch)(snapshot, part, file)
+            file.commit()
         return snapshot.manifest.step
 
     require_snapshots(directory, files.list_entries(directory))

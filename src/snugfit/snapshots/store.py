@@ -3,10 +3,10 @@
 import contextlib
 import os
 import weakref
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from pathlib import Path
 
-from snugfit.errors import SnapshotError, SnapshotStorageError
+from snugfit.errors import SnapshotError, SnapshotStorageError, storage_errors
 from snugfit.snapshots import files, runs
 from snugfit.snapshots.catalog import Catalog
 from snugfit.snapshots.files import LOCK_NAME, Entry
@@ -16,15 +16,9 @@ from snugfit.system.forks import at_fork
 _open_stores: "weakref.WeakSet[Store]" = weakref.WeakSet()
 
 
-@contextlib.contextmanager
-def writing(directory: Path) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        raise SnapshotStorageError(
-            f"The snapshot folder {directory} cannot be written: {error.strerror or error}. "
-            "The snapshots in it are as they were."
-        ) from error
+def writing(directory: Path) -> contextlib.AbstractContextManager[None]:
+    problem = f"The snapshot folder {directory} cannot be written"
+    return storage_errors(problem, "The snapshots in it are as they were.", SnapshotStorageError)
 
 
 class Store:

@@ -36,9 +36,9 @@ def choose_swap_directory(requested: str | os.PathLike[str] | None) -> Path:
     if requested is not None:
         return _prepare(Path(requested).expanduser().absolute())
     problems = []
-    for candidate in (cache_directory(), Path("/var/tmp"), Path.cwd()):
+    for candidate in (cache_directory(), Path("/var/tmp"), Path()):
         try:
-            return _prepare(candidate)
+            return _prepare(candidate.absolute())
         except StorageError as error:
             problems.append(str(error))
     raise StorageError("No default swap folder is usable.\n" + "\n".join(problems))

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import torch
 
-from snugfit.errors import DataError, StorageError
+from snugfit.errors import DataError, StorageError, storage_errors
 from snugfit.sources import set_source
 from snugfit.units import MIB, round_up
 
@@ -52,7 +52,7 @@ class File:
         """An equal part from each offset. They pass through the page cache, and do not stay."""
         size_bytes = len(data) // max(len(offsets), 1)
         ranges = {_pages(offset, size_bytes) for offset in offsets} if data else ()
-        try:
+        with storage_errors(f"{self.path} cannot be read"):
             for start, length in ranges:  # so that the drive has them all to work on
                 os.posix_fadvise(self._fd, start, length, os.POSIX_FADV_WILLNEED)
             for index, offset in enumerate(offsets):
@@ -61,8 +61,6 @@ class File:
                     raise DataError(f"{self.path} has been cut short while it was in use.")
             for start, length in ranges:
                 os.posix_fadvise(self._fd, start, length, os.POSIX_FADV_DONTNEED)
-        except OSError as error:
-            raise StorageError(f"{self.path} cannot be read: {error.strerror}.") from error
 
 
 class Extent(NamedTuple):

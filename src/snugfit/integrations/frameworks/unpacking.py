@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
-from snugfit.errors import SnapshotError, SnapshotStorageError, SnugfitError, warn
+from snugfit.errors import SnapshotError, SnapshotStorageError, SnugfitError, storage_errors, warn
 from snugfit.integrations.frameworks import lightning_files
 from snugfit.integrations.frameworks.packing import free_unwanted, load_part, save_plain, use_part
 from snugfit.integrations.frameworks.pointers import (
@@ -41,11 +41,9 @@ def unpack(checkpoint: _Path, *, weights_only: bool | None = None) -> _Path:
 def checkpoints_at(given: str) -> list[Path]:
     """That checkpoint, and if it is a folder, those in it that have pointers."""
     path = _existing(given)
-    try:
+    with storage_errors(f"{path} cannot be read", kind=SnapshotStorageError):
         inside = sorted(path.iterdir()) if path.is_dir() else []
         packed = [found for found in inside if os.access(found, os.R_OK) and _has_pointers(found)]
-    except OSError as error:
-        raise SnapshotStorageError(f"{path} cannot be read: {error.strerror}.") from error
     return [path, *(found for found in packed if found.name not in TRAINER_PARTS)]
 
 
@@ -66,7 +64,7 @@ def unpack_files(
     """Returns the files that were pointers. `parts` names those of a Trainer's folder."""
     checkpoint = checkpoint.resolve()
     paths = [checkpoint / part for part in parts] if checkpoint.is_dir() else [checkpoint]
-    try:
+    with storage_errors(f"{checkpoint} cannot be unpacked", kind=SnapshotStorageError):
         if not any(map(read_pointer, paths)):
             return []
         with turn_in(checkpoint.parent):  # or a run might save here meanwhile, and be overwritten
@@ -78,8 +76,6 @@ def unpack_files(
                 free_unwanted(checkpoint)  # a folder's own store
             finally:  # both frameworks tell the latest checkpoint by its time
                 os.utime(checkpoint, ns=(before.st_atime_ns, before.st_mtime_ns))
-    except OSError as error:
-        raise SnapshotStorageError(f"{checkpoint} cannot be unpacked: {error.strerror}.") from error
     return list(pointers)
 
 
