@@ -83,7 +83,7 @@ def test_weights_that_a_merge_has_widened_move_as_any_others(card, llama):
 def test_on_shared_memory_weights_stream_from_their_file_with_no_writes(mock_card, llama):
     def work(step, device):
         network = with_lora(snugfit.load(llama, precision="float32")).to(device)
-        for _ in range(4):
+        for _ in range(6):  # the plan may be revised as late as the fourth
             written.append(kernel_written_bytes())
             with step():
                 results = learn(network, device)
@@ -94,7 +94,7 @@ def test_on_shared_memory_weights_stream_from_their_file_with_no_writes(mock_car
     mock_card.open(sharing=False)
     runtime = mock_card.assert_same_as_plain(work, 60, expected, write_limit=0)
     assert runtime._gpu.tiers.fetched_from_drive_bytes > 60 * MIB
-    assert runtime._gpu.tiers.file.written_bytes < 12 * MIB  # before there is a plan
+    assert runtime._gpu.tiers.file.written_bytes < 12 * MIB  # before the plan has settled
     assert kernel_written_bytes() - written[-1] < MIB // 16  # a read may update a file's inode
 
 
