@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 
-from snugfit.errors import StorageError
+from snugfit.errors import StorageError, storage_errors
 from snugfit.system.durable import uncache
 from snugfit.system.mounts import memory_under
 from snugfit.system.wear import ledger
@@ -62,25 +62,21 @@ def measure_speed(directory: Path, max_bytes: int = 32 * MIB) -> DriveSpeed:
             uncache(fd)
         return moved_bytes / (time.perf_counter() - started)
 
-    try:
-        with threads, tempfile.TemporaryFile(dir=directory) as file:
-            fd = file.fileno()
-            with contextlib.suppress(OSError):
-                fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
-            direct_io = bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
-            written_bytes, started = 0, time.perf_counter()
-            while written_bytes < max_bytes and time.perf_counter() < started + 1:
-                written_bytes += os.pwrite(fd, frame, written_bytes)
-            os.fdatasync(fd)
-            offsets = range(0, written_bytes, FRAME_BYTES)
-            # The first pass can wait behind the drive's work on the new blocks.
-            write_speed = max(bytes_per_second(os.pwritev) for _ in range(3))
-            ledger.charge(directory, 4 * written_bytes)
-            return DriveSpeed(write_speed, bytes_per_second(os.preadv), direct_io)
-    except OSError as error:
-        raise StorageError(
-            f"The swap folder {directory} failed a test: {error.strerror}."
-        ) from error
+    problem = f"The swap folder {directory} failed a test"
+    with storage_errors(problem), threads, tempfile.TemporaryFile(dir=directory) as file:
+        fd = file.fileno()
+        with contextlib.suppress(OSError):
+            fcntl.fcntl(fd, fcntl.F_SETFL, os.O_DIRECT)
+        direct_io = bool(fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_DIRECT)
+        written_bytes, started = 0, time.perf_counter()
+        while written_bytes < max_bytes and time.perf_counter() < started + 1:
+            written_bytes += os.pwrite(fd, frame, written_bytes)
+        os.fdatasync(fd)
+        offsets = range(0, written_bytes, FRAME_BYTES)
+        # The first pass can wait behind the drive's work on the new blocks.
+        write_speed = max(bytes_per_second(os.pwritev) for _ in range(3))
+        ledger.charge(directory, 4 * written_bytes)
+        return DriveSpeed(write_speed, bytes_per_second(os.preadv), direct_io)
 
 
 def _noisy_frame() -> memoryview:
